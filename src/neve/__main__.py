@@ -1,0 +1,4 @@
+from neve.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="neve")

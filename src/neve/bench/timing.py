@@ -1,0 +1,56 @@
+"""The one timing method: replays of a CUDA graph of several calls, on inputs that rotate past L2."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+Call = Callable[[], object]
+
+_ROTATED_BYTES = 150e6
+_MOST_INPUT_SETS = 24
+_CALLS_PER_GRAPH = 8
+_REPLAYS = 7
+_PAUSE_SECONDS = 0.15
+
+
+def input_sets(bytes_per_call: int) -> int:
+    """How many sets of inputs keep each call from finding its own in L2."""
+    return min(_MOST_INPUT_SETS, math.ceil(_ROTATED_BYTES / bytes_per_call))
+
+
+class Timer:
+    """Times the same call on several sets of inputs."""
+
+    def __init__(self, calls: Sequence[Call]) -> None:
+        for call in calls:
+            call()
+        # Kept, as they own the tensors that the graph uses.
+        self._calls = list(calls) * max(1, _CALLS_PER_GRAPH // len(calls))
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self._graph):
+            for call in self._calls:
+                call()
+
+    def microseconds(self) -> float:
+        self._graph.replay()
+        torch.cuda.synchronize()
+        # Every measurement starts from a card that has rested, and so at the same clocks.
+        time.sleep(_PAUSE_SECONDS)
+        times = []
+        for _ in range(_REPLAYS):
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            start.record()
+            self._graph.replay()
+            end.record()
+            end.synchronize()
+            times.append(start.elapsed_time(end) * 1e3 / len(self._calls))
+        return statistics.median(times)
+
+
+def read_bandwidth() -> float:
+    """The card's rate of reading in GB/s, from a sum over 2 GiB, or over half of the free memory if that is less."""
+    values = torch.randn(min(2**31, torch.cuda.mem_get_info()[0] // 2) // 4, device="cuda")
+    return values.nbytes / Timer([values.sum]).microseconds() / 1e3

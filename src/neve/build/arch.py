@@ -1,0 +1,114 @@
+"""GPU architectures, and lists of them in the spellings that torch, nvcc, CMake and nixpkgs use."""
+
+import re
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from neve.errors import UnsupportedError
+
+Capability = tuple[int, int]
+
+OLDEST: Capability = (8, 0)
+HOPPER: Capability = (9, 0)
+
+_ENTRY = re.compile(
+    r"(?P<kind>sm_?|compute_)?(?P<major>[1-9][0-9]?)\.?(?P<minor>[0-9])(?P<suffix>[af]?)(?P<form>\+ptx|-real|-virtual)?"
+)
+_NAMES = {
+    "maxwell": "5.0 5.2",
+    "pascal": "6.0 6.1",
+    "volta": "7.0",
+    "turing": "7.5",
+    "ampere": "8.0 8.6",
+    "ada": "8.9",
+    "hopper": "9.0",
+    "blackwell": "10.0 12.0",
+}
+
+
+@dataclass(frozen=True, order=True)
+class Arch:
+    capability: Capability
+    suffix: str = ""
+    ptx: bool = False
+    """Whether the module also holds PTX, for the driver to compile on later GPUs."""
+
+    def __str__(self) -> str:
+        return "{}.{}".format(*self.capability) + self.suffix + "+PTX" * self.ptx
+
+    @property
+    def number(self) -> int:
+        return 10 * self.capability[0] + self.capability[1]
+
+    @property
+    def code(self) -> str:
+        return f"{self.number}{self.suffix}"
+
+    def runs_on(self, gpu: Capability) -> bool:
+        if self.suffix == "a":
+            return gpu == self.capability
+        return gpu >= self.capability and (gpu[0] == self.capability[0] or (self.ptx and not self.suffix))
+
+
+@dataclass(frozen=True)
+class Target:
+    """What one module is compiled for: the instructions of `arch`, as machine code for `machine`."""
+
+    arch: Arch
+    machine: Arch
+
+    def __str__(self) -> str:
+        name = f"sm_{self.machine.code}" + "+PTX" * self.arch.ptx
+        return name if self.arch == self.machine else f"{name} from compute_{self.arch.code}"
+
+    @property
+    def tier(self) -> str:
+        return "hopper" if self.arch.code == "90a" else "portable"
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        virtual = f"compute_{self.arch.code}"
+        codes = [f"sm_{self.machine.code}", *[virtual] * self.arch.ptx]
+        return (
+            *(f"-gencode=arch={virtual},code={code}" for code in codes),
+            f"-DNEVE_ARCH={self.arch.number}",
+            f"-DNEVE_HOPPER={int(self.tier == 'hopper')}",
+        )
+
+
+def parse_archs(entries: str | Iterable[str]) -> tuple[Arch, ...]:
+    """The architectures in a list such as "8.0;9.0a" or "sm_80, 8.6+PTX", sorted. "9.0" selects sm_90a."""
+    text = entries if isinstance(entries, str) else " ".join(entries)
+    archs = {arch for entry in re.findall(r"[^\s,;]+", text) for arch in _parse_entry(entry)}
+    return tuple(sorted(arch for arch in archs if arch.ptx or replace(arch, ptx=True) not in archs))
+
+
+def _parse_entry(entry: str) -> tuple[Arch, ...]:
+    name, plus, form = entry.lower().partition("+")
+    if name in _NAMES and plus + form in ("", "+ptx"):
+        return parse_archs(_NAMES[name] + plus + form)
+    match = _ENTRY.fullmatch(entry.lower())
+    if not match:
+        raise ValueError(f"{entry!r} is not a GPU architecture: write it like 8.0, 9.0a, sm_90a or 8.6+PTX")
+    ptx = match["kind"] == "compute_" or match["form"] in ("+ptx", "-virtual")
+    arch = Arch((int(match["major"]), int(match["minor"])), match["suffix"], ptx)
+    if arch.capability == HOPPER and not arch.suffix:
+        # sm_90a's PTX runs on no later GPU, so 9.0+PTX needs a portable module beside it.
+        return (Arch(HOPPER, "a"), *[arch] * ptx)
+    return (arch,)
+
+
+def served_archs(entries: str, origin: str) -> tuple[Arch, ...]:
+    """The entries that neve serves. The rest get a warning, as such lists are often shared with other software."""
+    try:
+        archs = parse_archs(entries)
+    except ValueError as error:
+        raise ValueError(f"{origin}: {error}") from None
+    served = tuple(arch for arch in archs if arch.capability >= OLDEST)
+    if too_old := ", ".join(str(arch) for arch in archs if arch not in served):
+        problem = f"{origin} lists {too_old}, but neve needs compute capability {Arch(OLDEST)} or later"
+        if not served:
+            raise UnsupportedError(problem)
+        warnings.warn(problem, stacklevel=2)
+    return served

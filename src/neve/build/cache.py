@@ -1,0 +1,96 @@
+"""The cache of compiled modules: `<cache>/v1/<kernel>-<key>/<the module's SHA-256>.so`.
+
+A module appears by one rename, and its name proves that it is whole. Locks only save work.
+"""
+
+import contextlib
+import hashlib
+import os
+import sys
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from neve.build.ninja import MODULE, compile_module
+from neve.build.recipe import Recipe
+from neve.build.toolchain import Toolchain
+from neve.errors import BuildError
+
+LOG = "build.log"
+
+
+def cache_dir() -> Path:
+    try:
+        if chosen := os.environ.get("NEVE_CACHE_DIR"):
+            return Path(chosen).expanduser().absolute()
+        return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute() / "neve"
+    except RuntimeError as error:
+        raise BuildError("there is no home folder for compiled kernels: set NEVE_CACHE_DIR") from error
+
+
+@contextlib.contextmanager
+def obtain(recipe: Recipe, toolchain: Toolchain) -> Iterator[Path]:
+    """The recipe's module, from the cache or newly compiled. Its compilers' `LOG` lies beside it."""
+    key = recipe.key(toolchain)
+    entry = cache_dir() / "v1" / f"{recipe.name}-{key[:32]}"
+    if module := _whole_module(entry):
+        yield module
+        return
+    with _lock(entry):
+        if module := _whole_module(entry):
+            yield module
+            return
+        # A folder of its own, so that the compiler of a killed process cannot write into this build.
+        with tempfile.TemporaryDirectory(prefix="neve-") as name:
+            folder, start = Path(name), time.monotonic()
+            print(f"neve: compiling {recipe}", file=sys.stderr, flush=True)
+            log = compile_module(recipe, toolchain, folder)
+            if recipe.key(toolchain) != key:
+                raise BuildError(f"a source of {recipe} changed while it was compiling: try again")
+            (folder / LOG).write_text(log, encoding="utf-8")
+            print(f"neve: compiled {recipe.name} in {time.monotonic() - start:.1f} s", file=sys.stderr, flush=True)
+            yield _publish(folder, entry)
+
+
+def _name_of(module: Path) -> str:
+    return f"{hashlib.sha256(module.read_bytes()).hexdigest()}.so"
+
+
+def _whole_module(entry: Path) -> Path | None:
+    with contextlib.suppress(OSError):
+        return next((module for module in sorted(entry.glob("*.so")) if module.name == _name_of(module)), None)
+    return None
+
+
+@contextlib.contextmanager
+def _lock(entry: Path) -> Iterator[None]:
+    import filelock
+
+    try:
+        entry.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=entry).close()
+    except OSError as error:
+        raise BuildError(
+            f"cannot write to the kernel cache {cache_dir()} ({error.strerror}): set NEVE_CACHE_DIR to another folder"
+        ) from error
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError, NotImplementedError):
+            held.enter_context(filelock.FileLock(entry / "lock"))
+        yield
+
+
+def _publish(folder: Path, entry: Path) -> Path:
+    """The module's place in the cache; or, if it cannot be stored, where it was built."""
+    module = entry / _name_of(folder / MODULE)
+    staging = entry / f"{uuid.uuid4().hex}.part"
+    try:
+        for built, published in ((folder / LOG, entry / LOG), (folder / MODULE, module)):
+            staging.write_bytes(built.read_bytes())
+            staging.replace(published)
+    except OSError as error:
+        print(f"neve: could not store the module in {entry}: {error}", file=sys.stderr)
+        staging.unlink(missing_ok=True)
+        return folder / MODULE
+    return module

@@ -1,0 +1,135 @@
+"""A kernel, described as data."""
+
+import ctypes
+import itertools
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from neve.build.arch import Target, parse_archs
+from neve.build.cache import obtain
+from neve.build.recipe import Recipe, include_dir
+from neve.build.target import choose_target, current_gpu
+from neve.build.toolchain import find_toolchain
+from neve.errors import BuildError, UnsupportedError
+
+if TYPE_CHECKING:
+    from tvm_ffi import Module
+
+Constant = int | str
+Variant = Mapping[str, Constant]
+PathName = str | os.PathLike[str]
+
+_COMMON_FLAGS = ("-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden")
+
+
+class Kernel:
+    """CUDA sources, and the variants of them that may be compiled.
+
+    A variant is a set of constants: `head_dim=128` reaches the source as `-DHEAD_DIM=128`. `variants` lists them,
+    or maps each constant to its values, which stands for every combination. `archs` limits the GPUs, as in "9.0a".
+    `flags` go to nvcc; `libraries` and `link_flags` go to the C++ compiler that links.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        sources: PathName | Iterable[PathName],
+        *,
+        variants: Iterable[Variant] | Mapping[str, Sequence[Constant]] = ({},),
+        archs: str | Iterable[str] | None = None,
+        include_dirs: PathName | Iterable[PathName] = (),
+        flags: str | Iterable[str] = (),
+        libraries: str | Iterable[str] = (),
+        link_flags: str | Iterable[str] = (),
+    ) -> None:
+        if not re.fullmatch(r"\w[\w.-]{0,99}", name, re.ASCII):
+            raise ValueError(f"name must be up to 100 letters, digits, '_', '-' and '.', not {name!r}")
+        self.name = name
+        self.sources = _paths(sources)
+        self.variants = _variants(variants)
+        self.archs = None if archs is None else parse_archs(archs)
+        self.include_dirs = _paths(include_dirs)
+        self.flags, self.libraries, self.link_flags = _words(flags), _words(libraries), _words(link_flags)
+        for argument in ("sources", "variants", "archs"):
+            if getattr(self, argument) == ():
+                raise ValueError(f"{argument} is empty")
+        for source in self.sources:
+            if re.search(r'["\r\n]', str(source)):
+                raise ValueError(f"sources: C cannot include a path with a double quote or a line break: {source}")
+        for flag in self.flags:
+            if re.search(r"[$`\r\n]", flag):
+                raise ValueError(f"flags: nvcc would let a shell expand {flag!r}; put that text in a header")
+        self._loaded: dict[Recipe, Module] = {}
+
+    def recipe(self, variant: Variant, target: Target) -> Recipe:
+        if variant not in self.variants:
+            known = "\n  ".join(map(self._label, self.variants))
+            raise UnsupportedError(f"there is no variant {self._label(variant)}. There are:\n  {known}")
+        variant = self.variants[self.variants.index(variant)]
+        constants = (f"-D{name.upper()}={int(v) if isinstance(v, bool) else v}" for name, v in sorted(variant.items()))
+        return Recipe(
+            name=self.name,
+            label=self._label(variant),
+            target=target,
+            sources=self.sources,
+            include_dirs=(*self.include_dirs, include_dir()),
+            flags=(*_COMMON_FLAGS, *target.flags, *constants, *self.flags),
+            libraries=self.libraries,
+            link_flags=self.link_flags,
+        )
+
+    def load(self, /, **variant: Constant) -> "Module":
+        """The variant's module for the current GPU, compiled if need be. Its exports are its attributes."""
+        return self.load_for(choose_target(current_gpu(), self.archs), variant)
+
+    def load_for(self, target: Target, variant: Variant) -> "Module":
+        recipe = self.recipe(variant, target)
+        if recipe not in self._loaded:
+            self._loaded[recipe] = _load(recipe)
+        return self._loaded[recipe]
+
+    def _label(self, variant: Variant) -> str:
+        constants = ", ".join(f"{name}={value}" for name, value in variant.items())
+        return f"{self.name}[{constants}]" if constants else self.name
+
+
+def _load(recipe: Recipe) -> "Module":
+    import tvm_ffi
+
+    try:
+        toolchain = find_toolchain()
+    except BuildError as error:
+        raise BuildError(f"cannot build {recipe}: {error}") from None
+    with obtain(recipe, toolchain) as module:
+        try:
+            # Modules name the runtime without a path. The dynamic loader takes a copy that is already open.
+            ctypes.CDLL(str(toolchain.toolkit.runtime))
+            return tvm_ffi.load_module(module)
+        except (OSError, RuntimeError) as error:
+            raise BuildError(f"cannot load {recipe}: {error}") from error
+
+
+def _paths(paths: PathName | Iterable[PathName]) -> tuple[Path, ...]:
+    return tuple(Path(path).absolute() for path in ([paths] if isinstance(paths, str | os.PathLike) else paths))
+
+
+def _words(words: str | Iterable[str]) -> tuple[str, ...]:
+    return (words,) if isinstance(words, str) else tuple(words)
+
+
+def _variants(variants: Iterable[Variant] | Mapping[str, Sequence[Constant]]) -> tuple[Variant, ...]:
+    if isinstance(variants, Mapping):
+        for name, values in variants.items():
+            if isinstance(values, Constant):
+                raise TypeError(f"variants: {name} needs a list of values, not {values!r}")
+        variants = [dict(zip(variants, values, strict=True)) for values in itertools.product(*variants.values())]
+    listed = tuple(dict(variant) for variant in variants)
+    for name, value in (constant for variant in listed for constant in variant.items()):
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            raise ValueError(f"variants: {name!r} is not a C identifier")
+        if not isinstance(value, Constant) or not re.fullmatch(r"-?[\w:.]+", str(value), re.ASCII):
+            raise ValueError(f"variants: {name} must be an integer, a bool or one C token, not {value!r}")
+    return listed

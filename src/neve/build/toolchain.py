@@ -1,0 +1,148 @@
+"""Finds nvcc, the CUDA headers and runtime, a C++ compiler and ninja."""
+
+import functools
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.version import Version
+
+from neve.build.packaged import SETTINGS
+from neve.errors import BuildError
+
+OLDEST_NVCC = Version("12.8")
+SYSTEM_CUDA = Path("/usr/local/cuda")
+
+# NVIDIA's installer, its wheels and nixpkgs; then conda; then Debian.
+_INCLUDE_FOLDERS = ("include", "targets/*/include")
+_LIBRARY_FOLDERS = ("lib64", "lib", "targets/*/lib", "lib/*-linux-gnu")
+
+
+@dataclass(frozen=True)
+class Toolkit:
+    nvcc: Path
+    version: Version
+    include: Path
+    runtime: Path
+    """libcudart.so.N, of the same major version as nvcc."""
+
+    @property
+    def include_dirs(self) -> tuple[Path, ...]:
+        return tuple(folder for folder in (self.include, self.include / "cccl") if folder.is_dir())
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    toolkit: Toolkit
+    cxx: Path
+    identity: str
+    """What both compilers say of themselves: part of every cache key."""
+
+
+class _UnusableToolkit(Exception):
+    pass
+
+
+def find_toolchain() -> Toolchain:
+    return _find_toolchain(*(os.environ.get(name, "") for name in ("CUDA_HOME", "CXX", "PATH")))
+
+
+@functools.cache
+def _find_toolchain(cuda_home: str, cxx_name: str, path: str) -> Toolchain:
+    searched: list[str] = []
+    for origin, nvcc in _nvcc_candidates(cuda_home, path):
+        try:
+            toolkit = _inspect(nvcc)
+        except _UnusableToolkit as reason:
+            searched.append(f"{origin}: {reason}")
+            continue
+        if origin != "CUDA_HOME" and cuda_home.strip(os.pathsep):
+            warnings.warn(f"{searched[0]}; using {toolkit.nvcc} instead", stacklevel=3)
+        cxx = _find_cxx(cxx_name, path)
+        # The first word of a compiler's banner is the name that it was called by.
+        cxx_version = _output(cxx, "--version").partition("\n")[0].partition(" ")[2]
+        return Toolchain(toolkit, cxx, f"nvcc {toolkit.version}, {cxx_version}")
+    raise BuildError(
+        f"no CUDA toolkit {OLDEST_NVCC} or later was found. Searched:\n  "
+        + "\n  ".join(searched)
+        + "\nSet CUDA_HOME, or install NVIDIA's wheels: pip install 'cuda-toolkit[nvcc,cccl,cudart]==13.0.*'"
+    )
+
+
+def _nvcc_candidates(cuda_home: str, path: str) -> Iterator[tuple[str, Path | None]]:
+    # CUDA_HOME is often extended like PATH, which leaves colons in it.
+    homes = [Path(home).expanduser().absolute() for home in cuda_home.split(os.pathsep) if home]
+    for home in homes:
+        yield "CUDA_HOME", home / "bin/nvcc"
+    if not homes:
+        yield "CUDA_HOME", None
+    if "cuda_home" in SETTINGS:
+        yield "the package's own toolkit", Path(SETTINGS["cuda_home"], "bin/nvcc")
+    on_path = shutil.which("nvcc", path=path)
+    yield "PATH", Path(on_path).absolute() if on_path else None
+    in_wheels = [nvcc for folder in sys.path for nvcc in sorted(Path(folder).absolute().glob("nvidia/cu*/bin/nvcc"))]
+    yield "NVIDIA's wheels", next(iter(in_wheels), None)
+    yield "the usual place", SYSTEM_CUDA / "bin/nvcc"
+
+
+def _inspect(nvcc: Path | None) -> Toolkit:
+    if nvcc is None:
+        raise _UnusableToolkit("no nvcc")
+    if not os.access(nvcc, os.X_OK):
+        raise _UnusableToolkit(f"there is no {nvcc}")
+    release = re.search(r"\bV(\d+\.\d+\.\d+)", _output(nvcc, "--version"))
+    if not release:
+        raise _UnusableToolkit(f"{nvcc} --version gives no version")
+    version = Version(release[1])
+    if version < OLDEST_NVCC:
+        raise _UnusableToolkit(f"{nvcc} is version {version}")
+    runtime_name = f"libcudart.so.{version.major}"
+    for root in _roots(nvcc):
+        header = _first(root, _INCLUDE_FOLDERS, "cuda_runtime.h")
+        runtime = _first(root, _LIBRARY_FOLDERS, runtime_name)
+        if header and runtime:
+            return Toolkit(nvcc, version, header.parent, runtime)
+    raise _UnusableToolkit(f"{nvcc} has no cuda_runtime.h and {runtime_name} beside it")
+
+
+def _roots(nvcc: Path) -> Iterator[Path]:
+    yield nvcc.parent.parent
+    # A wrapper script or a link: the real nvcc knows its home.
+    if top := re.search(r"^#\$ TOP=(.+)$", _output(nvcc.resolve(), "--dryrun", "-E", "-x", "cu", "-"), re.MULTILINE):
+        yield Path(top[1]).resolve()
+
+
+def _first(root: Path, folders: tuple[str, ...], name: str) -> Path | None:
+    return next((file for folder in folders for file in sorted(root.glob(f"{folder}/{name}"))), None)
+
+
+def _output(*command: Path | str) -> str:
+    try:
+        return subprocess.run(
+            command, input="", stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+        ).stdout
+    except OSError as error:
+        raise BuildError(f"cannot run {command[0]}: {error.strerror}") from error
+
+
+def _find_cxx(cxx_name: str, path: str) -> Path:
+    names = [cxx_name] if cxx_name else [SETTINGS["cxx"]] if "cxx" in SETTINGS else ["g++", "c++", "clang++"]
+    for name in names:
+        if found := shutil.which(name, path=path):
+            return Path(found).absolute()
+    raise BuildError(f"no C++ compiler was found as {' or '.join(names)}: install g++, or set CXX to a compiler's path")
+
+
+def find_ninja() -> Path:
+    # A virtual environment's scripts are on PATH only while it is activated.
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+    if found := shutil.which(SETTINGS.get("ninja", "ninja"), path=path):
+        return Path(found).absolute()
+    raise BuildError("ninja was not found beside Python or on PATH: pip install ninja")

@@ -1,0 +1,51 @@
+// Launches a kernel on a tensor's device and on the framework's current stream there.
+#pragma once
+
+#include <cuda_runtime.h>
+#include <neve/ffi.h>
+#include <tvm/ffi/extra/c_env_api.h>
+
+namespace neve {
+
+inline void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Or the framework would report it again, against its own next call.
+  fail("RuntimeError", "CUDA: %s", cudaGetErrorString(status));
+}
+
+// Makes the tensor's device current for as long as it lives.
+class Launcher {
+ public:
+  explicit Launcher(Tensor tensor) : device_(tensor.device()) {
+    check(cudaGetDevice(&previous_));
+    if (previous_ != device_) check(cudaSetDevice(device_));
+  }
+  Launcher(const Launcher&) = delete;
+  ~Launcher() {
+    if (previous_ != device_) cudaSetDevice(previous_);
+  }
+
+  // From 9.0 the kernel may start before its predecessor ends, so it must call
+  // `await_previous_kernel` before it touches global memory.
+  template <auto kKernel, int kSharedBytes = 0, class... Args>
+  void launch(int64_t blocks, int threads, const Args&... args) const {
+    require(blocks <= INT32_MAX, "the call needs more than 2^31 blocks");
+    if constexpr (kSharedBytes > 48 << 10) {
+      static thread_local int raised_on = -1;
+      if (raised_on != device_) {
+        check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
+        raised_on = device_;
+      }
+    }
+    cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+    const auto stream = static_cast<cudaStream_t>(TVMFFIEnvGetStream(kDLCUDA, device_));
+    const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), kSharedBytes, stream, &overlap, NEVE_ARCH >= 90};
+    check(cudaLaunchKernelEx(&config, kKernel, args...));
+  }
+
+ private:
+  int device_, previous_;
+};
+
+}  // namespace neve

@@ -1,0 +1,61 @@
+// A ring of shared-memory stages, filled by producer warps and drained by consumer warps.
+#pragma once
+
+#include <neve/ptx/barrier.cuh>
+
+namespace neve {
+
+template <int kStages>
+struct RingBarriers {
+  uint64_t full[kStages], empty[kStages];
+
+  // Every thread calls it; a block-wide barrier must follow.
+  __device__ void init(int producer_warps, int consumer_warps) {
+    if (threadIdx.x >= kStages) return;
+    mbarrier_init(full[threadIdx.x], producer_warps);
+    mbarrier_init(empty[threadIdx.x], consumer_warps);
+  }
+};
+
+// One warp's place in the ring. All its lanes make each call.
+template <int kStages>
+class Ring {
+ public:
+  __device__ explicit Ring(RingBarriers<kStages>& barriers) : barriers_(barriers) {}
+
+  __device__ int stage() const { return stage_; }
+  __device__ void await_empty() { await(barriers_.empty[stage_], parity_ ^ 1); }
+  __device__ void await_full() { await(barriers_.full[stage_], parity_); }
+  __device__ void release() { arrive_and_advance(barriers_.empty[stage_]); }
+
+  // The stage becomes full when the warp's cp.async copies have landed.
+  __device__ void commit_copies() {
+    cp_async_mbarrier_arrive(barriers_.full[stage_]);
+    arrive_and_advance(barriers_.full[stage_]);
+  }
+
+ private:
+  __device__ static void await(uint64_t& barrier, uint32_t parity) {
+#ifdef NEVE_TRAP_ON_STALL
+    const long long deadline = clock64() + (1ll << 33);  // About four seconds.
+    while (!mbarrier_try_wait(barrier, parity)) {
+      if (clock64() > deadline) __trap();
+    }
+#else
+    while (!mbarrier_try_wait(barrier, parity)) {
+    }
+#endif
+  }
+
+  __device__ void arrive_and_advance(uint64_t& barrier) {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) mbarrier_arrive(barrier);
+    if (++stage_ == kStages) stage_ = 0, parity_ ^= 1;
+  }
+
+  RingBarriers<kStages>& barriers_;
+  int stage_ = 0;
+  uint32_t parity_ = 0;
+};
+
+}  // namespace neve

@@ -1,0 +1,21 @@
+// Programmatic dependent launch. Before 9.0 kernels never overlap, and these do nothing.
+#pragma once
+
+namespace neve {
+
+// Returns once the previous kernel on the stream has ended and its writes are visible.
+// What it wrote must not be read through `const __restrict__` or `__ldg`, which may move above this.
+__device__ inline void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets the next kernel's blocks be placed early. They still wait for this one to end.
+__device__ inline void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+}  // namespace neve

@@ -1,0 +1,51 @@
+// Reductions and scans, in a fixed order.
+#pragma once
+
+namespace neve {
+
+constexpr unsigned kAllLanes = 0xFFFFFFFF;
+
+struct Sum {
+  template <class T>
+  __device__ T operator()(T a, T b) const { return a + b; }
+};
+
+struct Max {
+  template <class T>
+  __device__ T operator()(T a, T b) const { return max(a, b); }
+};
+
+// Over the four lanes that hold one row of a tensor-core fragment.
+template <class T, class Op>
+__device__ inline T quad_reduce(T value, Op op) {
+  value = op(value, __shfl_xor_sync(kAllLanes, value, 1));
+  return op(value, __shfl_xor_sync(kAllLanes, value, 2));
+}
+
+template <class T>
+struct Scanned {
+  T before, total;
+};
+
+// Over a block of `kWarps` warps. Zero must be an identity of `op`, and `scratch` not in use.
+template <class T, int kWarps, class Op>
+__device__ inline Scanned<T> block_scan(T value, T (&scratch)[kWarps], Op op) {
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const T lower = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane >= distance) value = op(lower, value);
+  }
+  if (lane == 31) scratch[warp] = value;
+  const T lower = __shfl_up_sync(kAllLanes, value, 1);
+  __syncthreads();
+  Scanned<T> result{lane ? lower : T(0), T(0)};
+#pragma unroll
+  for (int other = 0; other < kWarps; ++other) {
+    if (other < warp) result.before = op(scratch[other], result.before);
+    result.total = op(result.total, scratch[other]);
+  }
+  return result;
+}
+
+}  // namespace neve

@@ -1,0 +1,81 @@
+// Tensors as kernels see them. Index width and the type of small tables cost nothing, so they are not variants.
+#pragma once
+
+#include <neve/ffi.h>
+
+#include <neve/numeric.cuh>
+
+namespace neve {
+
+// A tensor with `kAxes` strided axes before its contiguous last one.
+template <class T, int kAxes>
+struct Rows {
+  T* data;
+  int64_t strides[kAxes];
+  int width;
+
+  Rows() = default;
+  explicit Rows(Tensor tensor) : data(tensor.data<T>()), width(static_cast<int>(tensor.size(kAxes))) {
+    for (int axis = 0; axis < kAxes; ++axis) strides[axis] = tensor.stride(axis);
+  }
+
+  template <class... Index>
+  __device__ T* row(Index... index) const {
+    static_assert(sizeof...(Index) == kAxes);
+    T* at = data;
+    int axis = 0;
+    ((at += index * strides[axis++]), ...);
+    return at;
+  }
+};
+
+// An optional vector, or matrix, of int32 or int64.
+struct Indices {
+  const char* data = nullptr;
+  int64_t row_bytes = 0, column_bytes = 0;
+  bool wide = false;
+
+  Indices() = default;
+  explicit Indices(Tensor tensor) {
+    if (!tensor) return;
+    const int bytes = tensor.dtype().bits / 8;
+    data = tensor.data<char>();
+    row_bytes = tensor.rank() == 2 ? tensor.stride(0) * bytes : 0;
+    column_bytes = tensor.stride(tensor.rank() - 1) * bytes;
+    wide = bytes == 8;
+  }
+
+  __host__ __device__ explicit operator bool() const { return data; }
+  __device__ const char* address(int row, int column) const { return data + row * row_bytes + column * column_bytes; }
+  __device__ int64_t operator[](int column) const { return at(0, column); }
+
+  __device__ int64_t at(int row, int column) const {
+    const void* element = address(row, column);
+    return wide ? *static_cast<const int64_t*>(element) : *static_cast<const int32_t*>(element);
+  }
+};
+
+// A number for each head: from a float32, float16 or bfloat16 vector or scalar, or else a constant.
+struct PerHead {
+  const void* data = nullptr;
+  int64_t stride = 0;
+  DLDataType dtype{};
+  float constant = 0;
+
+  PerHead() = default;
+  PerHead(Tensor tensor, double otherwise) : constant(static_cast<float>(otherwise)) {
+    if (!tensor) return;
+    data = tensor.data();
+    stride = tensor.rank() ? tensor.stride(0) : 0;
+    dtype = tensor.dtype();
+  }
+
+  __device__ float operator[](int head) const {
+    if (!data) return constant;
+    if (dtype.bits == 32) return static_cast<const float*>(data)[head * stride];
+    if (dtype.code == kDLBfloat) return static_cast<const bfloat16*>(data)[head * stride];
+    return static_cast<const float16*>(data)[head * stride];
+  }
+};
+
+}  // namespace neve

@@ -1,0 +1,173 @@
+// One warp's attention of 16 query rows to a tile of keys in shared memory, on mma.sync.
+//
+// FP8 caches are widened to float16, in one instruction for two values. Their bytes pass through ldmatrix as
+// if they were 16-bit, which permutes each 16 columns of K and V; Q and the output follow that order.
+#pragma once
+
+#include <neve/ptx/memory.cuh>
+
+#include "paged_problem.cuh"
+#include "softmax.cuh"
+
+namespace neve::paged {
+
+using Operand = std::conditional_t<kFp8, float16, Query>;
+
+// A row of a stage holds one head of one key: K, then V. Its 16-byte chunks are swizzled by the key.
+constexpr int kValueOffset = kHeadDim * sizeof(Cached);
+constexpr int kStageRowBytes = 2 * kValueOffset;
+static_assert(kStageRowBytes % 128 == 0);
+
+__device__ inline uint32_t swizzle(int byte, int key) { return byte ^ (key % 8u * 16); }
+
+// Keys in shared memory: the first one's row, and the distance from a key to the next.
+struct KeyTile {
+  uint32_t address, pitch;
+
+  __device__ uint32_t at(int key, int byte) const { return address + key * pitch + swizzle(byte, key); }
+};
+
+class WarpAttention {
+ public:
+  // `rows` are the lane's two query rows, or null where the tile has none.
+  __device__ WarpAttention(const Query* const (&rows)[2], int width, float scale) {
+    const int quad_lane = threadIdx.x % 4;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+#pragma unroll
+      for (int i = 0; i < kHeadDim / 8; ++i) {
+        const int column = kFp8 ? i / 2 * 16 + quad_lane * 4 + i % 2 * 2 : i * 8 + quad_lane * 2;
+        const bool present = rows[row] && column < width;
+        query(row, i) = present ? *reinterpret_cast<const uint32_t*>(rows[row] + column) : 0;
+      }
+      scale_[row] = scale;
+    }
+    if constexpr (!std::is_same_v<Query, Operand>) {
+#pragma unroll
+      for (int row = 0; row < 2; ++row) scale_[row] *= narrow_to_float16(row);
+    }
+  }
+
+  // Bit i of `visible[row]` says whether the row sees key i. `softcap` is 0 for none.
+  __device__ void attend(KeyTile tile, const uint32_t (&visible)[2], float softcap) {
+    float logits[kTileKeys / 8][4] = {};
+    multiply_keys(tile, logits);
+    if (softcap != 0) {
+#pragma unroll
+      for (auto& fragment : logits) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) fragment[i] = tanhf(fragment[i] * scale_[i / 2]);
+      }
+    }
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float factor = (softcap != 0 ? softcap : scale_[row]) * kLog2E;
+      const uint32_t own = visible[row] >> (threadIdx.x % 4 * 2);
+#pragma unroll
+      for (int i = 0; i < kTileKeys / 4; ++i) {
+        float& logit = logits[i / 2][2 * row + i % 2];
+        // Rounded here: fused with the subtraction of the maximum, the largest weight would not be 1.
+        logit = own & 1u << (i / 2 * 8 + i % 2) ? __fmul_rn(logit, factor) : -kInfinity;
+      }
+    }
+    softmax_.update(logits, output_);
+    multiply_values(tile, logits);
+  }
+
+  // The row's maximum and sum. Every lane calls it.
+  __device__ float2 statistics(int row) const {
+    return {softmax_.maximum[row], quad_reduce(softmax_.lane_sum[row], Sum())};
+  }
+
+  // Calls `visit(column, values)` for each run of adjacent columns that the lane holds of the unnormalised row.
+  template <class Visit>
+  __device__ void visit_output(int row, Visit visit) const {
+    const int quad_lane = threadIdx.x % 4, i = 2 * row;
+#pragma unroll
+    for (int n = 0; n < kHeadDim / 8; n += kFp8 ? 2 : 1) {
+      if constexpr (kFp8) {
+        const float(&even)[4] = output_[n], (&odd)[4] = output_[n + 1];
+        visit(n * 8 + quad_lane * 4, Vector<float, 4>{even[i], odd[i], even[i + 1], odd[i + 1]});
+      } else {
+        visit(n * 8 + quad_lane * 2, Vector<float, 2>{output_[n][i], output_[n][i + 1]});
+      }
+    }
+  }
+
+ private:
+  __device__ uint32_t& query(int row, int pair) { return query_[pair / 2][pair % 2 * 2 + row]; }
+
+  // Moves a bfloat16 row to the top of float16's range, where values down to 2^-31 of its largest stay exact.
+  // Returns the power of two that undoes it.
+  __device__ float narrow_to_float16(int row) {
+    uint32_t largest = 0;
+#pragma unroll
+    for (int i = 0; i < kHeadDim / 8; ++i) largest = __vmaxu2(largest, query(row, i) & 0x7FFF7FFF);
+    const uint32_t exponent = max(quad_reduce(max(largest >> 16, largest & 0xFFFF), Max()) >> 7, 15u);
+    const float factor = __uint_as_float((268 - exponent) << 23);
+#pragma unroll
+    for (int i = 0; i < kHeadDim / 8; ++i) {
+      uint32_t& pair = query(row, i);
+      pair = pack<float16>(__uint_as_float(pair << 16) * factor, __uint_as_float(pair & 0xFFFF0000) * factor);
+    }
+    return __uint_as_float((exponent - 14) << 23);
+  }
+
+  __device__ void multiply_keys(KeyTile tile, float (&logits)[kTileKeys / 8][4]) const {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int block = 0; block < kValueOffset / 64; ++block) {
+#pragma unroll
+      for (int n = 0; n < kTileKeys / 8; ++n) {
+        uint32_t chunks[4];
+        ldmatrix(chunks, tile.at(lane % 8, block * 64 + lane / 8 * 16) + n * 8 * tile.pitch);
+#pragma unroll
+        for (int i = 0; i < 4; i += kFp8 ? 1 : 2) {
+          if constexpr (kFp8) {
+            const uint2 keys = widen_fp8<Cached>(chunks[i]);
+            mma_m16n8k16<Operand>(logits[n], query_[block * 4 + i], keys.x, keys.y);
+          } else {
+            mma_m16n8k16<Operand>(logits[n], query_[block * 2 + i / 2], chunks[i], chunks[i + 1]);
+          }
+        }
+      }
+    }
+  }
+
+  __device__ void multiply_values(KeyTile tile, const float (&weights)[kTileKeys / 8][4]) {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int k = 0; k < kTileKeys / 16; ++k) {
+      uint32_t packed[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float* pair = weights[2 * k + i / 2] + i % 2 * 2;
+        packed[i] = pack<Operand>(pair[0], pair[1]);
+      }
+#pragma unroll
+      for (int block = 0; block < kValueOffset / 32; ++block) {
+        uint32_t chunks[4];
+        ldmatrix_trans(chunks, tile.at(lane % 16, kValueOffset + block * 32 + lane / 16 * 16) + k * 16 * tile.pitch);
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          if constexpr (kFp8) {
+            // A register holds two columns of two keys; regrouped, x is the even column and y the odd one.
+            const uint2 low = widen_fp8<Cached>(__byte_perm(chunks[2 * i], 0, 0x3120));
+            const uint2 high = widen_fp8<Cached>(__byte_perm(chunks[2 * i + 1], 0, 0x3120));
+            mma_m16n8k16<Operand>(output_[block * 4 + 2 * i], packed, low.x, high.x);
+            mma_m16n8k16<Operand>(output_[block * 4 + 2 * i + 1], packed, low.y, high.y);
+          } else {
+            mma_m16n8k16<Operand>(output_[block * 2 + i], packed, chunks[2 * i], chunks[2 * i + 1]);
+          }
+        }
+      }
+    }
+  }
+
+  uint32_t query_[kHeadDim / 16][4];
+  float output_[kHeadDim / 8][4] = {};
+  float scale_[2];
+  OnlineSoftmax softmax_;
+};
+
+}  // namespace neve::paged

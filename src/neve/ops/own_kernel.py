@@ -1,0 +1,11 @@
+"""How neve describes its own kernels."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from neve.build.kernel import Kernel, Variant
+
+
+def own_kernel(source: Path, variants: Iterable[Variant]) -> Kernel:
+    """A kernel that is named, like its export, after its file. It holds no undefined symbol, and logs its registers."""
+    return Kernel(source.stem, source, variants=variants, flags="-Xptxas=-v", link_flags="-Wl,-z,defs")

@@ -1,0 +1,61 @@
+"""Argument rules in terms of shapes and dtype names, so that they need no framework."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from neve.errors import UnsupportedError
+
+HALF = ("bfloat16", "float16")
+FP8 = ("float8_e4m3fn", "float8_e5m2")
+FLOATS = (*HALF, "float32", "float64")
+INDICES = ("int32", "int64")
+INT32_MAX = 2**31 - 1
+FLOAT32_MAX = 3.4e38
+
+
+class Array(NamedTuple):
+    """An argument of a call, without its data."""
+
+    name: str
+    shape: Sequence[int]
+    dtype: str
+
+
+def check_dtype(array: Array, allowed: Sequence[str]) -> None:
+    if array.dtype not in allowed:
+        raise TypeError(f"{array.name} must be {' or '.join(allowed)}, not {array.dtype}")
+
+
+def check_served_dtype(array: Array, served: Sequence[str]) -> None:
+    if array.dtype not in served:
+        raise UnsupportedError(f"{array.name} is {array.dtype}; on a GPU it must be {' or '.join(served)}")
+
+
+def check_axes(array: Array, *axes: str) -> None:
+    if len(array.shape) != len(axes):
+        raise ValueError(f"{array.name} must be [{', '.join(axes)}], but its shape is {list(array.shape)}")
+
+
+def check_shape(array: Array, shape: Sequence[int], reason: str) -> None:
+    if tuple(array.shape) != tuple(shape):
+        raise ValueError(f"{array.name} must have shape {list(shape)} ({reason}), not {list(array.shape)}")
+
+
+def check_served_count(what: str, count: int, limit: int = INT32_MAX) -> None:
+    if count > limit:
+        raise UnsupportedError(f"{what} is {count}; on a GPU it must be at most {limit}")
+
+
+def check_number(name: str, value: object, low: float = -FLOAT32_MAX) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    if not low <= value <= FLOAT32_MAX:
+        bound = "" if low == -FLOAT32_MAX else f" and at least {low}"
+        raise ValueError(f"{name} must be finite in float32{bound}, not {value}")
+
+
+def check_count(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} must be an integer or None, not {type(value).__name__}")
+    if value < 0:
+        raise ValueError(f"{name} must be at least 0, or None for no limit, not {value}")

@@ -1,0 +1,93 @@
+"""Decides which tests this machine can run, and says at the end which did not."""
+
+import collections
+import os
+import shutil
+
+import pytest
+
+from neve.build.toolchain import find_toolchain
+from neve.errors import BuildError
+
+pytest.register_assert_rewrite("tests.support")
+
+# What a test can need, by marker: its name in the summary, and the command that runs such tests.
+NEEDS = {
+    "gpu": ("GPU", "make test-gpu"),
+    "nvcc": ("nvcc", "make test-compile"),
+    "nix": ("Nix", "make test-nix"),
+    "model": ("downloaded models", "make test-models"),
+}
+OTHER_MARKERS = {
+    "curated": "part of the flake's gpuCheck",
+    "no_memcheck": "too slow for compute-sanitizer, or needs torch's caching allocator",
+    "all_variants": "compiles every variant; runs only with --all-variants",
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require",
+        action="append",
+        default=[],
+        choices=list(NEEDS),
+        help="run the tests that need this, and fail if it is missing. Only the GPU is used unasked.",
+    )
+    parser.addoption("--all-variants", action="store_true", help="compile every variant, not only the samples")
+
+
+def pytest_configure(config):
+    for marker, (name, _) in NEEDS.items():
+        config.addinivalue_line("markers", f"{marker}: needs {name}")
+    for marker, meaning in OTHER_MARKERS.items():
+        config.addinivalue_line("markers", f"{marker}: {meaning}")
+    # A stalled pipeline then fails its test instead of hanging the GPU.
+    os.environ.setdefault("NVCC_APPEND_FLAGS", "-DNEVE_TRAP_ON_STALL")
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+    for need in config.getoption("require"):
+        if problem := _missing(need):
+            raise pytest.UsageError(f"--require {need}: {problem}")
+
+
+def _missing(need):
+    if need == "gpu":
+        import torch
+
+        return None if torch.cuda.is_available() else "torch sees no GPU"
+    if need == "nix":
+        return None if shutil.which("nix") else "there is no nix on PATH"
+    if need == "nvcc":
+        try:
+            find_toolchain()
+        except BuildError as error:
+            return str(error)
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    available = set(config.getoption("require"))
+    if not _missing("gpu"):
+        available.add("gpu")
+    if not config.getoption("all_variants"):
+        items[:] = [item for item in items if not item.get_closest_marker("all_variants")]
+    for item in items:
+        if need := next((need for need in NEEDS if item.get_closest_marker(need) and need not in available), None):
+            item.add_marker(pytest.mark.skip(f"needs {need}"))
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = terminalreporter.stats.get("skipped", [])
+    reasons = collections.Counter(report.longrepr[2].removeprefix("Skipped: ") for report in skipped)
+    if reasons:
+        terminalreporter.section("did not run")
+    for need, (name, command) in NEEDS.items():
+        if count := reasons.pop(f"needs {need}", 0):
+            terminalreporter.line(f"{count:4} tests need {name}: {command}")
+    for reason, count in reasons.items():
+        terminalreporter.line(f"{count:4} tests: {reason}")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param

@@ -1,0 +1,83 @@
+"""Attention under torch.compile, beyond the contract suite."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import neve
+from tests.support.memory import assert_same_bits
+from tests.support.paged import Batch
+
+pytestmark = pytest.mark.no_memcheck
+
+
+def compile_afresh(function):
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, dynamic=True)
+
+
+@pytest.mark.parametrize("cache_dtype", [torch.bfloat16, torch.float8_e4m3fn], ids=str)
+def test_attention_sees_an_append_whose_result_is_unused(device, cache_dtype):
+    def layer(arguments, k, v, slots):
+        neve.append_kv_(arguments["k_cache"], arguments["v_cache"], k, v, slots, k_scale=0.5)
+        return neve.paged_attention(**arguments, k_scale=0.5, window=(20, None), softcap=30.0, scale=0.1)
+
+    batch, new = Batch.random(device, [40, 9], cache_dtype=cache_dtype), Batch.random(device, [2], seed=1)
+    results = []
+    for function in (layer, compile_afresh(layer)):
+        arguments = batch.paged()
+        slots = torch.stack([arguments["page_table"][0, 2] * 16 + 7, arguments["page_table"][1, 0] * 16 + 8])
+        results.append([function(arguments, new.k[0], new.v[0], slots), arguments["k_cache"], arguments["v_cache"]])
+    assert_same_bits(*results)
+
+
+@pytest.mark.parametrize("return_lse", [False, True])
+def test_traced_outputs_have_the_real_layout(device, return_lse):
+    def attention(arguments):
+        results = neve.paged_attention(**arguments, return_lse=return_lse)
+        results = results if return_lse else (results,)
+        return results, [result.stride() for result in results]
+
+    arguments = Batch.random(device, [40, 9], [3, 2], width=192, v_width=128).paged()
+    arguments["q"] = arguments["q"].transpose(0, 1).contiguous().transpose(0, 1)
+    (traced, traced_strides), (real, real_strides) = compile_afresh(attention)(arguments), attention(arguments)
+    assert_same_bits(traced, real)
+    assert traced_strides == real_strides == [(1024, 128, 1), (8, 1)][: len(real)]
+
+
+@pytest.mark.parametrize(
+    ("shape", "split", "split_outside"),
+    [
+        pytest.param((2, 5, 16, 3, 64), lambda pool: (pool[0], pool[1]), False, id="first-axis"),
+        pytest.param((5, 2, 16, 3, 64), lambda pool: (pool[:, 0], pool[:, 1]), False, id="second-axis"),
+        pytest.param((5, 16, 3, 128), lambda pool: (pool[..., :64], pool[..., 64:]), True, id="last-axis-outside"),
+        pytest.param((5, 2, 16, 3, 64), lambda pool: (pool[:, 0], pool[:, 1]), True, id="second-axis-outside"),
+    ],
+)
+def test_caches_that_are_views_of_one_pool_stay_apart(device, shape, split, split_outside):
+    def append(caches, k, v, slots):
+        neve.append_kv_(*(caches if split_outside else split(caches)), k, v, slots)
+
+    compiled = compile_afresh(append)
+    for tokens in (7, 11):
+        batch = Batch.random(device, [tokens], heads=(3, 3), width=64)
+        pools = [torch.zeros(shape, dtype=torch.bfloat16, device=device) for _ in range(2)]
+        for function, pool in zip((append, compiled), pools, strict=True):
+            function(
+                split(pool) if split_outside else pool, batch.k[0], batch.v[0], torch.arange(tokens, device=device) * 5
+            )
+        assert_same_bits(*pools)
+        assert pools[0].any()
+
+
+def test_the_first_use_of_a_name_may_be_inside_a_trace(device, tmp_path, monkeypatch):
+    monkeypatch.setenv("NEVE_CACHE_DIR", str(tmp_path))
+    program = f"""
+import torch, neve
+out, lse = torch.ones(3, 2, 8, device="{device}"), torch.zeros(3, 2, device="{device}")
+merge = torch.compile(lambda: neve.merge_attention(out, lse, 3 * out, lse), fullgraph=True, dynamic=True, backend="aot_eager")
+print(merge()[0].unique().tolist())
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[2.0]"

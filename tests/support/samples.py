@@ -1,0 +1,71 @@
+"""A sample call of every operator, for the contract suite."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+import neve
+
+
+@dataclass(frozen=True)
+class Sample:
+    operator: str
+    draw: Callable
+    """From a number of tokens to the call's tensors, on the CPU. Their shapes depend on that number alone."""
+    written: tuple[str, ...] = ()
+
+    def arguments(self, device, tokens=7, seed=0):
+        torch.manual_seed(seed)
+        return {name: tensor.to(device) for name, tensor in self.draw(tokens).items()}
+
+    def run(self, arguments):
+        """What the call returns, then what it updates."""
+        returned = getattr(neve, self.operator)(**arguments)
+        returned = () if returned is None else (returned,) if isinstance(returned, torch.Tensor) else returned
+        return (*returned, *(arguments[name] for name in self.written))
+
+
+def _randn(*shape):
+    return torch.randn(shape).bfloat16()
+
+
+def _paged_attention(tokens):
+    requests = tokens and tokens // 2 + 2
+    return {
+        "q": _randn(tokens, 8, 128),
+        "k_cache": _randn(41, 16, 2, 128),
+        "v_cache": _randn(41, 16, 2, 128),
+        "page_table": torch.randint(41, (requests, 30), dtype=torch.int32),
+        "kv_lens": torch.randint(480, (requests,), dtype=torch.int32),
+        "q_offsets": torch.randint(tokens + 1, (requests + 1,), dtype=torch.int32).sort().values,
+        "sinks": torch.randn(8),
+        "k_scale": torch.rand(2) + 0.5,
+    }
+
+
+def _append_kv(tokens):
+    return {
+        "k_cache": _randn(41, 16, 2, 128),
+        "v_cache": _randn(41, 16, 2, 64),
+        "k": _randn(tokens, 2, 128),
+        "v": _randn(tokens, 2, 64),
+        "slots": torch.randperm(41 * 16, dtype=torch.int32)[:tokens].clone(),
+        "v_scale": torch.rand(2) + 0.5,
+    }
+
+
+def _merge_attention(tokens):
+    return {
+        "out_a": _randn(tokens, 8, 128),
+        "lse_a": torch.randn(tokens, 8),
+        "out_b": _randn(tokens, 8, 128),
+        "lse_b": torch.randn(tokens, 8),
+    }
+
+
+SAMPLES = [
+    Sample("paged_attention", _paged_attention),
+    Sample("append_kv_", _append_kv, written=("k_cache", "v_cache")),
+    Sample("merge_attention", _merge_attention),
+]
