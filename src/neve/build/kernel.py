@@ -22,7 +22,7 @@ Constant = int | str
 Variant = Mapping[str, Constant]
 PathName = str | os.PathLike[str]
 
-_COMMON_FLAGS = ("-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden")
+_COMMON_FLAGS = ("-std=c++20", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden")
 
 
 class Kernel:

@@ -60,7 +60,8 @@ def check_writable(**tensors: torch.Tensor | None) -> None:
 
 def is_aligned(tensor: torch.Tensor) -> bool:
     """Whether every row starts on a multiple of `VECTOR` elements."""
-    if tensor.storage_offset() % VECTOR != 0:
+    # Dynamo cannot trace the offset. There the kernel's launcher checks it.
+    if not torch.compiler.is_compiling() and tensor.storage_offset() % VECTOR != 0:
         return False
     for size, stride in zip(tensor.shape[:-1], tensor.stride()[:-1], strict=True):
         if stride % VECTOR != 0 and size > 1:

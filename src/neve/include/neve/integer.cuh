@@ -12,8 +12,9 @@ __host__ __device__ constexpr T ceil_div(T dividend, T divisor) {
 
 __host__ __device__ constexpr int floor_log2(int value) { return value > 1 ? 1 + floor_log2(value / 2) : 0; }
 
-__host__ __device__ constexpr int clamp(int64_t value, int low, int high) {
-  return value < low ? low : value > high ? high : static_cast<int>(value);
+template <class T>
+__host__ __device__ inline int clamp(T value, int low, int high) {
+  return static_cast<int>(max(min(value, T{high}), T{low}));
 }
 
 // Division of values in [0, 2^31) by a launch-time constant, as a multiplication and a shift.

@@ -26,12 +26,13 @@ class Ring {
   __device__ int stage() const { return stage_; }
   __device__ void await_empty() { await(barriers_.empty[stage_], parity_ ^ 1); }
   __device__ void await_full() { await(barriers_.full[stage_], parity_); }
+  __device__ void commit() { arrive_and_advance(barriers_.full[stage_]); }
   __device__ void release() { arrive_and_advance(barriers_.empty[stage_]); }
 
   // The stage becomes full when the warp's cp.async copies have landed.
   __device__ void commit_copies() {
     cp_async_mbarrier_arrive(barriers_.full[stage_]);
-    arrive_and_advance(barriers_.full[stage_]);
+    commit();
   }
 
  private:

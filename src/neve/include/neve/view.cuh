@@ -4,6 +4,7 @@
 #include <neve/ffi.h>
 
 #include <neve/numeric.cuh>
+#include <neve/ptx/math.cuh>
 
 namespace neve {
 
@@ -19,12 +20,13 @@ struct Rows {
     for (int axis = 0; axis < kAxes; ++axis) strides[axis] = tensor.stride(axis);
   }
 
+  // Indices are below 2^32, which spares a multiplication each.
   template <class... Index>
   __device__ T* row(Index... index) const {
     static_assert(sizeof...(Index) == kAxes);
     T* at = data;
     int axis = 0;
-    ((at += index * strides[axis++]), ...);
+    ((at += static_cast<uint32_t>(index) * strides[axis++]), ...);
     return at;
   }
 };
@@ -46,13 +48,15 @@ struct Indices {
   }
 
   __host__ __device__ explicit operator bool() const { return data; }
-  __device__ const char* address(int row, int column) const { return data + row * row_bytes + column * column_bytes; }
-  __device__ int64_t operator[](int column) const { return at(0, column); }
 
-  __device__ int64_t at(int row, int column) const {
-    const void* element = address(row, column);
+  __device__ int64_t exact(uint32_t row, uint32_t column) const {
+    const void* element = data + row * row_bytes + column * column_bytes;
     return wide ? *static_cast<const int64_t*>(element) : *static_cast<const int32_t*>(element);
   }
+
+  // Saturated, so that a value out of range stays out of range.
+  __device__ int at(uint32_t row, uint32_t column) const { return cvt_sat_s32(exact(row, column)); }
+  __device__ int operator[](uint32_t column) const { return at(0, column); }
 };
 
 // A number for each head: from a float32, float16 or bfloat16 vector or scalar, or else a constant.

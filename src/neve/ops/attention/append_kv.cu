@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kThreads) append_kernel(const __grid_constant_
   admit_next_kernel();
   if (head >= p.heads) return;
 
-  const int64_t slot = p.slots[token];
+  const int64_t slot = p.slots.exact(0, token);
   Vector<float, 8> values = load<8>(side.source.row(token, head) + vector_in_head * 8).to<float>();
   const float scale = side.scale[head];
   if (slot < 0 || slot >= p.capacity) return;

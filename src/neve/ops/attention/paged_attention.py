@@ -212,12 +212,12 @@ def _launch(call: _Call) -> None:
         sm_count=sm_count,
     )
     partials = q.new_empty(sizes.partials_shape, dtype=torch.float32)
-    row_pieces = q.new_empty((tokens * heads, 4), dtype=torch.int32)
+    merge_tasks = q.new_empty(sizes.merge_tasks_shape, dtype=torch.int32)
     function(
         q, call.k_cache, call.v_cache, call.page_table, call.kv_lens, call.q_offsets, call.page_offsets, call.sinks,
-        call.k_scales, call.v_scales, out, call.lse, partials, row_pieces,
+        call.k_scales, call.v_scales, out, call.lse, partials, merge_tasks,
         call.logit_scale(), call.softcap, call.k_scale, call.v_scale, call.left, call.right, call.batch_invariant,
-        sizes.blocks, sizes.log_heads_per_step, sizes.log_combine_ways, 0,
+        sizes.blocks, sizes.log_heads_per_step, 2, None,
     )  # fmt: skip
     if out is not call.out:
         call.out.copy_(out)

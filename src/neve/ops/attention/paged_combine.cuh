@@ -8,71 +8,119 @@
 
 namespace neve::paged {
 
-__device__ inline void store_output(const Problem& p, int token, int head, int column, Vector<float, 4> values,
-                                    float lse) {
-  store(p.out.row(token, head) + column, values.to<Query>());
-  if (p.lse && column == 0) p.lse[token * p.q_heads.value + head] = lse;
-}
-
-__device__ inline void finish_row(const Problem& p, int token, int head, int column, Partial row) {
-  if (p.sinks.data) row.merge({{}, p.sinks[head] * kLog2E, 1});
-  store_output(p, token, head, column, row.normalized(p.v_scale[p.group.divide(head).quotient]), row.lse());
-}
-
-__device__ inline void store_partial(const Problem& p, int index, int column, const Partial& partial) {
-  float* row = p.partials.row(index);
-  store(row + column, partial.values);
-  // The whole sector is written: to read a part of one, L2 would first fetch the rest from memory.
-  if (column < kPartialTail) store(row + p.out.width + column, Vector<float, 4>{partial.maximum, partial.sum});
-}
-
-__device__ inline Partial load_partial(const Problem& p, int index, int column) {
-  const float* row = p.partials.row(index);
-  const Vector<float, 2> statistics = load<2>(row + p.out.width);
-  return {load<4>(row + column), statistics[0], statistics[1]};
-}
-
-constexpr int kCombineThreads = 128;
-
-// A warp takes some columns of one row. Its lanes form 2^log_ways teams, which take turns at the pieces.
-__global__ void __launch_bounds__(kCombineThreads)
-    combine_kernel(const __grid_constant__ Problem p, int log_ways, Divisor warps_per_row) {
-  admit_next_kernel();
-  const uint32_t warp = blockIdx.x * (kCombineThreads / 32) + threadIdx.x / 32, lane = threadIdx.x % 32;
-  const auto [row, warp_in_row] = warps_per_row.divide(warp);
-  const auto [token, head] = p.q_heads.divide(row);
-  const int team_lanes = 32 >> log_ways, team = lane >> (5 - log_ways);
-  const int column = (warp_in_row * team_lanes + (lane & (team_lanes - 1))) * 4;
-  const bool in_row = column < p.out.width;
-  await_previous_kernel();
-  if (token >= p.tokens) return;
-
-  const RowPieces pieces = p.row_pieces[row];
-  if (pieces.count == 1) return;
-  // Loads come in batches, so that a row pays the latency of L2 once and not for each piece.
-  constexpr int kBatch = 5;
-  Partial merged;
-  for (int first = team; first < pieces.count && in_row; first += kBatch << log_ways) {
-    Partial batch[kBatch];
+template <int kCount>
+__device__ inline void add_scaled(Vector<float, kCount>& total, const Vector<float, kCount>& addend, float weight) {
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int ordinal = first + (i << log_ways);
-      const int index = ordinal == 0 ? pieces.first : pieces.second + (ordinal - 1) * p.piece_stride;
-      if (ordinal < pieces.count) batch[i] = load_partial(p, index, column);
+  for (int i = 0; i < kCount; ++i) total[i] = fmaf(addend[i], weight, total[i]);
+}
+
+// What a head adds to its finished rows.
+struct Finish {
+  float sink, v_scale;
+
+  __device__ Finish(const Problem& p, int head)
+      : sink(p.sinks[head] * kLog2E), v_scale(p.v_scale[p.group.divide(head).quotient]) {}
+
+  // Adds the sink to the row's mass, and returns what turns its unnormalised output into the result.
+  __device__ float apply(Mass& mass) const {
+    const float weight = mass.merge({sink, 1}).x;
+    return mass.sum == 0 ? 0 : __fdividef(weight * v_scale, mass.sum);
+  }
+};
+
+// Eight columns of a row, over some of its keys.
+struct Partial {
+  Vector<float, 8> columns{};
+  Mass mass;
+
+  __device__ void raise_maximum(float maximum) {
+    const float weight = mass.merge({maximum, 0}).x;
+#pragma unroll
+    for (float& column : columns.values) column *= weight;
+  }
+
+  // `other.mass.maximum` must not exceed ours.
+  __device__ void add(const Partial& other) {
+    const float weight = ex2(other.mass.maximum - softmax_origin(mass.maximum));
+    add_scaled(columns, other.columns, weight);
+    mass.sum = fmaf(other.mass.sum, weight, mass.sum);
+  }
+};
+
+#ifndef X_CT
+#define X_CT 256
+#endif
+constexpr int kCombineThreads = X_CT;
+// Loads that a thread has in flight. Teams are sized so that one batch, one wait for L2, is nearly always enough.
+constexpr int kCombineBatch = 5;
+
+// Merges the pieces over a team of adjacent lanes, which take turns at them.
+__device__ inline Partial merge_pieces(const Problem& p, const PieceRows& task, int index, uint32_t vector, int team,
+                                       bool active, bool dry) {
+  Partial merged;
+#pragma unroll 1
+  for (int first = threadIdx.x & (team - 1); first < task.pieces && active; first += kCombineBatch * team) {
+    if (!dry) { await_previous_kernel(); fence_acquire_gpu(); STAMP(12) }
+    Partial batch[kCombineBatch];
+    float maximum = -kInfinity;
+#pragma unroll
+    for (int i = 0; i < kCombineBatch; ++i) {
+      const PartialRow& row = task.partial(p, first + i * team, index);
+      if (first + i * team < task.pieces) batch[i] = {row.columns[vector], row.mass[0]};
     }
 #pragma unroll
-    for (const Partial& partial : batch) merged.merge(partial);
-  }
-  for (int distance = team_lanes; distance < 32; distance *= 2) {
-    const auto from_other_team = [&](float value) { return __shfl_xor_sync(kAllLanes, value, distance); };
-    Partial other{{}, from_other_team(merged.maximum), from_other_team(merged.sum)};
+    for (const Partial& partial : batch) maximum = fmaxf(maximum, partial.mass.maximum);
+    merged.raise_maximum(maximum);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) other.values[i] = from_other_team(merged.values[i]);
-    merged.merge(other);
+    for (const Partial& partial : batch) merged.add(partial);
   }
-  if (team > 0 || !in_row) return;
-  if (pieces.count == 0) store_output(p, token, head, column, {}, -kInfinity);
-  else finish_row(p, token, head, column, merged);
+  if (team == 1) return merged;
+
+  float maximum = merged.mass.maximum;
+#pragma unroll 1
+  for (int distance = 1; distance < team; distance *= 2) {
+    maximum = fmaxf(maximum, __shfl_xor_sync(kAllLanes, maximum, distance));
+  }
+  merged.raise_maximum(maximum);
+#pragma unroll 1
+  for (int distance = 1; distance < team; distance *= 2) {
+#pragma unroll
+    for (float& value : merged.columns.values) value += __shfl_xor_sync(kAllLanes, value, distance);
+    merged.mass.sum += __shfl_xor_sync(kAllLanes, merged.mass.sum, distance);
+  }
+  return merged;
+}
+
+// Block b takes the item that block b of the first kernel continued. All blocks that did so share its rows,
+// so each reads about as much, however the item was split. With `batch_invariant` a block has an item to itself.
+__global__ void __launch_bounds__(kCombineThreads, 768 / kCombineThreads)
+    combine_kernel(const __grid_constant__ Problem p, Divisor vectors_per_row) {
+  admit_next_kernel();
+  STAMP(11)
+  fence_acquire_gpu();
+  const PieceRows task = p.merge_tasks[blockIdx.x];
+  if (task.pieces <= 1) return await_previous_kernel();
+  const int log_team = min(32 - __clz((task.pieces - 1u) / kCombineBatch), 5);
+  const int first = p.batch_invariant ? 0 : task.ordinal - 1, stride = p.batch_invariant ? 1 : task.pieces - 1;
+  const int warp_vectors = 32 >> log_team, vectors = task.size() * vectors_per_row.value;
+
+#pragma unroll 1
+  for (int dry = p.experiment >> 4 & 1; dry >= 0; --dry)
+#pragma unroll 1
+  for (int turn = first + threadIdx.x / 32 * stride; turn * warp_vectors < vectors; turn += kCombineThreads / 32 * stride) {
+    const int vector = turn * warp_vectors + (threadIdx.x % 32 >> log_team);
+    const auto [index, vector_in_row] = vectors_per_row.divide(vector);
+    const auto [token, head] = task.place(p, min(index, task.size() - 1));
+    const Finish finish(p, head);
+    Partial merged = merge_pieces(p, task, index, vector_in_row, 1 << log_team, vector < vectors, dry);
+    Vector<float, 8> result{};
+    add_scaled(result, merged.columns, finish.apply(merged.mass));
+    if (vector >= vectors || threadIdx.x & ((1 << log_team) - 1) || dry) continue;
+    store(p.out.row(token, head) + vector_in_row * 8, result.to<Query>());
+    if (p.lse && vector_in_row == 0) p.lse[token * p.q_heads.value + head] = merged.mass.lse();
+  }
+  await_previous_kernel();
+  STAMP(13)
 }
 
 }  // namespace neve::paged

@@ -4,6 +4,8 @@
 #include <neve/integer.cuh>
 #include <neve/view.cuh>
 
+#include "softmax.cuh"
+
 namespace neve::paged {
 
 using Query = DTYPE;
@@ -26,14 +28,15 @@ constexpr int kStepKeys = kConsumers * kTileKeys;
 constexpr int kInvariantSplitQueries = 8;
 constexpr int kInvariantPieces = 16;
 
-// A row of partial results is the unnormalised output, then a 32-byte sector with the softmax's maximum and sum.
-constexpr int kPartialTail = 8;
-
-// Where the partial results of one output row lie: at `first`, then from `second` on, `Problem::piece_stride` apart.
-// One piece means that the row is already written; none, that no request owns it.
-struct alignas(16) RowPieces {
-  int count, first, second, unused;
+// Attention over some of a row's keys, unnormalised. plan.py allocates them.
+struct PartialRow {
+  Vector<float, 8> columns[kHeadDim / 8];
+  // A whole sector, all of it written: to read a part of one, L2 would first fetch the rest from memory.
+  Mass mass[4];
 };
+static_assert(sizeof(PartialRow) == (kHeadDim + 8) * sizeof(float));
+
+struct PieceRows;
 
 struct Problem {
   Rows<const Query, 2> q;
@@ -43,10 +46,10 @@ struct Problem {
 
   Rows<Query, 2> out;
   float* lse;
-  Rows<float, 1> partials;
-  RowPieces* row_pieces;
+  PartialRow* partials;
+  PieceRows* merge_tasks;
 
-  int requests, tokens, kv_heads, pages, table_width;
+  int requests, tokens, kv_heads, pages, table_width, table_keys;
   Divisor q_heads, group, page_size;
   int window_left, window_right;
   float scale, softcap;
@@ -56,6 +59,43 @@ struct Problem {
   bool batch_invariant;
   bool narrow_copies;  // Some row of an FP8 cache is aligned to 8 bytes only.
   int experiment;
+  unsigned long long* stamps;
 };
+
+struct RowPlace {
+  int token, head;
+};
+
+// The output rows that a piece of an item adds to (paged_schedule.cuh), and where its partial results go.
+struct alignas(32) PieceRows {
+  int first_token;  // Of the request. Its rows run through the group's heads, then through its tokens.
+  int first_row, rows_per_head;
+  int first_kv_head, log_heads;
+  int ordinal, pieces;  // Of the item.
+  int first_partial;
+
+  __device__ int size() const { return rows_per_head << log_heads; }
+
+  // The KV head runs fastest in `index`.
+  __device__ RowPlace place(const Problem& p, int index) const {
+    const int row = index >> log_heads, kv_head = first_kv_head + index - (row << log_heads);
+    const auto [query, head_in_group] = p.group.divide(first_row + row);
+    return {first_token + query, kv_head * p.group.value + head_in_group};
+  }
+
+  // A block has two slots: one for a piece that continues an item, then one for a piece that starts an item.
+  // With `batch_invariant`, each request has slots of its own instead.
+  __device__ PartialRow& partial(const Problem& p, int piece, int index) const {
+    const int to_first_slot = p.batch_invariant ? 0 : p.piece_stride >> 1;
+    return p.partials[static_cast<uint32_t>(first_partial + index + max(piece * p.piece_stride - to_first_slot, 0))];
+  }
+};
+static_assert(sizeof(PieceRows) == 32, "plan.py allocates them");
+
+#ifdef X_STAMPS
+#define STAMP(i) if (p.stamps && threadIdx.x % 32 == 0 && blockIdx.x < 264) { unsigned long long t; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t) :: "memory"); p.stamps[blockIdx.x * 16 + i] = t; }
+#else
+#define STAMP(i)
+#endif
 
 }  // namespace neve::paged

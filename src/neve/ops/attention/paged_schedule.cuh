@@ -33,7 +33,7 @@ struct Request {
 
   // The keys that a query sees are [first_key, end_key).
   __device__ int first_key(const Problem& p, int query) const {
-    return clamp(int64_t{keys - queries + query} - p.window_left, 0, keys);
+    return max(keys - queries + query - p.window_left, 0);
   }
   __device__ int end_key(const Problem& p, int query) const {
     return clamp(keys - queries + query + 1 + p.window_right, 0, keys);
@@ -44,54 +44,54 @@ __device__ inline int query_offset(const Problem& p, int index) {
   return p.q_offsets ? clamp(p.q_offsets[index], 0, p.tokens) : index;
 }
 
-// `first_token` is the largest offset so far: requests never overlap, whatever the offsets hold.
-__device__ inline Request read_request(const Problem& p, int index, int first_token) {
-  Request r{index, first_token, max(query_offset(p, index + 1) - first_token, 0)};
-  int pages = p.table_width;
-  if (p.page_offsets) {
-    r.first_page = clamp(p.page_offsets[index], 0, p.table_width);
-    pages = clamp(p.page_offsets[index + 1], r.first_page, p.table_width) - r.first_page;
-  }
-  r.keys = clamp(p.kv_lens[index], 0, clamp(int64_t{pages} * p.page_size.value, 0, kMaxKeys));
+// All that the schedule reads from memory about one request, clamped.
+struct Lengths {
+  int end_token, first_page, keys;
 
+  bool operator==(const Lengths&) const = default;
+};
+
+__device__ inline Lengths read_lengths(const Problem& p, int index) {
+  const int keys = p.kv_lens[index];
+  int first_page = 0, capacity = p.table_keys;
+  if (p.page_offsets) {
+    first_page = clamp(p.page_offsets[index], 0, p.table_width);
+    const uint32_t pages = clamp(p.page_offsets[index + 1], first_page, p.table_width) - first_page;
+    capacity = min(uint64_t{pages} * static_cast<uint32_t>(p.page_size.value), uint64_t{kMaxKeys});
+  }
+  return {query_offset(p, index + 1), first_page, clamp(keys, 0, capacity)};
+}
+
+// `first_token` is the largest offset so far: requests never overlap, whatever the offsets hold.
+__device__ inline Request shape_request(const Problem& p, int index, int first_token, Lengths lengths) {
+  const int queries = max(lengths.end_token - first_token, 0);
+  Request r{index, first_token, queries, queries ? lengths.keys : 0, lengths.first_page};
   constexpr int kLogConsumers = floor_log2(kConsumers);
-  const int rows = r.queries * p.group.value;
-  r.log_row_tiles = min(32 - __clz(max(rows - 1, 0) / kTileRows), kLogConsumers);
+  const uint32_t rows = r.queries * p.group.value;
+  r.log_row_tiles = min((rows > kTileRows) + (rows > 2 * kTileRows), kLogConsumers);
   r.log_heads = min(p.log_heads_per_step, kLogConsumers - r.log_row_tiles);
-  const int block_rows = kTileRows << r.log_row_tiles;
-  r.row_blocks = (rows + block_rows - 1) / kTileRows >> r.log_row_tiles;
-  const int widest = clamp(int64_t{p.window_left} + p.window_right + block_rows, 0, r.keys - r.first_key(p, 0));
-  r.steps_per_item = r.steps_over(widest);
+  const uint32_t block_rows = kTileRows << r.log_row_tiles;
+  // With `batch_invariant` a request without queries still has items, which tell the second kernel to skip it.
+  r.row_blocks = max((rows + block_rows - 1) / kTileRows >> r.log_row_tiles, uint32_t{p.batch_invariant});
+  r.steps_per_item = r.steps_over(min(block_rows + p.window_left + p.window_right, r.keys - r.first_key(p, 0)));
   return r;
 }
 
-struct Piece {
-  Request request;
-  int first_head, first_row, rows;
-  int first_key, end_key, steps;
-  // Its place among the item's pieces, and how many they are. Only the first piece is sure of the count.
-  int ordinal, count;
+__device__ inline Request next_request(const Problem& p, const Request& r) {
+  return shape_request(p, r.index + 1, r.first_token + r.queries, read_lengths(p, r.index + 1));
+}
 
-  __device__ bool whole() const { return ordinal == 0 && count == 1; }
+struct Piece {
+  PieceRows rows;
+  Request request;
+  int first_key, end_key;
+  int steps;  // 0 after the last piece.
 };
 
-// The row of `Problem::partials` that takes one row of the item's piece number `ordinal`, if this block holds it.
-__device__ inline int partial_row(const Problem& p, const Piece& piece, int row_in_piece, int query, int head) {
-  if (p.batch_invariant) {
-    const int token = min(piece.request.first_token, piece.request.index * kInvariantSplitQueries) + query;
-    return piece.ordinal * p.piece_stride + token * p.q_heads.value + head;
-  }
-  // A block has two slots: for the piece that continues an item, and for the one that starts an item.
-  return blockIdx.x * p.piece_stride + (piece.ordinal == 0 ? p.piece_stride / 2 : 0) + row_in_piece;
-}
-
-__device__ inline RowPieces locate_pieces(const Problem& p, const Piece& first, int partial_row) {
-  return {first.count, partial_row, partial_row + (p.batch_invariant ? p.piece_stride : p.piece_stride / 2)};
-}
-
-// Where a block's share starts.
+// What is left of a block's share: it starts some steps after the start of a request.
 struct Share {
-  int request, first_token;
+  Request request;
+  int steps_per_share;
   int64_t skipped_steps, steps;
 };
 
@@ -100,112 +100,125 @@ struct ScheduleScratch {
   int offsets[kWarps];
   int64_t steps[kWarps];
   Share share;
-  int steps_per_share;
+  int first_owned_token, end_owned_token;
 };
 
-// Every thread calls it. Also marks the rows that no request owns.
+// A thread's part in finding the share: a run of requests, and what it read of the first of them.
+template <int kThreads>
+struct Survey {
+  int begin, end, first_owned_token;
+  Lengths first{};
+
+  __device__ explicit Survey(const Problem& p) {
+    const int per_thread = ceil_div<uint32_t>(p.requests, kThreads);
+    begin = min(static_cast<int>(threadIdx.x) * per_thread, p.requests), end = min(begin + per_thread, p.requests);
+    first_owned_token = query_offset(p, 0);
+    if (begin < end) first = read_lengths(p, begin);
+  }
+
+  bool operator==(const Survey&) const = default;
+};
+
+// Every thread of the block calls it.
 template <int kWarps>
-__device__ inline void find_share(const Problem& p, ScheduleScratch<kWarps>& scratch) {
-  constexpr int kThreads = kWarps * 32;
-  const int per_thread = ceil_div(p.requests, kThreads);
-  const int begin = min(static_cast<int>(threadIdx.x) * per_thread, p.requests);
-  const int end = min(begin + per_thread, p.requests);
-
-  int first_token = begin;
+__device__ inline Share find_share(const Problem& p, const Survey<kWarps * 32>& own, ScheduleScratch<kWarps>& scratch) {
+  int first_token = own.begin;
   if (p.q_offsets) {
-    const int owned_begin = query_offset(p, 0);
-    int largest = owned_begin;
-    for (int index = begin; index < end; ++index) largest = max(largest, query_offset(p, index + 1));
+    int largest = max(own.first_owned_token, own.first.end_token);
+#pragma unroll 1
+    for (int index = own.begin + 1; index < own.end; ++index) largest = max(largest, query_offset(p, index + 1));
     const Scanned<int> offsets = block_scan(largest, scratch.offsets, Max());
-    first_token = max(offsets.before, owned_begin);
-
-    const uint32_t before = owned_begin * p.q_heads.value, owned = offsets.total * p.q_heads.value - before;
-    const uint32_t unowned = p.tokens * p.q_heads.value - owned;
-    for (uint32_t i = blockIdx.x * kThreads + threadIdx.x; i < unowned; i += gridDim.x * kThreads) {
-      p.row_pieces[i < before ? i : i + owned] = {};
-    }
+    first_token = max(offsets.before, own.first_owned_token);
+    if (threadIdx.x == 0) scratch.first_owned_token = first_token, scratch.end_owned_token = offsets.total;
   }
 
-  int64_t own_steps = 0;
-  for (int index = begin, token = first_token; index < end; ++index) {
-    const Request request = read_request(p, index, token);
+  const Request first = shape_request(p, own.begin, first_token, own.first);
+  int64_t own_steps = own.begin < own.end ? first.steps(p) : 0;
+#pragma unroll 1
+  for (Request request = first; request.index + 1 < own.end;) {
+    request = next_request(p, request);
     own_steps += request.steps(p);
-    token += request.queries;
   }
-  if (threadIdx.x == 0) scratch.share = {};
   const Scanned<int64_t> steps = block_scan(own_steps, scratch.steps, Sum());
 
   const int64_t per_share = ceil_div<uint64_t>(steps.total, gridDim.x), start = per_share * blockIdx.x;
+  if (start >= steps.total) return {};
   if (steps.before <= start && start < steps.before + own_steps) {
-    scratch.share = {begin, first_token, start - steps.before, min(per_share, steps.total - start)};
-    scratch.steps_per_share = clamp(per_share, 1, kMaxKeys);
+    scratch.share = {first, clamp(per_share, 1, kMaxKeys), start - steps.before, min(per_share, steps.total - start)};
   }
   __syncthreads();
+  return scratch.share;
 }
 
-// Walks through a block's pieces. Producers and consumers each walk alone, and meet the same ones.
-class Pieces {
- public:
-  __device__ Pieces(const Share& share, const int& steps_per_share) : left_(share), steps_per_share_(steps_per_share) {}
-
-  __device__ bool next(const Problem& p, Piece& piece) {
-    while (left_.steps > 0) {
-      const Request r = read_request(p, left_.request, left_.first_token);
-      if (left_.skipped_steps >= r.steps(p)) {
-        left_ = {r.index + 1, r.first_token + r.queries, left_.skipped_steps - r.steps(p), left_.steps};
-        continue;
-      }
-      const int item = static_cast<uint64_t>(left_.skipped_steps) / static_cast<uint32_t>(r.steps_per_item);
-      const int first_step = left_.skipped_steps - int64_t{item} * r.steps_per_item;
-      int steps = r.steps_per_item - first_step;
-      bool ours = true;
-      if (p.batch_invariant) {
-        const int length = r.queries > kInvariantSplitQueries
-                               ? r.steps_per_item
-                               : max(ceil_div(r.steps_per_item, kInvariantPieces), kMinInvariantSteps);
-        piece.ordinal = first_step / length;
-        piece.count = ceil_div(r.steps_per_item, length);
-        steps = min(steps, (piece.ordinal + 1) * length - first_step);
-        ours = first_step == piece.ordinal * length;
-      } else {
-        const int beyond = clamp(steps - left_.steps, 0, steps);
-        piece.ordinal = first_step > 0;
-        piece.count = beyond ? 1 + ceil_div<uint32_t>(beyond, steps_per_share_) : 1;
-        steps -= beyond;
-      }
-      left_.skipped_steps += steps;
-      left_.steps -= steps;
-      if (!ours) continue;
-      place(p, r, item, first_step, steps, piece);
-      return true;
-    }
-    return false;
+__device__ inline Piece place_piece(const Problem& p, const Request& r, int item, int first_step, int steps,
+                                    int ordinal, int pieces) {
+  int head_block = item, row_block = 0;
+  if (r.row_blocks > 1) {
+    // Under a causal mask early rows end early. Taking blocks from either end in turn evens the shares out.
+    head_block = item / r.row_blocks;
+    const int turn = item % r.row_blocks;
+    row_block = turn % 2 ? r.row_blocks - 1 - turn / 2 : turn / 2;
   }
+  const int block_rows = kTileRows << r.log_row_tiles, first_row = row_block * block_rows;
+  const int rows = min(r.queries * p.group.value - first_row, block_rows), first_head = head_block << r.log_heads;
+  const int first_partial =
+      p.batch_invariant
+          ? min(r.first_token, r.index * kInvariantSplitQueries) * p.q_heads.value + first_head * rows
+          : (blockIdx.x - ordinal) * p.piece_stride + p.piece_stride / 2;
 
- private:
-  __device__ static void place(const Problem& p, const Request& r, int item, int first_step, int steps, Piece& piece) {
-    int head_block = item, row_block = 0;
-    if (r.row_blocks > 1) {
-      // Under a causal mask early rows end early. Taking blocks from either end in turn evens the shares out.
-      head_block = item / r.row_blocks;
-      const int turn = item % r.row_blocks;
-      row_block = turn % 2 ? r.row_blocks - 1 - turn / 2 : turn / 2;
-    }
-    const int block_rows = kTileRows << r.log_row_tiles;
-    piece.request = r;
-    piece.first_head = head_block << r.log_heads;
-    piece.first_row = row_block * block_rows;
-    piece.rows = min(r.queries * p.group.value - piece.first_row, block_rows);
-    const int first_query = p.group.divide(piece.first_row).quotient;
-    const int last_query = p.group.divide(piece.first_row + piece.rows - 1).quotient;
-    piece.first_key = r.first_key(p, first_query) + first_step * r.step_keys();
-    const int keys = clamp(r.end_key(p, last_query) - piece.first_key, 0, steps * r.step_keys());
-    piece.end_key = piece.first_key + keys;
-    piece.steps = r.steps_over(keys);
+  const int first_key = r.first_key(p, p.group.divide(first_row).quotient) + first_step * r.step_keys();
+  const int last_query = p.group.divide(max(first_row + rows - 1, 0)).quotient;
+  const int keys = clamp(r.end_key(p, last_query) - first_key, 0, steps * r.step_keys());
+  return {{r.first_token, first_row, rows, first_head, r.log_heads, ordinal, pieces, first_partial},
+          r, first_key, first_key + keys, r.steps_over(keys)};
+}
+
+// Leaves the second kernel its tasks: one for each block, or with `batch_invariant` for each request and KV head.
+// That kernel reads them before it waits, so it is admitted only once they are visible.
+__device__ inline void assign_merge(const Problem& p, const Piece& piece, bool first_of_share) {
+  const PieceRows& rows = piece.rows;
+  if (!p.batch_invariant && first_of_share) {
+    p.merge_tasks[blockIdx.x] = rows.ordinal > 0 ? rows : PieceRows{};
+  } else if (p.batch_invariant && piece.steps > 0 && rows.first_row == 0 && rows.ordinal == 0) {
+    p.merge_tasks[int64_t{piece.request.index} * p.kv_heads + rows.first_kv_head] = rows;
   }
+  if (p.batch_invariant ? piece.steps == 0 : first_of_share) {
+    __threadfence();
+    if (!(p.experiment >> 8 & 15)) admit_next_kernel();
+  }
+}
 
-  Share left_;
-  const int& steps_per_share_;
-};
+// Takes the next piece off the share.
+__device__ inline Piece take_piece(const Problem& p, Share& share) {
+  while (share.steps > 0) {
+    const Request& r = share.request;
+    if (share.skipped_steps >= r.steps(p)) {
+      share.skipped_steps -= r.steps(p);
+      share.request = next_request(p, r);
+      continue;
+    }
+    const int item = static_cast<uint64_t>(share.skipped_steps) / static_cast<uint32_t>(r.steps_per_item);
+    const uint32_t first_step = share.skipped_steps - int64_t{item} * r.steps_per_item;
+    int steps = r.steps_per_item - first_step, ordinal, pieces;
+    bool ours = true;
+    if (p.batch_invariant) {
+      const bool splits = r.queries <= kInvariantSplitQueries && r.row_blocks == 1;
+      const uint32_t length = max(ceil_div(r.steps_per_item, splits ? kInvariantPieces : 1), kMinInvariantSteps);
+      ordinal = first_step / length;
+      pieces = ceil_div<uint32_t>(r.steps_per_item, length);
+      steps = min(steps, (ordinal + 1) * length - first_step);
+      ours = first_step == ordinal * length;
+    } else {
+      const int beyond = clamp(steps - share.steps, 0, steps);
+      ordinal = ceil_div<uint32_t>(first_step, share.steps_per_share);
+      pieces = ordinal + 1 + ceil_div<uint32_t>(beyond, share.steps_per_share);
+      steps -= beyond;
+    }
+    share.skipped_steps += steps;
+    share.steps -= steps;
+    if (ours) return place_piece(p, r, item, first_step, steps, ordinal, pieces);
+  }
+  return {};
+}
 
 }  // namespace neve::paged

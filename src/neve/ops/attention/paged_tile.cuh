@@ -74,8 +74,8 @@ class WarpAttention {
     multiply_values(tile, logits);
   }
 
-  // The row's maximum and sum. Every lane calls it.
-  __device__ float2 statistics(int row) const {
+  // Every lane calls it.
+  __device__ Mass mass(int row) const {
     return {softmax_.maximum[row], quad_reduce(softmax_.lane_sum[row], Sum())};
   }
 

@@ -29,11 +29,12 @@ OPEN_WINDOW = 2**30 - 1
 MAX_QUERY_ROWS = 2**28
 _SMALLEST_NORMAL = 1.2e-38
 
-# These four agree with paged_problem.cuh.
+# These agree with paged_problem.cuh.
 _PIECE_ROWS = 64
 _INVARIANT_SPLIT_QUERIES = 8
 _INVARIANT_PIECES = 16
 _PARTIAL_TAIL = 8
+_TASK_WORDS = 8
 
 
 def check_paged_attention(arrays: Arrays, kernel: bool) -> None:
@@ -179,8 +180,8 @@ def head_dim_variant(qk_width: int, v_width: int) -> int:
 class PagedLaunch(NamedTuple):
     blocks: int
     log_heads_per_step: int
-    log_combine_ways: int
     partials_shape: tuple[int, int]
+    merge_tasks_shape: tuple[int, int]
 
 
 def plan_paged_launch(
@@ -196,12 +197,10 @@ def plan_paged_launch(
     sm_count: int,
 ) -> PagedLaunch:
     """Sizes from shapes alone: the lengths stay on the device, and the page table's width says nothing of them."""
-    blocks = sm_count * (2 if tier == "hopper" and head_dim <= 128 else 1)
+    width = head_dim + _PARTIAL_TAIL
     if batch_invariant:
-        split_tokens = min(tokens, requests * _INVARIANT_SPLIT_QUERIES)
-        return PagedLaunch(blocks, 0, 0, (_INVARIANT_PIECES * split_tokens * heads, v_width + _PARTIAL_TAIL))
-    rows = tokens * heads
+        split_rows = min(tokens, requests * _INVARIANT_SPLIT_QUERIES) * heads
+        return PagedLaunch(sm_count, 0, (_INVARIANT_PIECES * split_rows, width), (requests * kv_heads, _TASK_WORDS))
     log_heads = 2 if kv_heads % 4 == 0 else 1 if kv_heads % 2 == 0 else 0
-    # The fewer the rows, the more pieces each has, and the more lanes can share them.
-    log_ways = 4 if rows <= 64 else 3 if rows <= 256 else 1 if rows <= 1024 else 0
-    return PagedLaunch(blocks, log_heads, log_ways, (2 * blocks * min(rows, _PIECE_ROWS), v_width + _PARTIAL_TAIL))
+    slots = 2 * sm_count
+    return PagedLaunch(sm_count, log_heads, (slots * min(tokens * heads, _PIECE_ROWS), width), (sm_count, _TASK_WORDS))

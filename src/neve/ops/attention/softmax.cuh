@@ -10,27 +10,20 @@ namespace neve {
 // A row that has seen no key has a maximum of -inf, which must not be subtracted from itself.
 __device__ inline float softmax_origin(float maximum) { return maximum == -kInfinity ? 0.f : maximum; }
 
-// Attention over some of a row's keys, for four of its columns. The maximum and the sum stay apart,
-// as their logarithm would round the sum away beside a huge logit.
-struct Partial {
-  Vector<float, 4> values{};
+// A softmax's denominator, as sum x 2^maximum. The two stay apart, as their logarithm would round the sum
+// away beside a huge logit.
+struct alignas(8) Mass {
   float maximum = -kInfinity, sum = 0;
 
-  __device__ void merge(const Partial& other) {
+  // Adds `other`, and returns what the two sides' unnormalised outputs must be multiplied by.
+  __device__ float2 merge(Mass other) {
     const float largest = fmaxf(maximum, other.maximum), origin = softmax_origin(largest);
-    const float ours = ex2(maximum - origin), theirs = ex2(other.maximum - origin);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) values[i] = fmaf(values[i], ours, other.values[i] * theirs);
-    sum = fmaf(sum, ours, other.sum * theirs);
-    maximum = largest;
+    const float2 weights{ex2(maximum - origin), ex2(other.maximum - origin)};
+    *this = {largest, fmaf(sum, weights.x, other.sum * weights.y)};
+    return weights;
   }
 
-  __device__ float lse() const { return (maximum + log2f(sum)) * kLn2; }
-
-  __device__ Vector<float, 4> normalized(float scale) const {
-    const float factor = sum == 0 ? 0 : scale / sum;
-    return {values[0] * factor, values[1] * factor, values[2] * factor, values[3] * factor};
-  }
+  __device__ float lse() const { return (maximum + __log2f(sum)) * kLn2; }
 };
 
 // The two rows that a lane holds of a tensor-core accumulator: elements 0 and 1 of a fragment, and 2 and 3.

@@ -11,6 +11,13 @@ __device__ inline void await_previous_kernel() {
 #endif
 }
 
+// Drops from L1 what the block read while the previous kernel might still have been writing it.
+__device__ inline void fence_acquire_gpu() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.acquire.gpu;" ::: "memory");
+#endif
+}
+
 // Lets the next kernel's blocks be placed early. They still wait for this one to end.
 __device__ inline void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900

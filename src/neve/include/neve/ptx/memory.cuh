@@ -7,19 +7,31 @@ namespace neve {
 
 __device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+__device__ inline uint64_t createpolicy_evict_first() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
 // Writes zeros, and reads nothing, unless `wanted`.
 template <int kBytes>
-__device__ inline void cp_async(uint32_t to, const void* from, bool wanted) {
+__device__ inline void cp_async(uint32_t to, const void* from, bool wanted, uint64_t policy) {
   static_assert(kBytes == 8 || kBytes == 16);
   const int size = wanted ? kBytes : 0;
   if constexpr (kBytes == 16) {
+#ifdef X_EF
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from), "r"(size), "l"(policy) : "memory");
+#else
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(size) : "memory");
+#endif
   } else {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from), "r"(size) : "memory");
   }
 }
 
 __device__ inline void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+constexpr int kLineBytes = 128;
 
 __device__ inline void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
