@@ -14,6 +14,10 @@ class DecodeCase:
     page_size: int = 16
     queries: int = 1
     fp8: bool = False
+    input_sets: int | None = None
+    """In place of the fewest that exceed L2."""
+    after_plain_kernel: bool = False
+    """Puts a tiny torch kernel before each call, and in its time, so that no call overlaps the one before."""
 
     @property
     def bytes(self) -> int:
@@ -32,6 +36,10 @@ SUITES = {
     ),
     "decode-shapes": (
         DecodeCase("1 x 2048", [2048]),
+        DecodeCase("8 x 1024, after a plain kernel", [1024] * 8, after_plain_kernel=True),
+        DecodeCase("1 x 32768, after a plain kernel", [32768], after_plain_kernel=True),
+        DecodeCase("8 x 1024, 40 sets of inputs", [1024] * 8, input_sets=40),
+        DecodeCase("1 x 32768, 16 sets of inputs", [32768], input_sets=16),
         DecodeCase("512 x 128", [128] * 512),
         DecodeCase("48 x 100 to 7000", [100 + i * 1571 % 6901 for i in range(48)]),
         DecodeCase("32 x 2048, pages of 1", [2048] * 32, page_size=1),

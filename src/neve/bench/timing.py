@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-Call = Callable[[], object]
+Call = Callable[[], torch.Tensor]
 
 _ROTATED_BYTES = 150e6
 _MOST_INPUT_SETS = 24
@@ -35,6 +35,8 @@ class Timer:
                 call()
 
     def microseconds(self) -> float:
+        # Loads that ask to be evicted first never displace what L2 holds, which must not be these very inputs.
+        torch.ones(int(_ROTATED_BYTES) // 4, device="cuda").sum()
         self._graph.replay()
         torch.cuda.synchronize()
         # Every measurement starts from a card that has rested, and so at the same clocks.
@@ -47,7 +49,7 @@ class Timer:
             end.record()
             end.synchronize()
             times.append(start.elapsed_time(end) * 1e3 / len(self._calls))
-        return statistics.median(times)
+        return float(statistics.median(times))
 
 
 def read_bandwidth() -> float:

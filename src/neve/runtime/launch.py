@@ -6,14 +6,12 @@ from typing import NamedTuple
 
 import torch
 
-from neve.build.arch import Target
 from neve.build.kernel import Constant, Kernel
 from neve.build.target import choose_target
 
 
 class Launch(NamedTuple):
     function: Callable[..., None]
-    target: Target
     sm_count: int
 
 
@@ -22,4 +20,4 @@ def find_launch(kernel: Kernel, device: int, /, **variant: Constant) -> Launch:
     """The export that bears the kernel's name. The environment is read on a variant's first call only."""
     gpu = torch.cuda.get_device_properties(device)
     target = choose_target((gpu.major, gpu.minor), kernel.archs)
-    return Launch(kernel.load_for(target, variant)[kernel.name], target, gpu.multi_processor_count)
+    return Launch(kernel.load_for(target, variant)[kernel.name], gpu.multi_processor_count)

@@ -77,7 +77,9 @@ def test_the_first_use_of_a_name_may_be_inside_a_trace(device, tmp_path, monkeyp
     program = f"""
 import torch, neve
 out, lse = torch.ones(3, 2, 8, device="{device}"), torch.zeros(3, 2, device="{device}")
-merge = torch.compile(lambda: neve.merge_attention(out, lse, 3 * out, lse), fullgraph=True, dynamic=True, backend="aot_eager")
+@torch.compile(fullgraph=True, dynamic=True, backend="aot_eager")
+def merge():
+    return neve.merge_attention(out, lse, 3 * out, lse)
 print(merge()[0].unique().tolist())
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[2.0]"

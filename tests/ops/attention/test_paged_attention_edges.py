@@ -263,3 +263,34 @@ def test_overlapping_launches_wait_for_each_other():
     for _ in range(5):
         graph.replay()
         assert torch.equal(as_bytes(q), as_bytes(expected)) and q.isfinite().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.no_memcheck
+@pytest.mark.parametrize("changed", ["kv_lens", "q_offsets", "page_offsets", "page_table"])
+def test_indices_may_be_written_by_the_kernel_just_before(changed):
+    """The schedule is drawn up early, from indices that an overlapping kernel has yet to write."""
+    batch = Batch.random("cuda", [4000, 60, 900, 2000], [1, 3, 2, 1], heads=(8, 8))
+    arguments = batch.paged(flat=True)
+    expected = batch.check(arguments)
+    right = arguments[changed]
+    # Small integers pass through a bfloat16 cache unchanged.
+    as_rows = [
+        torch.nn.functional.pad(x, (0, 512 - len(x))).view(torch.bfloat16)[None, None] for x in (right // 2, right)
+    ]
+    caches = torch.zeros(2, 1, 1, 1, 1024, dtype=torch.bfloat16, device="cuda")
+    arguments[changed] = caches[0].view(torch.int32).flatten()[: len(right)]
+    slot = torch.zeros(1, dtype=torch.int32, device="cuda")
+
+    def chain():
+        results = []
+        for rows in as_rows * 10:
+            neve.append_kv_(*caches, rows, rows, slot)
+            results.append(neve.paged_attention(**arguments, return_lse=True))
+        return results[1::2]
+
+    graph, results = capture(chain)
+    for _ in range(5):
+        graph.replay()
+        for result in results:
+            assert_same_bits(result, expected)

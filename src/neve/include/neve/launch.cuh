@@ -30,14 +30,12 @@ class Launcher {
   template <auto kKernel, int kSharedBytes = 0, class... Args>
   void launch(int64_t blocks, int threads, const Args&... args) const {
     require(blocks <= INT32_MAX, "the call needs more than 2^31 blocks");
-    static thread_local int configured_on = -1;
-    if (configured_on != device_) {
-      check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
-#ifndef X_NOCARVE
-      // Blocks of two kernels share an SM only if they divide its memory between L1 and shared alike.
-      check(cudaFuncSetAttribute(kKernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared));
-#endif
-      configured_on = device_;
+    if constexpr (kSharedBytes > 48 << 10) {
+      static thread_local int raised_on = -1;
+      if (raised_on != device_) {
+        check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
+        raised_on = device_;
+      }
     }
     cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
     overlap.val.programmaticStreamSerializationAllowed = 1;

@@ -37,8 +37,8 @@ __global__ void __launch_bounds__(kThreads) append_kernel(const __grid_constant_
   const int vector = block * kThreads + threadIdx.x, k_vectors = p.heads * p.k.vectors_per_head.value;
   const Side& side = vector < k_vectors ? p.k : p.v;
   const auto [head, vector_in_head] = side.vectors_per_head.divide(vector < k_vectors ? vector : vector - k_vectors);
-  await_previous_kernel();
   admit_next_kernel();
+  await_previous_kernel();
   if (head >= p.heads) return;
 
   const int64_t slot = p.slots.exact(0, token);

@@ -28,8 +28,8 @@ struct Problem {
 
 __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__ Problem p) {
   const uint32_t vector = blockIdx.x * kThreads + threadIdx.x;
-  await_previous_kernel();
   admit_next_kernel();
+  await_previous_kernel();
   if (vector >= p.vectors) return;
   const auto [row, vector_in_row] = p.vectors_per_row.divide(vector);
   const auto [token, head] = p.heads.divide(row);

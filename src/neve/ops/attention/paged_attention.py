@@ -193,7 +193,7 @@ def _launch(call: _Call) -> None:
     if tokens == 0:
         return
     head_dim = plan.head_dim_variant(width, out.shape[2])
-    function, target, sm_count = find_launch(
+    function, sm_count = find_launch(
         PAGED_ATTENTION,
         q.get_device(),
         dtype=tensors.dtype_name(q),
@@ -206,9 +206,7 @@ def _launch(call: _Call) -> None:
         heads=heads,
         kv_heads=call.k_cache.shape[2],
         head_dim=head_dim,
-        v_width=out.shape[2],
         batch_invariant=call.batch_invariant,
-        tier=target.tier,
         sm_count=sm_count,
     )
     partials = q.new_empty(sizes.partials_shape, dtype=torch.float32)
@@ -217,7 +215,7 @@ def _launch(call: _Call) -> None:
         q, call.k_cache, call.v_cache, call.page_table, call.kv_lens, call.q_offsets, call.page_offsets, call.sinks,
         call.k_scales, call.v_scales, out, call.lse, partials, merge_tasks,
         call.logit_scale(), call.softcap, call.k_scale, call.v_scale, call.left, call.right, call.batch_invariant,
-        sizes.blocks, sizes.log_heads_per_step, 2, None,
+        sizes.blocks, sizes.log_heads_per_step, sizes.log_team_blocks,
     )  # fmt: skip
     if out is not call.out:
         call.out.copy_(out)

@@ -13,34 +13,31 @@ using Cached = CACHE_DTYPE;
 constexpr int kHeadDim = HEAD_DIM;
 constexpr bool kFp8 = sizeof(Cached) == 1;
 
-// A tile is what one warp multiplies at a time; a step is one tile for each consumer warp.
+// A step is `kWarpKeys` for each consumer warp. A tile is what a warp multiplies at a time.
+constexpr int kWarpKeys = kFp8 || kHeadDim == 64 ? 32 : 16;
 constexpr int kTileRows = 16;
-constexpr int kTileKeys = kFp8 || kHeadDim == 64 ? 32 : 16;
-#ifdef X_WARPS
-constexpr int kConsumers = X_WARPS;
-#else
 constexpr int kConsumers = NEVE_HOPPER || kHeadDim <= 128 ? 4 : 2;
-#endif
-constexpr int kStepKeys = kConsumers * kTileKeys;
+constexpr int kStepKeys = kConsumers * kWarpKeys;
 
 // With `batch_invariant`, only requests of so few queries are split, into at most so many pieces.
 // plan.py sizes the scratch by the same two numbers.
 constexpr int kInvariantSplitQueries = 8;
 constexpr int kInvariantPieces = 16;
 
-// Attention over some of a row's keys, unnormalised. plan.py allocates them.
+// Attention over some of a row's keys, unnormalised.
 struct PartialRow {
   Vector<float, 8> columns[kHeadDim / 8];
   // A whole sector, all of it written: to read a part of one, L2 would first fetch the rest from memory.
   Mass mass[4];
 };
-static_assert(sizeof(PartialRow) == (kHeadDim + 8) * sizeof(float));
+static_assert(sizeof(PartialRow) == (kHeadDim + 8) * sizeof(float), "plan.py allocates them");
 
+using Cache = Rows<const Cached, 3>;
 struct PieceRows;
 
 struct Problem {
   Rows<const Query, 2> q;
-  Rows<const Cached, 3> k_cache, v_cache;
+  Cache k_cache, v_cache;
   Indices page_table, kv_lens, q_offsets, page_offsets;
   PerHead sinks, k_scale, v_scale;
 
@@ -49,17 +46,17 @@ struct Problem {
   PartialRow* partials;
   PieceRows* merge_tasks;
 
-  int requests, tokens, kv_heads, pages, table_width, table_keys;
+  int requests, tokens, kv_heads, pages;
+  int table_width, table_keys;  // What a row of the page table holds, in pages and in keys.
   Divisor q_heads, group, page_size;
   int window_left, window_right;
-  float scale, softcap;
+  float scale, softcap;  // With a cap, `scale` is already divided by it.
 
-  int piece_stride;
-  int log_heads_per_step;
+  int log_heads_per_step, log_team_blocks;
+  int piece_stride;  // Rows of `partials` from a piece of an item to the next.
   bool batch_invariant;
-  bool narrow_copies;  // Some row of an FP8 cache is aligned to 8 bytes only.
-  int experiment;
-  unsigned long long* stamps;
+  bool narrow_copies;   // Some row of an FP8 cache is aligned to 8 bytes only.
+  bool adjacent_heads;  // In both caches.
 };
 
 struct RowPlace {
@@ -83,7 +80,7 @@ struct alignas(32) PieceRows {
     return {first_token + query, kv_head * p.group.value + head_in_group};
   }
 
-  // A block has two slots: one for a piece that continues an item, then one for a piece that starts an item.
+  // A team has two slots: one for a piece that continues an item, then one for a piece that starts an item.
   // With `batch_invariant`, each request has slots of its own instead.
   __device__ PartialRow& partial(const Problem& p, int piece, int index) const {
     const int to_first_slot = p.batch_invariant ? 0 : p.piece_stride >> 1;
@@ -91,11 +88,5 @@ struct alignas(32) PieceRows {
   }
 };
 static_assert(sizeof(PieceRows) == 32, "plan.py allocates them");
-
-#ifdef X_STAMPS
-#define STAMP(i) if (p.stamps && threadIdx.x % 32 == 0 && blockIdx.x < 264) { unsigned long long t; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t) :: "memory"); p.stamps[blockIdx.x * 16 + i] = t; }
-#else
-#define STAMP(i)
-#endif
 
 }  // namespace neve::paged

@@ -5,10 +5,15 @@
 // are cut into one equal share per block, and the part of an item in a share is a piece. So a block holds at
 // most two pieces of split items, and scratch memory is bounded by the number of blocks.
 //
+// Blocks form teams of up to four, which take the same share of neighbouring heads. Memory then sees the whole of
+// a key asked for at about one time, which is worth up to 4% on an H100.
+//
 // With `batch_invariant` the cuts inside an item follow from its own request alone, and a piece goes to
 // the block in whose share it starts.
 #pragma once
 
+#include <neve/ptx/grid.cuh>
+#include <neve/ptx/memory.cuh>
 #include <neve/reduce.cuh>
 
 #include "paged_problem.cuh"
@@ -28,7 +33,7 @@ struct Request {
   __device__ int step_keys() const { return kStepKeys >> log_heads; }
   // Even no keys take a step, in which the zeros are written.
   __device__ int steps_over(int count) const { return (max(count - 1, 0) >> (floor_log2(kStepKeys) - log_heads)) + 1; }
-  __device__ int items(const Problem& p) const { return (p.kv_heads >> log_heads) * row_blocks; }
+  __device__ int items(const Problem& p) const { return (p.kv_heads >> (log_heads + p.log_team_blocks)) * row_blocks; }
   __device__ int64_t steps(const Problem& p) const { return int64_t{items(p)} * steps_per_item; }
 
   // The keys that a query sees are [first_key, end_key).
@@ -86,6 +91,9 @@ struct Piece {
   Request request;
   int first_key, end_key;
   int steps;  // 0 after the last piece.
+
+  // With one block of rows, no other piece reads these keys.
+  __device__ CachePolicy cache_policy() const { return createpolicy(request.row_blocks == 1); }
 };
 
 // What is left of a block's share: it starts some steps after the start of a request.
@@ -141,7 +149,8 @@ __device__ inline Share find_share(const Problem& p, const Survey<kWarps * 32>& 
   }
   const Scanned<int64_t> steps = block_scan(own_steps, scratch.steps, Sum());
 
-  const int64_t per_share = ceil_div<uint64_t>(steps.total, gridDim.x), start = per_share * blockIdx.x;
+  const int64_t per_share = ceil_div<uint64_t>(steps.total, gridDim.x >> p.log_team_blocks);
+  const int64_t start = per_share * (blockIdx.x >> p.log_team_blocks);
   if (start >= steps.total) return {};
   if (steps.before <= start && start < steps.before + own_steps) {
     scratch.share = {first, clamp(per_share, 1, kMaxKeys), start - steps.before, min(per_share, steps.total - start)};
@@ -159,12 +168,15 @@ __device__ inline Piece place_piece(const Problem& p, const Request& r, int item
     const int turn = item % r.row_blocks;
     row_block = turn % 2 ? r.row_blocks - 1 - turn / 2 : turn / 2;
   }
+  const int team = blockIdx.x >> p.log_team_blocks, member = blockIdx.x - (team << p.log_team_blocks);
   const int block_rows = kTileRows << r.log_row_tiles, first_row = row_block * block_rows;
-  const int rows = min(r.queries * p.group.value - first_row, block_rows), first_head = head_block << r.log_heads;
+  const int rows = min(r.queries * p.group.value - first_row, block_rows);
+  const int first_head = ((head_block << p.log_team_blocks) + member) << r.log_heads;
+  const int slot_rows = p.piece_stride >> 1;
   const int first_partial =
       p.batch_invariant
           ? min(r.first_token, r.index * kInvariantSplitQueries) * p.q_heads.value + first_head * rows
-          : (blockIdx.x - ordinal) * p.piece_stride + p.piece_stride / 2;
+          : (team - ordinal) * p.piece_stride + slot_rows + member * (slot_rows >> p.log_team_blocks);
 
   const int first_key = r.first_key(p, p.group.divide(first_row).quotient) + first_step * r.step_keys();
   const int last_query = p.group.divide(max(first_row + rows - 1, 0)).quotient;
@@ -174,7 +186,6 @@ __device__ inline Piece place_piece(const Problem& p, const Request& r, int item
 }
 
 // Leaves the second kernel its tasks: one for each block, or with `batch_invariant` for each request and KV head.
-// That kernel reads them before it waits, so it is admitted only once they are visible.
 __device__ inline void assign_merge(const Problem& p, const Piece& piece, bool first_of_share) {
   const PieceRows& rows = piece.rows;
   if (!p.batch_invariant && first_of_share) {
@@ -182,10 +193,12 @@ __device__ inline void assign_merge(const Problem& p, const Piece& piece, bool f
   } else if (p.batch_invariant && piece.steps > 0 && rows.first_row == 0 && rows.ordinal == 0) {
     p.merge_tasks[int64_t{piece.request.index} * p.kv_heads + rows.first_kv_head] = rows;
   }
-  if (p.batch_invariant ? piece.steps == 0 : first_of_share) {
-    __threadfence();
-    if (!(p.experiment >> 8 & 15)) admit_next_kernel();
-  }
+}
+
+// The second kernel reads its tasks before it waits for this one, so it is admitted only once they are visible.
+__device__ inline void publish_merge_tasks() {
+  __threadfence();
+  admit_next_kernel();
 }
 
 // Takes the next piece off the share.

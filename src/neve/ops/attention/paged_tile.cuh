@@ -18,13 +18,20 @@ constexpr int kValueOffset = kHeadDim * sizeof(Cached);
 constexpr int kStageRowBytes = 2 * kValueOffset;
 static_assert(kStageRowBytes % 128 == 0);
 
-__device__ inline uint32_t swizzle(int byte, int key) { return byte ^ (key % 8u * 16); }
+__device__ inline uint32_t swizzle(uint32_t byte, int key) { return byte ^ (key % 8u * 16); }
+
+// What the registers allow. A tile's time is mostly latency, so 32 keys cost little more than 16.
+constexpr int kMostTileKeys = kHeadDim <= (kFp8 ? 192 : 128) ? 32 : 16;
 
 // Keys in shared memory: the first one's row, and the distance from a key to the next.
 struct KeyTile {
   uint32_t address, pitch;
 
-  __device__ uint32_t at(int key, int byte) const { return address + key * pitch + swizzle(byte, key); }
+  // `block` is a constant, in bits that `byte` leaves clear. In this form no part of the address is
+  // the same for every tile, so none is kept in a register.
+  __device__ uint32_t at(int key, int byte, int block) const {
+    return (swizzle(address + key * pitch + byte, key) ^ block % 128) + block / 128 * 128;
+  }
 };
 
 class WarpAttention {
@@ -49,9 +56,10 @@ class WarpAttention {
   }
 
   // Bit i of `visible[row]` says whether the row sees key i. `softcap` is 0 for none.
+  template <int kTileKeys>
   __device__ void attend(KeyTile tile, const uint32_t (&visible)[2], float softcap) {
     float logits[kTileKeys / 8][4] = {};
-    multiply_keys(tile, logits);
+    multiply_keys<kTileKeys>(tile, logits);
     if (softcap != 0) {
 #pragma unroll
       for (auto& fragment : logits) {
@@ -71,7 +79,7 @@ class WarpAttention {
       }
     }
     softmax_.update(logits, output_);
-    multiply_values(tile, logits);
+    multiply_values<kTileKeys>(tile, logits);
   }
 
   // Every lane calls it.
@@ -113,27 +121,36 @@ class WarpAttention {
     return __uint_as_float((exponent - 14) << 23);
   }
 
+  template <int kTileKeys>
   __device__ void multiply_keys(KeyTile tile, float (&logits)[kTileKeys / 8][4]) const {
     const int lane = threadIdx.x % 32;
+    // A narrow tile has too few products to hide their latency, so every other one goes to a sum of its own.
+    constexpr bool kTwoSums = kTileKeys == 16 && kHeadDim <= 192;
+    float other_sums[kTileKeys / 8][4] = {};
 #pragma unroll
     for (int block = 0; block < kValueOffset / 64; ++block) {
 #pragma unroll
       for (int n = 0; n < kTileKeys / 8; ++n) {
         uint32_t chunks[4];
-        ldmatrix(chunks, tile.at(lane % 8, block * 64 + lane / 8 * 16) + n * 8 * tile.pitch);
+        ldmatrix(chunks, tile.at(lane % 8, lane / 8 * 16, block * 64) + n * 8 * tile.pitch);
 #pragma unroll
         for (int i = 0; i < 4; i += kFp8 ? 1 : 2) {
           if constexpr (kFp8) {
             const uint2 keys = widen_fp8<Cached>(chunks[i]);
             mma_m16n8k16<Operand>(logits[n], query_[block * 4 + i], keys.x, keys.y);
           } else {
-            mma_m16n8k16<Operand>(logits[n], query_[block * 2 + i / 2], chunks[i], chunks[i + 1]);
+            mma_m16n8k16<Operand>(kTwoSums && i ? other_sums[n] : logits[n], query_[block * 2 + i / 2], chunks[i], chunks[i + 1]);
           }
         }
       }
     }
+    if constexpr (kTwoSums) {
+#pragma unroll
+      for (int i = 0; i < kTileKeys / 2; ++i) logits[i / 4][i % 4] += other_sums[i / 4][i % 4];
+    }
   }
 
+  template <int kTileKeys>
   __device__ void multiply_values(KeyTile tile, const float (&weights)[kTileKeys / 8][4]) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
@@ -147,7 +164,7 @@ class WarpAttention {
 #pragma unroll
       for (int block = 0; block < kValueOffset / 32; ++block) {
         uint32_t chunks[4];
-        ldmatrix_trans(chunks, tile.at(lane % 16, kValueOffset + block * 32 + lane / 16 * 16) + k * 16 * tile.pitch);
+        ldmatrix_trans(chunks, tile.at(lane % 16, lane / 16 * 16, kValueOffset + block * 32) + k * 16 * tile.pitch);
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           if constexpr (kFp8) {

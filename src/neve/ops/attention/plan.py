@@ -180,27 +180,24 @@ def head_dim_variant(qk_width: int, v_width: int) -> int:
 class PagedLaunch(NamedTuple):
     blocks: int
     log_heads_per_step: int
+    log_team_blocks: int
     partials_shape: tuple[int, int]
     merge_tasks_shape: tuple[int, int]
 
 
 def plan_paged_launch(
-    *,
-    requests: int,
-    tokens: int,
-    heads: int,
-    kv_heads: int,
-    head_dim: int,
-    v_width: int,
-    batch_invariant: bool,
-    tier: str,
-    sm_count: int,
+    *, requests: int, tokens: int, heads: int, kv_heads: int, head_dim: int, batch_invariant: bool, sm_count: int
 ) -> PagedLaunch:
     """Sizes from shapes alone: the lengths stay on the device, and the page table's width says nothing of them."""
     width = head_dim + _PARTIAL_TAIL
     if batch_invariant:
         split_rows = min(tokens, requests * _INVARIANT_SPLIT_QUERIES) * heads
-        return PagedLaunch(sm_count, 0, (_INVARIANT_PIECES * split_rows, width), (requests * kv_heads, _TASK_WORDS))
-    log_heads = 2 if kv_heads % 4 == 0 else 1 if kv_heads % 2 == 0 else 0
-    slots = 2 * sm_count
-    return PagedLaunch(sm_count, log_heads, (slots * min(tokens * heads, _PIECE_ROWS), width), (sm_count, _TASK_WORDS))
+        return PagedLaunch(sm_count, 0, 0, (_INVARIANT_PIECES * split_rows, width), (requests * kv_heads, _TASK_WORDS))
+    # Neighbouring heads are read together, by a block and by its team: 1 KB runs are 3% faster on an H100 than
+    # 256-byte ones. But more heads to a block mean more partial results, which the smallest batches feel.
+    log_neighbours = (kv_heads & -kv_heads).bit_length() - 1
+    log_heads = min(log_neighbours, 1 if requests * kv_heads <= 16 else 2)
+    log_team = min(log_neighbours - log_heads, 2, sm_count.bit_length() - 1)
+    blocks = sm_count >> log_team << log_team
+    partial_rows = 2 * blocks * min(tokens * heads, _PIECE_ROWS)
+    return PagedLaunch(blocks, log_heads, log_team, (partial_rows, width), (blocks, _TASK_WORDS))

@@ -7,25 +7,33 @@ namespace neve {
 
 __device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-__device__ inline uint64_t createpolicy_evict_first() {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  return policy;
+// How long L2 keeps a line: `evict_first` is for data that is read once.
+struct CachePolicy {
+  uint64_t bits;
+};
+
+__device__ inline CachePolicy createpolicy(bool evict_first) {
+  CachePolicy first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first.bits));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal.bits));
+  return evict_first ? first : normal;
 }
 
-// Writes zeros, and reads nothing, unless `wanted`.
+// Writes zeros, and reads nothing, unless `wanted`. `to` must not be a sum with a warp-uniform term: ptxas then
+// drops the policy, and the instruction faults. The portable tier leaves the policy out, as that fault is also
+// reported on GPUs where it is not tested.
 template <int kBytes>
-__device__ inline void cp_async(uint32_t to, const void* from, bool wanted, uint64_t policy) {
+__device__ inline void cp_async(uint32_t to, const void* from, bool wanted, CachePolicy policy) {
   static_assert(kBytes == 8 || kBytes == 16);
   const int size = wanted ? kBytes : 0;
-  if constexpr (kBytes == 16) {
-#ifdef X_EF
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from), "r"(size), "l"(policy) : "memory");
-#else
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(size) : "memory");
-#endif
-  } else {
+  if constexpr (kBytes == 8) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from), "r"(size) : "memory");
+  } else if constexpr (NEVE_HOPPER) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from), "r"(size),
+                 "l"(policy.bits)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(size) : "memory");
   }
 }
 
@@ -34,6 +42,14 @@ __device__ inline void cp_async_wait_all() { asm volatile("cp.async.wait_all;" :
 constexpr int kLineBytes = 128;
 
 __device__ inline void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// The address and the size are multiples of 16. Does nothing before 9.0.
+__device__ inline void cp_async_bulk_prefetch_l2(const void* address, int bytes, CachePolicy policy) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(address), "r"(bytes),
+               "l"(policy.bits));
+#endif
+}
 
 // Four 8 x 8 matrices of 16-bit values; lane i gives the address of row i % 8 of matrix i / 8.
 __device__ inline void ldmatrix(uint32_t (&to)[4], uint32_t row) {

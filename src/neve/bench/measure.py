@@ -1,0 +1,48 @@
+"""Times one case for neve and its peers."""
+
+import statistics
+from collections.abc import Callable, Mapping
+
+import torch
+
+from neve.bench.cases import DecodeCase
+from neve.bench.decode import DecodeInputs, draw_inputs, neve_decode
+from neve.bench.peers import Adapter
+from neve.bench.timing import Call, Timer, input_sets
+
+_PASSES = 3
+# Loose enough for a peer that rounds its queries to FP8; it is there to catch a call that computes something else.
+_AGREEMENT = 0.1
+
+
+def measure(case: DecodeCase, peers: Mapping[str, Adapter], left_out: Callable[[str, str], None]) -> dict[str, float]:
+    """Microseconds per call, by implementation. `left_out` hears of each peer that cannot serve the case."""
+    torch.manual_seed(0)
+    sets = [draw_inputs(case) for _ in range(case.input_sets or input_sets(case.bytes))]
+    timers = {"neve": _timer(neve_decode, sets)}
+    ours = neve_decode(sets[0])().float()
+    for name, adapter in peers.items():
+        try:
+            difference = (adapter(sets[0])().view_as(ours) - ours).norm() / ours.norm()
+            if not difference < _AGREEMENT:
+                raise ValueError(f"its result differs from neve's by {difference:.0%}")
+            timers[name] = _timer(adapter, sets)
+        except Exception as error:  # Peers refuse shapes with exceptions of every type.
+            left_out(name, str(error).strip().partition("\n")[0] or type(error).__name__)
+    # They take turns, so that a drift of the card's clocks touches all alike.
+    passes = [{name: timer.microseconds() for name, timer in timers.items()} for _ in range(_PASSES)]
+    return {name: statistics.median(times[name] for times in passes) for name in timers}
+
+
+def _timer(adapter: Adapter, sets: list[DecodeInputs]) -> Timer:
+    return Timer([_after_plain_kernel(adapter(x)) if x.case.after_plain_kernel else adapter(x) for x in sets])
+
+
+def _after_plain_kernel(call: Call) -> Call:
+    counter = torch.zeros(1, device="cuda")
+
+    def both() -> torch.Tensor:
+        counter.add_(1)
+        return call()
+
+    return both

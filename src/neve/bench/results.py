@@ -1,0 +1,73 @@
+"""The results of one GPU: their file, and their tables. Needs no torch."""
+
+import json
+import re
+import statistics
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from neve.bench.cases import SUITES
+
+
+@dataclass(frozen=True)
+class Row:
+    suite: str
+    case: str
+    impl: str
+    us: float
+
+
+@dataclass
+class Results:
+    gpu: str
+    versions: dict[str, str] = field(default_factory=dict)
+    rows: list[Row] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, path: Path) -> "Results":
+        try:
+            saved = json.loads(path.read_bytes())
+            return cls(saved["gpu"], dict(saved["versions"]), [Row(**row) for row in saved["rows"]])
+        except (ValueError, TypeError, KeyError) as error:
+            raise ValueError(f"{path} is not a file of results ({error!r}): mend it or move it away") from None
+
+    def write(self, path: Path) -> None:
+        staging = path.with_suffix(".part")
+        staging.write_text(json.dumps(asdict(self), indent=1) + "\n", encoding="utf-8")
+        staging.replace(path)
+
+    def replace_suite(self, suite: str, times: Mapping[str, Mapping[str, float]]) -> None:
+        """`times` holds microseconds by case, then by implementation."""
+        new = [Row(suite, case, impl, round(us, 2)) for case, impls in times.items() for impl, us in impls.items()]
+        self.rows = [row for row in self.rows if row.suite != suite] + new
+
+    def table(self, suite: str) -> str:
+        """In Markdown. A ratio is the fastest peer's time over neve's."""
+        times: dict[str, dict[str, float]] = {}
+        for row in self.rows:
+            if row.suite == suite:
+                times.setdefault(row.case, {})[row.impl] = row.us
+        sizes = {case.name: case.bytes for case in SUITES.get(suite, ())}
+        peers = sorted({impl for impls in times.values() for impl in impls} - {"neve"})
+        lines, ratios = [["Case", "neve, µs", "GB/s", *peers, "Ratio"], ["---", *["--:"] * (len(peers) + 3)]], []
+        for case, impls in times.items():
+            ours, theirs = impls["neve"], [impls[peer] for peer in peers if peer in impls]
+            ratios += [min(theirs) / ours] if theirs else []
+            lines.append(
+                [
+                    case,
+                    f"{ours:.1f}",
+                    f"{sizes[case] / ours / 1e3:.0f}" if case in sizes else "",
+                    *(f"{impls[peer]:.1f}" if peer in impls else "" for peer in peers),
+                    f"{ratios[-1]:.2f}" if theirs else "",
+                ]
+            )
+        text = "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+        if ratios:
+            text += f"\n\nGeometric mean {statistics.geometric_mean(ratios):.3f}, worst case {min(ratios):.3f}."
+        return text
+
+
+def file_name(gpu: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", gpu.lower()).strip("-") + ".json"

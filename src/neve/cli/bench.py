@@ -1,0 +1,72 @@
+"""`neve bench`"""
+
+import importlib.metadata
+from pathlib import Path
+
+import click
+
+from neve.bench.cases import SUITES
+from neve.bench.results import Results, file_name
+
+
+@click.command()
+@click.argument("suites", nargs=-1, type=click.Choice(list(SUITES)))
+@click.option(
+    "--out",
+    "folder",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="benchmarks/results",
+    show_default=True,
+    help="The folder of results, with a file for each GPU.",
+)
+@click.option("--peers/--no-peers", default=True, help="Also time the peers that are installed.")
+@click.option("--saved", is_flag=True, help="Print the saved results and measure nothing.")
+def bench(suites: tuple[str, ...], folder: Path, peers: bool, saved: bool) -> None:
+    """Time neve beside its peers. With no suite named, all run."""
+    suites = tuple(dict.fromkeys(suites or SUITES))
+    if not saved:
+        _run(suites, folder, peers)
+        return
+    if not (paths := sorted(folder.glob("*.json"))):
+        raise click.ClickException(f"there are no results in {folder}")
+    for results in map(Results.read, paths):
+        for suite in suites:
+            _show(results, suite)
+
+
+def _show(results: Results, suite: str) -> None:
+    click.echo(f"\n{suite} on {results.gpu}\n\n{results.table(suite)}")
+
+
+def _run(suites: tuple[str, ...], folder: Path, with_peers: bool) -> None:
+    import torch
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from neve.bench import peers
+    from neve.bench.measure import measure
+    from neve.bench.timing import read_bandwidth
+
+    if not torch.cuda.is_available():
+        raise click.ClickException("benchmarks need a CUDA GPU, and torch sees none; --saved prints earlier results")
+    gpu = torch.cuda.get_device_name()
+    path = folder / file_name(gpu)
+    folder.mkdir(parents=True, exist_ok=True)
+    results = Results.read(path) if path.exists() else Results(gpu)
+    packages = peers.installed_peers() if with_peers else {}
+    adapters = {name: adapter for package in packages for name, adapter in peers.adapters(package).items()}
+    results.versions |= {"neve": importlib.metadata.version("neve"), "torch": torch.__version__, **packages}
+    results.versions["cuda"] = str(torch.version.cuda)
+
+    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    console.print(f"{gpu} reads at {read_bandwidth():.0f} GB/s. Peers: {', '.join(adapters) or 'none'}.")
+    for suite in suites:
+        times = {}
+        with Progress(console=console, transient=True) as progress:
+            for case in progress.track(SUITES[suite], description=suite):
+                console.print(f"{suite}: {case.name}")
+                times[case.name] = measure(case, adapters, lambda peer, why: console.print(f"  without {peer}: {why}"))
+        results.replace_suite(suite, times)
+        _show(results, suite)
+        results.write(path)
+    console.print(f"\nSaved in {path}")
