@@ -21,6 +21,7 @@ NEEDS = {
 OTHER_MARKERS = {
     "curated": "part of the flake's gpuCheck",
     "no_memcheck": "too slow for compute-sanitizer, or needs torch's caching allocator",
+    "checkout": "reads the repository, not only the installed package",
     "all_variants": "compiles every variant; runs only with --all-variants",
 }
 

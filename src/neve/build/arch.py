@@ -99,7 +99,7 @@ def _parse_entry(entry: str) -> tuple[Arch, ...]:
     return (arch,)
 
 
-def served_archs(entries: str, origin: str) -> tuple[Arch, ...]:
+def served_archs(entries: str | Iterable[str], origin: str) -> tuple[Arch, ...]:
     """The entries that neve serves. The rest get a warning, as such lists are often shared with other software."""
     try:
         archs = parse_archs(entries)

@@ -1,6 +1,14 @@
-"""What a packager fixes, so that the JIT works with no variable set. The Nix package fills it in.
+"""What a packager fixes in packaged.json, so that the JIT works with no variable set.
 
-The keys are `cuda_home`, `cxx` and `ninja` (paths) and `archs` (the list to build for where there is no GPU).
+`archs` is the list to build for where there is no GPU; the flake takes its pin from there. The Nix package adds
+the paths `cuda_home`, `cxx` and `ninja`.
 """
 
-SETTINGS: dict[str, str] = {}
+import json
+from pathlib import Path
+from typing import Any
+
+
+def packaged(key: str) -> Any:
+    """None where the packager set nothing."""
+    return json.loads(Path(__file__).with_suffix(".json").read_bytes()).get(key)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 
 from neve.build.arch import HOPPER, OLDEST, Arch, Capability, Target, parse_archs, served_archs
-from neve.build.packaged import SETTINGS
+from neve.build.packaged import packaged
 from neve.errors import UnsupportedError
 
 _CAPABILITY_ATTRIBUTES = (75, 76)  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
@@ -70,4 +70,4 @@ def _listed_archs(gpu: Capability | None) -> tuple[str, Sequence[Arch]]:
     if archs := served_archs(os.environ.get("TORCH_CUDA_ARCH_LIST", ""), "TORCH_CUDA_ARCH_LIST"):
         return "TORCH_CUDA_ARCH_LIST", archs
     origin = "the default list of architectures"
-    return origin, served_archs(SETTINGS.get("archs", "8.0 9.0"), origin)
+    return origin, served_archs(packaged("archs"), origin)

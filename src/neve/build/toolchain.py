@@ -14,11 +14,12 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from neve.build.packaged import SETTINGS
+from neve.build.packaged import packaged
 from neve.errors import BuildError
 
 OLDEST_NVCC = Version("12.8")
 SYSTEM_CUDA = Path("/usr/local/cuda")
+_OWN_TOOLKIT = "the package's own toolkit"
 
 # NVIDIA's installer, its wheels and nixpkgs; then conda; then Debian.
 _INCLUDE_FOLDERS = ("include", "targets/*/include")
@@ -65,7 +66,7 @@ def _find_toolchain(cuda_home: str, cxx_name: str, path: str) -> Toolchain:
             continue
         if origin != "CUDA_HOME" and cuda_home.strip(os.pathsep):
             warnings.warn(f"{searched[0]}; using {toolkit.nvcc} instead", stacklevel=3)
-        cxx = _find_cxx(cxx_name, path)
+        cxx = _find_cxx(cxx_name, path, own_toolkit=origin == _OWN_TOOLKIT)
         # The first word of a compiler's banner is the name that it was called by.
         cxx_version = _output(cxx, "--version").partition("\n")[0].partition(" ")[2]
         return Toolchain(toolkit, cxx, f"nvcc {toolkit.version}, {cxx_version}")
@@ -83,8 +84,8 @@ def _nvcc_candidates(cuda_home: str, path: str) -> Iterator[tuple[str, Path | No
         yield "CUDA_HOME", home / "bin/nvcc"
     if not homes:
         yield "CUDA_HOME", None
-    if "cuda_home" in SETTINGS:
-        yield "the package's own toolkit", Path(SETTINGS["cuda_home"], "bin/nvcc")
+    if own_home := packaged("cuda_home"):
+        yield _OWN_TOOLKIT, Path(own_home, "bin/nvcc")
     on_path = shutil.which("nvcc", path=path)
     yield "PATH", Path(on_path).absolute() if on_path else None
     in_wheels = [nvcc for folder in sys.path for nvcc in sorted(Path(folder).absolute().glob("nvidia/cu*/bin/nvcc"))]
@@ -132,8 +133,10 @@ def _output(*command: Path | str) -> str:
         raise BuildError(f"cannot run {command[0]}: {error.strerror}") from error
 
 
-def _find_cxx(cxx_name: str, path: str) -> Path:
-    names = [cxx_name] if cxx_name else [SETTINGS["cxx"]] if "cxx" in SETTINGS else ["g++", "c++", "clang++"]
+def _find_cxx(cxx_name: str, path: str, *, own_toolkit: bool) -> Path:
+    # A packaged nvcc comes with its compiler, as a shell's CXX is often one that it refuses.
+    chosen = (packaged("cxx") if own_toolkit else None) or cxx_name or packaged("cxx")
+    names = [chosen] if chosen else ["g++", "c++", "clang++"]
     for name in names:
         if found := shutil.which(name, path=path):
             return Path(found).absolute()
@@ -143,6 +146,6 @@ def _find_cxx(cxx_name: str, path: str) -> Path:
 def find_ninja() -> Path:
     # A virtual environment's scripts are on PATH only while it is activated.
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
-    if found := shutil.which(SETTINGS.get("ninja", "ninja"), path=path):
+    if found := shutil.which(packaged("ninja") or "ninja", path=path):
         return Path(found).absolute()
     raise BuildError("ninja was not found beside Python or on PATH: pip install ninja")

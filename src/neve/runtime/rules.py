@@ -1,7 +1,8 @@
 """Argument rules in terms of shapes and dtype names, so that they need no framework."""
 
+import numbers
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from neve.errors import UnsupportedError
 
@@ -46,16 +47,20 @@ def check_served_count(what: str, count: int, limit: int = INT32_MAX) -> None:
         raise UnsupportedError(f"{what} is {count}; on a GPU it must be at most {limit}")
 
 
-def check_number(name: str, value: object, low: float = -FLOAT32_MAX) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float):
+def as_float(name: str, value: Any, low: float = -FLOAT32_MAX) -> float:
+    if isinstance(value, bool) or not isinstance(value, (int, float, numbers.Real)):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    if not low <= value <= FLOAT32_MAX:
+    number = float(value)
+    if not low <= number <= FLOAT32_MAX:
         bound = "" if low == -FLOAT32_MAX else f" and at least {low}"
         raise ValueError(f"{name} must be finite in float32{bound}, not {value}")
+    return number
 
 
-def check_count(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, int):
+def as_count(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
         raise TypeError(f"{name} must be an integer or None, not {type(value).__name__}")
-    if value < 0:
+    count = value if isinstance(value, int) else int(value)
+    if count < 0:
         raise ValueError(f"{name} must be at least 0, or None for no limit, not {value}")
+    return count

@@ -15,6 +15,7 @@
 #include <algorithm>
 #include <neve/launch.cuh>
 #include <neve/pipeline.cuh>
+#include <neve/ptx/registers.cuh>
 
 #include "paged_combine.cuh"
 #include "paged_loads.cuh"
@@ -23,8 +24,9 @@ namespace neve::paged {
 
 constexpr int kProducers = kConsumers;
 constexpr int kWarps = kConsumers + kProducers;
-// Where the tile allows it, a block of the second kernel fits on the SM beside this one.
-constexpr int kRegisters = kHeadDim <= 128 && NEVE_HOPPER ? 256 - kCombineRegisters : 255;
+// On Hopper a block of the second kernel fits on the SM beside this one, whose producers pay for its consumers.
+constexpr int kRegisters = NEVE_HOPPER ? 256 - kCombineRegisters : 255;
+constexpr int kConsumerRegisters = kHeadDim <= 128 ? 224 : 256, kProducerRegisters = 2 * kRegisters - kConsumerRegisters;
 
 // On Hopper, over half of an SM's shared memory: launched early, two blocks that fit one SM would often share it
 // and leave another idle, which costs 5 to 10%. Six stages of 32 KB measure no better than four.
@@ -276,8 +278,13 @@ __global__ void __maxnreg__(kRegisters) attention_kernel(const __grid_constant__
     survey = Survey<kWarps * 32>(p);
     if (!__syncthreads_or(survey != before)) break;
   }
-  if (warp < kConsumers) consume(p, shared, warp);
-  else produce(p, shared, warp - kConsumers, share, piece);
+  if (warp < kConsumers) {
+    setmaxnreg_inc<kConsumerRegisters>();
+    consume(p, shared, warp);
+  } else {
+    setmaxnreg_dec<kProducerRegisters>();
+    produce(p, shared, warp - kConsumers, share, piece);
+  }
 }
 
 void paged_attention(Tensor q, Tensor k_cache, Tensor v_cache, Tensor page_table, Tensor kv_lens, Tensor q_offsets,

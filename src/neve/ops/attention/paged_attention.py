@@ -12,7 +12,7 @@ from neve.ops.attention.reference import attend
 from neve.runtime import tensors
 from neve.runtime.launch import find_launch
 from neve.runtime.library import define_op
-from neve.runtime.rules import check_count, check_number
+from neve.runtime.rules import as_count, as_float
 
 
 class _Options(TypedDict, total=False):
@@ -102,10 +102,10 @@ def paged_attention(
     if kernel:
         tensors.check_aligned(k_cache=k_cache, v_cache=v_cache)
     if scale is not None:
-        check_number("scale", scale)
+        scale = as_float("scale", scale)
     if max_q_len is not None:
         # Unused beyond this: the kernel shapes its tiles to each request's own length.
-        check_count("max_q_len", max_q_len)
+        as_count("max_q_len", max_q_len)
     left, right = plan.window_sides(window, causal)
     softcap = plan.softcap_constant(softcap)
 

@@ -13,10 +13,10 @@ from neve.runtime.rules import (
     INDICES,
     INT32_MAX,
     Array,
+    as_count,
+    as_float,
     check_axes,
-    check_count,
     check_dtype,
-    check_number,
     check_served_count,
     check_served_dtype,
     check_shape,
@@ -145,32 +145,24 @@ def _check_per_head_dtype(array: Array, kernel: bool) -> None:
 
 
 def kv_scale_constant(name: str, scale: float | None) -> float:
-    if scale is None:
-        return 1.0
-    check_number(name, scale, low=_SMALLEST_NORMAL)
-    return float(scale)
+    return 1.0 if scale is None else as_float(name, scale, low=_SMALLEST_NORMAL)
 
 
 def softcap_constant(softcap: float | None) -> float:
     """0 stands for none, as it does in models' configurations."""
-    if softcap is None:
+    if softcap is None or as_float("softcap", softcap, low=0) == 0:
         return 0.0
-    check_number("softcap", softcap, low=0)
-    return float(softcap)
+    return as_float("softcap", softcap, low=_SMALLEST_NORMAL)
 
 
 def window_sides(window: Window | None, causal: bool) -> tuple[int, int]:
     """How many keys a query sees before and after its own position."""
     if window is None:
         window = (None, None)
-    if not isinstance(window, tuple | list) or len(window) != 2:
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
         raise TypeError(f"window must be (left, right), not {window!r}")
-    sides = []
-    for side in window:
-        if side is not None:
-            check_count("each side of window", side)
-        sides.append(OPEN_WINDOW if side is None else min(side, OPEN_WINDOW))
-    return sides[0], 0 if causal else sides[1]
+    left, right = (OPEN_WINDOW if side is None else as_count("each side of window", side) for side in window)
+    return min(left, OPEN_WINDOW), 0 if causal else min(right, OPEN_WINDOW)
 
 
 def head_dim_variant(qk_width: int, v_width: int) -> int:

@@ -1,0 +1,61 @@
+PYTHON ?= python3
+VENV ?= .venv
+
+# NEVE_PYTHON names an interpreter that has everything already, as in the flake's shells.
+ifdef NEVE_PYTHON
+RUN := $(NEVE_PYTHON) -m
+RUFF := ruff
+else
+RUN := $(VENV)/bin/python -m
+RUFF := $(RUN) ruff
+with = $(VENV)/installed-$(1)
+endif
+
+PYTEST := $(RUN) pytest -q
+PARALLEL := --numprocesses auto --maxprocesses 8
+
+.PHONY: demo test test-gpu test-compile test-models test-nix compile-all memcheck lint bench
+
+demo: $(call with,cuda)
+	$(RUN) neve demo
+
+test: $(call with,test)
+	$(PYTEST) $(PARALLEL)
+
+test-gpu: $(call with,test)
+	$(PYTEST) $(PARALLEL) -m gpu --require gpu
+	NEVE_TIER=portable $(PYTEST) $(PARALLEL) -m gpu --require gpu
+
+test-compile: $(call with,test)
+	$(PYTEST) $(PARALLEL) -m nvcc --require nvcc
+
+compile-all: $(call with,test)
+	$(PYTEST) $(PARALLEL) -m all_variants --require nvcc --all-variants
+
+test-models: $(call with,test)
+	$(PYTEST) -m model --require model
+
+test-nix: $(call with,lint)
+	$(PYTEST) -m nix --require nix
+
+# Without torch's caching allocator each tensor is an allocation of its own, whose bounds the sanitizer knows.
+memcheck: $(call with,test)
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --kernel-name kns=neve \
+		$(PYTEST) $(PARALLEL) -m "gpu and not no_memcheck" --require gpu
+
+lint: $(call with,lint)
+	$(RUFF) check .
+	$(RUFF) format --check .
+	$(RUN) mypy
+
+bench: $(call with,cuda)
+	$(RUN) neve bench
+
+$(VENV)/bin/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed-test: $(VENV)/installed-cuda
+$(VENV)/installed-lint: $(VENV)/installed-test
+$(VENV)/installed-%: pyproject.toml constraints.txt | $(VENV)/bin/python
+	$(RUN) pip install --constraint constraints.txt --editable '.[$*]'
+	touch $@

@@ -1,0 +1,26 @@
+{
+  description = "GPU kernels for LLM and diffusion inference";
+
+  inputs.nixpkgs.url = "github:NixOS/nixpkgs/nixos-unstable";
+
+  outputs =
+    { self, nixpkgs }:
+    let
+      system = "x86_64-linux";
+      inherit (import ./nix/package-sets.nix { inherit nixpkgs system; }) cpu gpu;
+    in
+    {
+      overlays.default = import ./overlays;
+      packages.${system} = import ./nix/packages.nix gpu;
+      apps.${system} = import ./nix/apps.nix gpu;
+      checks.${system} = import ./nix/checks.nix cpu;
+      devShells.${system} = {
+        default = gpu.callPackage ./nix/shell.nix { };
+        cpu = cpu.callPackage ./nix/shell.nix { };
+      };
+      hydraJobs = import ./nix/hydra-jobs.nix {
+        packages = self.packages.${system};
+        checks = self.checks.${system};
+      };
+    };
+}

@@ -1,0 +1,11 @@
+pkgs:
+
+let
+  inherit (pkgs.python3Packages) neve toPythonApplication;
+in
+{
+  inherit neve;
+  default = toPythonApplication neve;
+  cuda-home = neve.cudaHome;
+  python = pkgs.python3.withPackages (_: [ neve ]);
+}

@@ -1,0 +1,36 @@
+# neve's dependencies and tools, with the checkout's own sources in place of the package.
+{
+  lib,
+  cudaPackages,
+  mkShell,
+  ninja,
+  python3,
+  ruff,
+}:
+
+let
+  inherit (python3.pkgs) neve;
+  python = python3.withPackages (
+    pythonPackages:
+    neve.dependencies ++ import ../pkgs/neve/test-inputs.nix pythonPackages ++ [ pythonPackages.mypy ]
+  );
+in
+(mkShell.override { stdenv = cudaPackages.backendStdenv; }) {
+  packages = [
+    ninja
+    python
+    ruff
+  ];
+
+  inherit (neve) hardeningDisable;
+
+  env = {
+    CUDA_HOME = "${neve.cudaHome}";
+    # Tells the Makefile to make no virtual environment.
+    NEVE_PYTHON = lib.getExe' python "python";
+  };
+
+  shellHook = ''
+    export PYTHONPATH=$PWD/src''${PYTHONPATH:+:$PYTHONPATH}
+  '';
+}

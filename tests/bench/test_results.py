@@ -1,0 +1,52 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from neve.bench.cases import SUITES
+from neve.bench.results import Results, file_name
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_a_suite_replaces_only_its_own_rows(tmp_path):
+    path = tmp_path / file_name("NVIDIA H100 80GB HBM3")
+    results = Results("H100", {"torch": "2.11"})
+    results.replace_suite("decode", {"old": {"neve": 1.0}})
+    results.replace_suite("other", {"kept": {"neve": 2.0}})
+    results.write(path)
+    results = Results.read(path)
+    results.replace_suite("decode", {"new": {"neve": 3.0}})
+    results.write(path)
+    assert [file.name for file in tmp_path.iterdir()] == ["nvidia-h100-80gb-hbm3.json"]
+    assert json.loads(path.read_text()) == {
+        "gpu": "H100",
+        "versions": {"torch": "2.11"},
+        "rows": [
+            {"suite": "other", "case": "kept", "impl": "neve", "us": 2.0},
+            {"suite": "decode", "case": "new", "impl": "neve", "us": 3.0},
+        ],
+    }
+
+
+def test_ratios_are_against_the_fastest_peer():
+    results = Results("H100")
+    times = {"8 x 1024": {"neve": 16, "a": 128, "b": 64}, "x": {"neve": 10, "a": 5}, "alone": {"neve": 1}}
+    results.replace_suite("decode", times)
+    assert results.table("decode").splitlines()[2:] == [
+        "| 8 x 1024 | 16.0 | 2097 | 128.0 | 64.0 | 4.00 |",
+        "| x | 10.0 |  | 5.0 |  | 0.50 |",
+        "| alone | 1.0 |  |  |  |  |",
+        "",
+        "Geometric mean 1.414, worst case 0.500.",
+    ]
+
+
+@pytest.mark.checkout
+def test_the_manual_shows_the_saved_results():
+    manual = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
+    (path,) = (ROOT / "benchmarks/results").glob("*h100*.json")
+    results = Results.read(path)
+    for suite, cases in SUITES.items():
+        assert [row.case for row in results.rows if (row.suite, row.impl) == (suite, "neve")] == [c.name for c in cases]
+        assert results.table(suite) in manual

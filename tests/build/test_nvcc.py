@@ -1,0 +1,87 @@
+"""With the real compiler, which needs no GPU."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from neve.build import Kernel
+from neve.build.arch import Target, parse_archs
+from neve.build.cache import LOG, obtain
+from neve.build.packaged import packaged
+from neve.build.toolchain import find_toolchain
+from neve.ops.catalog import KERNELS, SAMPLES
+
+pytestmark = pytest.mark.nvcc
+
+TARGETS = [Target(arch, arch) for arch in parse_archs(packaged("archs"))]
+
+
+def case(kernel, variant, *marks):
+    return pytest.param(kernel, variant, id="-".join([kernel.name, *map(str, variant.values())]), marks=marks)
+
+
+@pytest.fixture(autouse=True)
+def as_users_build(monkeypatch):
+    monkeypatch.delenv("NVCC_APPEND_FLAGS", raising=False)
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+@pytest.mark.parametrize(
+    ("kernel", "variant"),
+    [case(*sample) for sample in SAMPLES]
+    + [case(k, v, pytest.mark.all_variants) for k in KERNELS for v in k.variants if (k, v) not in SAMPLES],
+)
+def test_compiles_cleanly_and_loads(kernel, variant, target):
+    with obtain(kernel.recipe(variant, target), find_toolchain()) as module:
+        log = module.with_name(LOG).read_text()
+        dynamic = subprocess.check_output(["readelf", "--dynamic", module], text=True)
+    assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}
+    assert "warning" not in log and "Potential Performance Loss" not in log
+    assert "libcudart.so." in dynamic and not re.search(r"\[lib(torch|c10|python|cuda\.)|BIND_NOW", dynamic)
+    with pytest.raises(TypeError, match=r"expected \d+ arguments, got 0"):
+        kernel.load_for(target, variant)[kernel.name]()
+
+
+@pytest.mark.parametrize(("kernel", "variant"), [case(*sample) for sample in SAMPLES[:3]])
+def test_no_copy_has_lost_its_cache_policy(kernel, variant):
+    """ptxas can emit cp.async with a descriptor in an odd register, which faults. See neve/ptx/memory.cuh."""
+    toolchain = find_toolchain()
+    nvidia = Path(torch.__file__).parents[1] / "nvidia/cu13/bin"
+    if not (cuobjdump := shutil.which("cuobjdump", path=nvidia)):
+        pytest.skip("needs the wheels nvidia-cuda-cuobjdump and nvidia-cuda-nvdisasm")
+    (hopper,) = parse_archs("9.0a")
+    with obtain(kernel.recipe(variant, Target(hopper, hopper)), toolchain) as module:
+        sass = subprocess.check_output([cuobjdump, "--dump-sass", module], text=True, env={"PATH": str(nvidia)})
+    descriptors = re.findall(r"LDGSTS.*desc\[UR(\d+)\]", sass)
+    assert descriptors and all(int(register) % 2 == 0 for register in descriptors)
+
+
+def test_paths_stay_text_and_arguments_are_checked(tmp_path, monkeypatch):
+    """nvcc would let a shell expand any of them."""
+    witness = tmp_path / "expanded"
+    monkeypatch.setenv("WITNESS", str(witness))
+    folder = tmp_path / "a $(touch $WITNESS) `touch $WITNESS`: b, 'c' | névé"
+    (folder / "headers").mkdir(parents=True)
+    (folder / "headers/factor.h").write_text("constexpr int kFactor = 3;")
+    (folder / "k.cu").write_text(
+        """#include <factor.h>
+        #include <neve/ffi.h>
+        void fill(neve::Tensor out, int64_t count, double value) {
+          neve::require(count <= out.size(0), "count is too large");
+          for (int i = 0; i < count; ++i) out.data<float>()[i * out.stride(0)] = kFactor * value;
+        }
+        NEVE_EXPORT(fill, fill)"""
+    )
+    monkeypatch.setenv("NEVE_CACHE_DIR", str(folder / "cache"))
+    monkeypatch.chdir(folder)
+    fill, out = Kernel("k", "k.cu", include_dirs="headers").load().fill, torch.zeros(6)
+    fill(out[1::2], 2, 5)
+    assert out.tolist() == [0, 15, 0, 15, 0, 0] and not witness.exists()
+    with pytest.raises(ValueError, match="count is too large"):
+        fill(out, 7, 1.0)
+    with pytest.raises(TypeError, match="argument 1 must be an integer"):
+        fill(out, 1.5, 1.0)

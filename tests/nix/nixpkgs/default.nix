@@ -1,0 +1,42 @@
+# Any name that is not modelled here is an evaluation error. The programs are the host's, seen through the
+# sandbox; CUDA and the Python packages are store paths that tests/nix/stand_in.py lists in host.json.
+{
+  system,
+  config ? { },
+  overlays ? [ ],
+}:
+
+let
+  lib = import ./lib.nix;
+  host = lib.importJSON ./host.json;
+  fromHost = path: builtins.appendContext path { ${path}.path = true; };
+
+  fullConfig = {
+    cudaSupport = false;
+    cudaCapabilities = [ ];
+    allowUnfreePredicate = _: false;
+  }
+  // config;
+
+  base =
+    pkgs:
+    import ./builders.nix { inherit lib system; }
+    // {
+      inherit lib pkgs;
+      config = fullConfig;
+      callPackage = lib.callPackageWith pkgs;
+
+      _cuda.lib.allowUnfreeCudaPredicate = package: package.meta.license.shortName == "CUDA EULA";
+      cudaPackages = import ./cuda.nix { inherit pkgs host fromHost; };
+
+      ninja = pkgs.hostProgram "ninja" (fromHost host.programs.ninja);
+      ruff = pkgs.hostProgram "ruff" (fromHost host.programs.ruff);
+
+      pythonPackagesExtensions = [ ];
+      python3 = import ./python.nix { inherit pkgs host fromHost; };
+      python3Packages = pkgs.python3.pkgs;
+      # A second set, which an overlay must reach too.
+      python312Packages = (import ./python.nix { inherit pkgs host fromHost; }).pkgs;
+    };
+in
+lib.extend base overlays

@@ -1,0 +1,54 @@
+rec {
+  inherit (builtins) concatMap partition;
+
+  optional = condition: value: if condition then [ value ] else [ ];
+  remove = unwanted: builtins.filter (value: value != unwanted);
+  versionAtLeast = version: least: builtins.compareVersions version least >= 0;
+  warnIf = condition: message: if condition then builtins.warn message else value: value;
+  escapeShellArg = text: "'${builtins.replaceStrings [ "'" ] [ "'\\''" ] text}'";
+  importJSON = path: builtins.fromJSON (builtins.readFile path);
+  importTOML = path: fromTOML (builtins.readFile path);
+  getExe' = package: name: "${package}/bin/${name}";
+  getExe = package: getExe' package package.meta.mainProgram;
+  toList = value: if builtins.isList value then value else [ value ];
+
+  licenses.asl20.free = true;
+  platforms.linux = [ "x86_64-linux" ];
+
+  fileset = {
+    unions = map (path: if builtins.pathExists path then toString path else throw "no such file: ${toString path}");
+    toSource =
+      { root, fileset }:
+      let
+        within = outer: inner: builtins.substring 0 (builtins.stringLength outer + 1) "${inner}/" == "${outer}/";
+      in
+      builtins.path {
+        name = "source";
+        path = root;
+        filter = path: _: builtins.any (member: within member path || within path member) fileset;
+      };
+  };
+
+  # The fixed point of a set's definition and its overlays.
+  extend =
+    base: overlays:
+    let
+      final = builtins.foldl' (prev: overlay: prev // overlay final prev) (base final) overlays;
+    in
+    final;
+
+  makeOverridable =
+    function: arguments:
+    let
+      result = function arguments;
+      override = changes: makeOverridable function (arguments // changes);
+    in
+    (if builtins.isFunction result then { __functor = _: result; } else result) // { inherit override; };
+
+  callPackageWith =
+    scope: file: arguments:
+    let
+      function = import file;
+    in
+    makeOverridable function (builtins.intersectAttrs (builtins.functionArgs function) scope // arguments);
+}

@@ -1,0 +1,114 @@
+"""Malformed and unsupported calls, refused on meta tensors as they are on a GPU."""
+
+import pytest
+import torch
+
+import neve
+from neve import UnsupportedError
+from neve.ops.attention.plan import plan_paged_launch
+
+BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
+
+
+def meta(*shape, dtype=BF16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def ints(*shape):
+    return meta(*shape, dtype=torch.int32)
+
+
+def attention(width=128, v_width=None, dtype=BF16, **changes):
+    caches = {"k_cache": meta(9, 16, 2, width, dtype=dtype), "v_cache": meta(9, 16, 2, v_width or width, dtype=dtype)}
+    arguments = {"q": meta(3, 8, width, dtype=dtype), **caches, "page_table": ints(3, 4), "kv_lens": ints(3)}
+    return neve.paged_attention(**{**arguments, **changes})
+
+
+def append(**changes):
+    arguments = {"k_cache": meta(9, 16, 2, 64), "v_cache": meta(9, 16, 2, 64), "k": meta(3, 2, 64), "v": meta(3, 2, 64)}
+    return neve.append_kv_(**{**arguments, "slots": ints(3), **changes})
+
+
+def merge(width=64, dtype=BF16, **changes):
+    out, lse = meta(3, 2, width, dtype=dtype), meta(3, 2, dtype=torch.float32)
+    return neve.merge_attention(**{"out_a": out, "lse_a": lse, "out_b": out, "lse_b": lse, **changes})
+
+
+@pytest.mark.parametrize(
+    ("call", "changes", "error", "message"),
+    [
+        (attention, {"width": 100}, UnsupportedError, "head dim 100; on a GPU it must be a multiple of 8"),
+        (attention, {"width": 512}, UnsupportedError, "head dim of q is 512; on a GPU it must be at most 256"),
+        (attention, {"v_width": 264}, UnsupportedError, "v_cache is 264"),
+        (attention, {"dtype": torch.float32}, UnsupportedError, "q is float32"),
+        (attention, {"k_cache": meta(9, 16, 2, 132)[..., :128]}, UnsupportedError, "every row of k_cache must start"),
+        (attention, {"v_cache": meta(9, 16, 2, 136)[..., 1:129]}, UnsupportedError, "every row of v_cache must start"),
+        (attention, {"q": meta(2**26, 8, 128), "q_offsets": ints(4)}, UnsupportedError, "tokens times its heads"),
+        (attention, {"q": meta(3, 7, 128)}, ValueError, "q has 7 heads"),
+        (attention, {"q": meta(3, 8, 64)}, ValueError, "q has head dim 64, but k_cache has 128"),
+        (attention, {"q": meta(4, 8, 128)}, ValueError, "without q_offsets"),
+        (attention, {"q": meta(3, 8, 128, dtype=torch.float16)}, TypeError, "k_cache must be float16 or"),
+        (attention, {"v_cache": meta(9, 16, 2, 128, dtype=E4M3)}, TypeError, "v_cache must be bfloat16"),
+        (attention, {"v_cache": meta(9, 8, 2, 128)}, ValueError, r"v_cache must have shape \[9, 16, 2, 128\]"),
+        (attention, {"k_cache": meta(9, 0, 2, 128)}, ValueError, "only its number of pages may be 0"),
+        (attention, {"page_table": ints(12)}, ValueError, "a flat list needs page_offsets"),
+        (attention, {"page_table": ints(2, 4)}, ValueError, "a row for each of kv_lens"),
+        (attention, {"page_offsets": ints(4)}, ValueError, "page_offsets is given"),
+        (attention, {"q_offsets": ints(3)}, ValueError, r"q_offsets must have shape \[4\]"),
+        (attention, {"kv_lens": [1, 2, 3]}, TypeError, "kv_lens must be a tensor, not list"),
+        (attention, {"sinks": meta(2)}, ValueError, r"sinks must have shape \[8\]"),
+        (attention, {"k_scale": meta(8)}, ValueError, r"k_scale must have shape \[2\]"),
+        (attention, {"v_scale": 0.0}, ValueError, "v_scale must be finite"),
+        (attention, {"scale": float("nan")}, ValueError, "scale must be finite"),
+        (attention, {"scale": meta()}, TypeError, "scale must be a number"),
+        (attention, {"softcap": -1}, ValueError, "softcap must be finite"),
+        (attention, {"softcap": 1e-60}, ValueError, "softcap must be finite"),
+        (attention, {"window": 128}, TypeError, r"window must be \(left, right\)"),
+        (attention, {"window": (-1, -1)}, ValueError, "or None for no limit"),
+        (attention, {"window": (1.5, 0)}, TypeError, "window must be an integer"),
+        (attention, {"max_q_len": -1}, ValueError, "max_q_len must be at least 0"),
+        (attention, {"out": meta(3, 8, 64)}, ValueError, r"out must have shape \[3, 8, 128\]"),
+        (attention, {"out": meta(3, 8, 128, dtype=torch.float32)}, TypeError, "out must be bfloat16"),
+        (attention, {"out": meta(1, 8, 128).expand(3, 8, 128)}, ValueError, "out is written"),
+        (append, {"slots": ints(4)}, ValueError, r"slots must have shape \[3\]"),
+        (append, {"v": meta(3, 2, 32)}, ValueError, r"v must have shape \[3, 2, 64\]"),
+        (append, {"k": meta(3, 4, 64)}, ValueError, r"k must have shape \[3, 2, 64\]"),
+        (append, {"k_cache": meta(1, 16, 2, 64).expand(9, -1, -1, -1)}, ValueError, "k_cache is written"),
+        (merge, {"width": 12}, UnsupportedError, "out_a has head dim 12"),
+        (merge, {"dtype": torch.float64}, UnsupportedError, "out_a is float64"),
+        (merge, {"lse_b": meta(3, 2)}, TypeError, "lse_b must be float32"),
+        (merge, {"lse_a": meta(2, 3, dtype=torch.float32)}, ValueError, r"lse_a must have shape \[3, 2\]"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_refused(call, changes, error, message):
+    with pytest.raises(error, match=message):
+        call(**changes)
+
+
+def test_numbers_may_come_from_numpy():
+    import numpy as np
+
+    options = {"scale": np.float32(0.1), "softcap": np.int64(30), "k_scale": np.float16(2), "max_q_len": np.int32(4)}
+    assert attention(**options, window=[np.int64(5), None]).shape == (3, 8, 128)
+
+
+def test_the_kernels_limits_are_traceable():
+    """On the CPU they are not checked at all, so only this shows a graph break in them without a GPU."""
+
+    def layer(q, pool, table, lengths):
+        neve.append_kv_(pool[0], pool[1], q[:, :2], q[:, 2:4], lengths)
+        out, lse = neve.paged_attention(q, pool[0], pool[1], table, lengths, return_lse=True)
+        return neve.merge_attention(out, lse, out, lse)[0]
+
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert compiled(meta(3, 8, 128), meta(2, 9, 16, 2, 128), ints(3, 4), ints(3)).shape == (3, 8, 128)
+
+
+@pytest.mark.parametrize("sm_count", [1, 3, 46, 108, 114, 132, 148])
+def test_teams_divide_both_the_blocks_and_the_heads(sm_count):
+    for kv_heads in range(1, 65):
+        shapes = {"requests": 5, "tokens": 5, "heads": kv_heads, "kv_heads": kv_heads, "head_dim": 64}
+        launch = plan_paged_launch(**shapes, batch_invariant=False, sm_count=sm_count)
+        assert max(1, sm_count - 3) <= launch.blocks <= sm_count and launch.blocks % 2**launch.log_team_blocks == 0
+        assert kv_heads % 2 ** (launch.log_heads_per_step + launch.log_team_blocks) == 0

@@ -1,0 +1,94 @@
+"""The package as a whole: its layers, its import and its wheel."""
+
+import ast
+import os
+import pkgutil
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import neve
+from neve.ops.catalog import KERNELS
+from neve.ops.catalog import SAMPLES as COMPILED_SAMPLES
+from tests.support.samples import SAMPLES
+from tests.support.toolkit import run_python
+
+PACKAGE = Path(neve.__file__).parent
+ROOT = Path(__file__).parents[1]
+MODULES = [module.name for module in pkgutil.walk_packages(neve.__path__, "neve.")]
+LAYERS = {"errors": 0, "build": 1, "runtime": 2, "ops": 3, "bench": 4, "cli": 5}
+
+
+def test_imports_point_one_way():
+    for path in PACKAGE.glob("*/**/*.py"):
+        own = LAYERS[path.relative_to(PACKAGE).parts[0]]
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                for name in [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]:
+                    package, _, rest = name.partition(".")
+                    # `neve` itself stands for the operators.
+                    assert package != "neve" or LAYERS[rest.partition(".")[0] or "ops"] <= own, f"{path} imports {name}"
+
+
+def test_what_must_work_without_torch():
+    names = [
+        name for name in MODULES if name.startswith(("neve.build", "neve.cli")) or name.endswith((".kernels", ".plan"))
+    ]
+    assert run_python(f"import neve.ops.catalog, {', '.join(names)}; print(len(neve.ops.catalog.KERNELS))") == str(
+        len(KERNELS)
+    )
+
+
+def test_importing_does_nothing():
+    program = f"""
+import importlib, logging, os, sys, torch
+events = []
+def watch(event, arguments):
+    writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+    if writes or event.startswith(("subprocess.", "socket.", "os.mkdir", "os.system", "ctypes.dlopen")):
+        events.append((event, arguments))
+sys.addaudithook(watch)
+handlers = logging.root.handlers[:]
+for name in {MODULES}:
+    importlib.import_module(name)
+print(events, torch.cuda.is_initialized(), logging.root.handlers == handlers, "tvm_ffi" in sys.modules)
+"""
+    printed = subprocess.check_output(
+        [sys.executable, "-B", "-c", program], text=True, env={**os.environ, "HOME": "/absent"}
+    )
+    assert printed.strip() == "[] False True False"
+
+
+def test_every_public_operator_has_a_sample_and_every_kernel_a_compile_check():
+    assert {sample.operator for sample in SAMPLES} == {name for name in neve.__all__ if name.islower()}
+    assert {kernel for kernel, variant in COMPILED_SAMPLES if variant in kernel.variants} == set(KERNELS)
+    assert set(neve.__all__) <= set(dir(neve))
+    assert all(getattr(neve, name).__name__ == name for name in neve.__all__)
+    with pytest.raises(AttributeError, match="has no attribute 'absent'"):
+        neve.absent  # noqa: B018
+
+
+def test_inline_ptx_stays_in_one_folder():
+    with_ptx = {
+        path.parent
+        for path in PACKAGE.rglob("*.cu*")
+        if "asm volatile" in path.read_text() or "asm(" in path.read_text()
+    }
+    assert with_ptx == {PACKAGE / "include/neve/ptx"}
+
+
+@pytest.mark.checkout
+def test_the_wheel_holds_every_source(tmp_path):
+    shutil.copytree(ROOT / "src/neve", tmp_path / "src/neve", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, tmp_path)
+    sources = {str(path.relative_to(tmp_path / "src")) for path in (tmp_path / "src").rglob("*") if path.is_file()}
+    # By way of the sdist, so that it is checked too.
+    subprocess.run([sys.executable, "-m", "build", "--no-isolation"], cwd=tmp_path, check=True, capture_output=True)
+    (wheel,) = (tmp_path / "dist").glob("*.whl")
+    assert sources <= set(zipfile.ZipFile(wheel).namelist())
+    assert {str(source.relative_to(PACKAGE.parent)) for kernel in KERNELS for source in kernel.sources} <= sources
