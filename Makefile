@@ -23,25 +23,25 @@ test: $(call with,test)
 	$(PYTEST) $(PARALLEL)
 
 test-gpu: $(call with,test)
-	$(PYTEST) $(PARALLEL) -m gpu --require gpu
-	NEVE_TIER=portable $(PYTEST) $(PARALLEL) -m gpu --require gpu
+	$(PYTEST) $(PARALLEL) -m gpu --require=gpu
+	NEVE_TIER=portable $(PYTEST) $(PARALLEL) -m gpu --require=gpu
 
 test-compile: $(call with,test)
-	$(PYTEST) $(PARALLEL) -m nvcc --require nvcc
+	$(PYTEST) $(PARALLEL) -m nvcc --require=nvcc
 
 compile-all: $(call with,test)
-	$(PYTEST) $(PARALLEL) -m all_variants --require nvcc --all-variants
+	$(PYTEST) $(PARALLEL) -m all_variants --require=nvcc --all-variants
 
 test-models: $(call with,test)
-	$(PYTEST) -m model --require model
+	$(PYTEST) -m model --require=model
 
 test-nix: $(call with,lint)
-	$(PYTEST) -m nix --require nix
+	$(PYTEST) -m nix --require=nix
 
 # Without torch's caching allocator each tensor is an allocation of its own, whose bounds the sanitizer knows.
 memcheck: $(call with,test)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --kernel-name kns=neve \
-		$(PYTEST) $(PARALLEL) -m "gpu and not no_memcheck" --require gpu
+		$(PYTEST) $(PARALLEL) -m "gpu and not no_memcheck" --require=gpu
 
 lint: $(call with,lint)
 	$(RUFF) check .

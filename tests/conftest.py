@@ -48,7 +48,7 @@ def pytest_configure(config):
         os.environ.setdefault("OMP_NUM_THREADS", "1")
     for need in config.getoption("require"):
         if problem := _missing(need):
-            raise pytest.UsageError(f"--require {need}: {problem}")
+            raise pytest.UsageError(f"--require={need}: {problem}")
 
 
 def _missing(need):

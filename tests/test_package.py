@@ -90,5 +90,6 @@ def test_the_wheel_holds_every_source(tmp_path):
     # By way of the sdist, so that it is checked too.
     subprocess.run([sys.executable, "-m", "build", "--no-isolation"], cwd=tmp_path, check=True, capture_output=True)
     (wheel,) = (tmp_path / "dist").glob("*.whl")
+    assert wheel.name == f"neve-{neve.__version__}-py3-none-any.whl"
     assert sources <= set(zipfile.ZipFile(wheel).namelist())
     assert {str(source.relative_to(PACKAGE.parent)) for kernel in KERNELS for source in kernel.sources} <= sources

@@ -82,6 +82,9 @@ buildPythonPackage (finalAttrs: {
     torch
   ];
 
+  # Modules are compiled against the tvm-ffi that loads them, and use only its C interface.
+  pythonRelaxDeps = [ "apache-tvm-ffi" ];
+
   # ninja's setup hook comes along with it, but is for run time here.
   dontUseNinjaBuild = true;
   dontUseNinjaInstall = true;

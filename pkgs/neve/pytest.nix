@@ -41,7 +41,7 @@ stdenv.mkDerivation {
 
   buildPhase = ''
     runHook preBuild
-    python -m pytest -m ${lib.escapeShellArg markers} --require ${require} \
+    python -m pytest -m ${lib.escapeShellArg markers} --require=${require} \
       --numprocesses "$NIX_BUILD_CORES" --maxprocesses 4 --junitxml junit.xml
     runHook postBuild
   '';

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from neve.ops.attention.merge_attention import merge_attention as merge_attention
     from neve.ops.attention.paged_attention import paged_attention as paged_attention
 
+__version__ = "0.1.0"
+
 _HOMES = {
     "UnsupportedError": "neve.errors",
     "append_kv_": "neve.ops.attention.append_kv",

@@ -84,7 +84,7 @@ def test_a_killed_build_blocks_and_spoils_nothing(source, toolkit, tmp_path, mon
         for _ in $(seq 600); do [ -e {resume} ] || sleep 0.05; done; echo bad | tee unit0.o module.so > {ended}; exit
     fi"""
     linker = write_script(
-        tmp_path / "c++", f'#!/bin/bash\n[ $1 = -shared ] && {stall if phase == "linking" else ":"}\nexec g++ "$@"'
+        tmp_path / "c++", f'[ $1 = -shared ] && {stall if phase == "linking" else ":"}\nexec g++ "$@"'
     )
     toolkit.before_compiling(stall if phase == "compiling" else "")
     monkeypatch.setenv("CXX", str(linker))

@@ -96,7 +96,7 @@ def test_a_bad_description_is_refused(arguments, message):
 
 
 def test_a_function_that_is_never_called_may_be_undefined(source, tmp_path, monkeypatch):
-    monkeypatch.setenv("CXX", str(write_script(tmp_path / "hardened", '#!/bin/sh\nexec g++ -Wl,-z,now "$@"')))
+    monkeypatch.setenv("CXX", str(write_script(tmp_path / "hardened", 'exec g++ -Wl,-z,now "$@"')))
     source.write_text(source.read_text() + "void undefined(); void never_called() { undefined(); }")
     assert Kernel("k", source).load().value() == 1
     with pytest.raises(BuildError, match=r"(?s)cannot load .*undefined symbol"):

@@ -1,9 +1,10 @@
 """With the real compiler, which needs no GPU."""
 
+import os
 import re
 import shutil
 import subprocess
-from pathlib import Path
+import sys
 
 import pytest
 import torch
@@ -49,13 +50,12 @@ def test_compiles_cleanly_and_loads(kernel, variant, target):
 @pytest.mark.parametrize(("kernel", "variant"), [case(*sample) for sample in SAMPLES[:3]])
 def test_no_copy_has_lost_its_cache_policy(kernel, variant):
     """ptxas can emit cp.async with a descriptor in an odd register, which faults. See neve/ptx/memory.cuh."""
-    toolchain = find_toolchain()
-    nvidia = Path(torch.__file__).parents[1] / "nvidia/cu13/bin"
+    nvidia = os.pathsep.join(f"{folder}/nvidia/cu13/bin" for folder in sys.path)
     if not (cuobjdump := shutil.which("cuobjdump", path=nvidia)):
         pytest.skip("needs the wheels nvidia-cuda-cuobjdump and nvidia-cuda-nvdisasm")
     (hopper,) = parse_archs("9.0a")
-    with obtain(kernel.recipe(variant, Target(hopper, hopper)), toolchain) as module:
-        sass = subprocess.check_output([cuobjdump, "--dump-sass", module], text=True, env={"PATH": str(nvidia)})
+    with obtain(kernel.recipe(variant, Target(hopper, hopper)), find_toolchain()) as module:
+        sass = subprocess.check_output([cuobjdump, "--dump-sass", module], text=True, env={"PATH": nvidia})
     descriptors = re.findall(r"LDGSTS.*desc\[UR(\d+)\]", sass)
     assert descriptors and all(int(register) % 2 == 0 for register in descriptors)
 

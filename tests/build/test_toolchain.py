@@ -35,7 +35,7 @@ def test_the_places_are_searched_in_order(path, tmp_path, monkeypatch):
     assert StubToolkit(tmp_path / "usr/local/cuda").runtime == found_runtime()
     assert StubToolkit(tmp_path / "site-packages/nvidia/cu99").runtime == found_runtime()
     on_path = StubToolkit(tmp_path / "opt")
-    write_script(path / "nvcc", f'#!/bin/sh\nexec {on_path.nvcc} "$@"')
+    write_script(path / "nvcc", f'exec {on_path.nvcc} "$@"')
     assert on_path.runtime == found_runtime()
     monkeypatch.setattr(toolchain, "packaged", {"cuda_home": str(tmp_path / "nix")}.get)
     assert StubToolkit(tmp_path / "nix").runtime == found_runtime()

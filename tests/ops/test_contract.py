@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import neve
 from tests.support.graphs import capture
-from tests.support.memory import Embedded, as_bytes, assert_same_bits, poisoned_allocations
+from tests.support.memory import Embedded, as_bytes, assert_same_bits, needs_gpu_memory, poisoned_allocations
 from tests.support.samples import SAMPLES
 
 pytestmark = [pytest.mark.curated, pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: sample.operator)]
@@ -92,6 +92,7 @@ def test_int64_indices_give_the_same_bits(sample, device):
 @gpu
 @no_memcheck
 def test_offsets_past_32_bits(sample):
+    needs_gpu_memory(9)
     expected = sample.run(sample.arguments("cuda"))
     for name, tensor in sample.arguments("cuda").items():
         stride = (2**31 // (len(tensor) - 1) // 64 + 1) * 64

@@ -2,6 +2,7 @@
 
 import contextlib
 
+import pytest
 import torch
 
 # NaN in float32, both 16-bit formats and both FP8 formats; -1 in an index.
@@ -54,3 +55,9 @@ def poisoned_allocations():
         yield
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+def needs_gpu_memory(gibibytes):
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < gibibytes << 30:
+        pytest.skip(f"needs {gibibytes} GiB of free GPU memory")

@@ -1,10 +1,12 @@
 """A CUDA toolkit whose nvcc is a script around g++, so that the build system is tested in milliseconds."""
 
 import os
+import shutil
 import subprocess
 import sys
 
-_NVCC = """#!/bin/bash
+_BASH = shutil.which("bash")
+_NVCC = """
 home=$(dirname "$(dirname "$(readlink -f "$0")")")
 case $1 in
   --version) echo "Cuda compilation tools, V$(cat "$home/version")"; exit ;;
@@ -31,7 +33,8 @@ extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_value(void*, void*, int, TVMFFIAny* 
 
 def write_script(path, text):
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text)
+    # Nix's sandbox has no /bin/bash.
+    path.write_text(f"#!{_BASH}\n{text}")
     path.chmod(0o755)
     return path
 

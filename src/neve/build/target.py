@@ -3,18 +3,20 @@
 import ctypes
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from neve.build.arch import HOPPER, OLDEST, Arch, Capability, Target, parse_archs, served_archs
 from neve.build.packaged import packaged
 from neve.errors import UnsupportedError
 
+_NIXOS_DRIVER = Path("/run/opengl-driver/lib/libcuda.so.1")
 _CAPABILITY_ATTRIBUTES = (75, 76)  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
 
 
 def current_gpu() -> Capability | None:
     """The capability of this thread's GPU, or of the first; asked of the driver, so that no framework is needed."""
     try:
-        driver = ctypes.CDLL("libcuda.so.1")
+        driver = ctypes.CDLL(str(_NIXOS_DRIVER) if _NIXOS_DRIVER.exists() else _NIXOS_DRIVER.name)
     except OSError:
         return None
     device, major, minor = ctypes.c_int(0), ctypes.c_int(), ctypes.c_int()

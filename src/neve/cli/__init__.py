@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from neve import __version__
 from neve.cli.bench import bench
 from neve.cli.demo import demo
 from neve.errors import BuildError, UnsupportedError
@@ -18,6 +19,6 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands, commands=[bench, demo])
-@click.version_option(package_name="neve")
+@click.version_option(__version__, prog_name="neve")
 def main() -> None:
     """GPU kernels for LLM and diffusion inference."""

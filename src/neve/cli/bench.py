@@ -1,10 +1,10 @@
 """`neve bench`"""
 
-import importlib.metadata
 from pathlib import Path
 
 import click
 
+from neve import __version__
 from neve.bench.cases import SUITES
 from neve.bench.results import Results, file_name
 
@@ -55,7 +55,7 @@ def _run(suites: tuple[str, ...], folder: Path, with_peers: bool) -> None:
     results = Results.read(path) if path.exists() else Results(gpu)
     packages = peers.installed_peers() if with_peers else {}
     adapters = {name: adapter for package in packages for name, adapter in peers.adapters(package).items()}
-    results.versions |= {"neve": importlib.metadata.version("neve"), "torch": torch.__version__, **packages}
+    results.versions |= {"neve": __version__, "torch": torch.__version__, **packages}
     results.versions["cuda"] = str(torch.version.cuda)
 
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)

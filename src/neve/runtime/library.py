@@ -1,6 +1,7 @@
 """Registers operators with torch, which lets torch.compile trace them."""
 
 from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 
@@ -13,6 +14,25 @@ def define_op(schema: str, *, cpu: Callable[..., None], cuda: Callable[..., None
     name = _LIBRARY.define(schema)
     _LIBRARY.impl(name, cpu, "CPU")
     _LIBRARY.impl(name, cuda, "CUDA")
-    torch.library.register_fake(f"neve::{name}", lambda *arguments: None, lib=_LIBRARY)
-    op: Callable[..., None] = getattr(torch.ops.neve, name).default
-    return op
+    op = getattr(torch.ops.neve, name).default
+    written = [position for position, argument in enumerate(op._schema.arguments) if argument.is_write]
+
+    def fake(*arguments: Any) -> None:
+        for position in written:
+            if arguments[position] is not None:
+                _pin_offset(arguments[position])
+
+    torch.library.register_fake(op, fake, lib=_LIBRARY)
+    return cast(Callable[..., None], op)
+
+
+def _pin_offset(view: torch.Tensor) -> None:
+    """Makes constants of the sizes that a view's offset depends on.
+
+    Inductor hands an op a written view at offset 0 if its offset is symbolic: with `pool[layer, 0]` and
+    `pool[layer, 1]` for caches, V would overwrite another layer's K, and nothing would fail.
+    """
+    offset = view.storage_offset()
+    if isinstance(offset, torch.SymInt):
+        for symbol in offset.node.expr.free_symbols:
+            offset.node.shape_env.evaluate_expr(symbol)

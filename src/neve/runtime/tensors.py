@@ -84,13 +84,3 @@ def aligned(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.data_ptr() % (VECTOR * tensor.itemsize) == 0 and (tensor.is_contiguous() or is_aligned(tensor)):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
-
-
-def pin_views(*tensors: torch.Tensor) -> None:
-    """Keeps views of one buffer apart under torch.compile.
-
-    With dynamic shapes, Inductor hands an op that updates two such views both at the first one's offset.
-    """
-    if torch.compiler.is_compiling():
-        for tensor in tensors:
-            torch._dynamo.mark_static(tensor)

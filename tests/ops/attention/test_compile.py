@@ -52,6 +52,9 @@ def test_traced_outputs_have_the_real_layout(device, return_lse):
     [
         pytest.param((2, 5, 16, 3, 64), lambda pool: (pool[0], pool[1]), False, id="first-axis"),
         pytest.param((5, 2, 16, 3, 64), lambda pool: (pool[:, 0], pool[:, 1]), False, id="second-axis"),
+        pytest.param((4, 2, 5, 16, 3, 64), lambda pool: (pool[2, 0], pool[2, 1]), False, id="one-of-many-layers"),
+        pytest.param((7, 5, 16, 3, 64), lambda pool: (pool[-2], pool[-1]), False, id="from-the-end"),
+        pytest.param((6, 16, 3, 200), lambda pool: (pool[1:, ..., :64], pool[1:, ..., 64:128]), False, id="gaps"),
         pytest.param((5, 16, 3, 128), lambda pool: (pool[..., :64], pool[..., 64:]), True, id="last-axis-outside"),
         pytest.param((5, 2, 16, 3, 64), lambda pool: (pool[:, 0], pool[:, 1]), True, id="second-axis-outside"),
     ],
@@ -70,6 +73,21 @@ def test_caches_that_are_views_of_one_pool_stay_apart(device, shape, split, spli
             )
         assert_same_bits(*pools)
         assert pools[0].any()
+
+
+@pytest.mark.parametrize("view_outside", [False, True])
+def test_an_output_that_is_a_view_lands_in_its_place(device, view_outside):
+    def attention(arguments, buffer):
+        neve.paged_attention(**arguments, out=buffer if view_outside else buffer[1:, 1])
+
+    compiled = compile_afresh(attention)
+    for kv_lens in ([40, 9, 3, 5, 70], [6] * 11):
+        arguments = Batch.random(device, kv_lens).paged()
+        buffers = torch.zeros(2, len(kv_lens) + 1, 2, 8, 128, dtype=torch.bfloat16, device=device)
+        expected, actual = buffers[0].clone(), buffers[1].clone()
+        expected[1:, 1] = neve.paged_attention(**arguments)
+        compiled(arguments, actual[1:, 1] if view_outside else actual)
+        assert_same_bits(actual, expected)
 
 
 def test_the_first_use_of_a_name_may_be_inside_a_trace(device, tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ import torch
 
 import neve
 from tests.support.graphs import capture
-from tests.support.memory import Embedded, as_bytes, assert_same_bits, poisoned
+from tests.support.memory import Embedded, as_bytes, assert_same_bits, needs_gpu_memory, poisoned
 from tests.support.paged import Batch, attend, offsets
 
 pytestmark = pytest.mark.curated
@@ -161,6 +161,7 @@ def test_a_prompt_in_chunks_matches_the_whole(device):
 @pytest.mark.gpu
 @pytest.mark.no_memcheck
 def test_pages_past_two_billion_elements():
+    needs_gpu_memory(13)
     batch = Batch.random("cuda", [40], heads=(8, 8))
     k_cache, v_cache = (torch.zeros(131080, 16, 8, 128, dtype=torch.bfloat16, device="cuda") for _ in range(2))
     results = []
@@ -185,6 +186,8 @@ def test_a_long_fp8_sum_stays_exact(queries):
 @pytest.mark.no_memcheck
 @pytest.mark.parametrize("batch_invariant", [False, True])
 def test_scratch_does_not_grow_with_the_context(batch_invariant):
+    needs_gpu_memory(10)
+
     def peak_bytes(kv_lens):
         batch = Batch.random("cuda", kv_lens, heads=(64, 4), width=256)
         arguments = batch.paged()

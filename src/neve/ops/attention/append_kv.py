@@ -35,7 +35,6 @@ def append_kv_(
         {"k_cache": k_cache, "v_cache": v_cache, "k": k, "v": v, "slots": slots},
         {"k_scale": k_scales.tensor, "v_scale": v_scales.tensor},
     )
-    tensors.pin_views(k_cache, v_cache)
     kernel = tensors.needs_kernel(k_cache)
     plan.check_append_kv(arrays, kernel)
     tensors.check_rows(k_cache=k_cache, v_cache=v_cache, k=k, v=v)

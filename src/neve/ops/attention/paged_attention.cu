@@ -26,7 +26,8 @@ constexpr int kProducers = kConsumers;
 constexpr int kWarps = kConsumers + kProducers;
 // On Hopper a block of the second kernel fits on the SM beside this one, whose producers pay for its consumers.
 constexpr int kRegisters = NEVE_HOPPER ? 256 - kCombineRegisters : 255;
-constexpr int kConsumerRegisters = kHeadDim <= 128 ? 224 : 256, kProducerRegisters = 2 * kRegisters - kConsumerRegisters;
+constexpr int kConsumerRegisters = kHeadDim <= 128 ? 224 : 256;
+constexpr int kProducerRegisters = 2 * kRegisters - kConsumerRegisters;
 
 // On Hopper, over half of an SM's shared memory: launched early, two blocks that fit one SM would often share it
 // and leave another idle, which costs 5 to 10%. Six stages of 32 KB measure no better than four.

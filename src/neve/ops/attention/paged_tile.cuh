@@ -139,7 +139,8 @@ class WarpAttention {
             const uint2 keys = widen_fp8<Cached>(chunks[i]);
             mma_m16n8k16<Operand>(logits[n], query_[block * 4 + i], keys.x, keys.y);
           } else {
-            mma_m16n8k16<Operand>(kTwoSums && i ? other_sums[n] : logits[n], query_[block * 2 + i / 2], chunks[i], chunks[i + 1]);
+            float(&sum)[4] = kTwoSums && i ? other_sums[n] : logits[n];
+            mma_m16n8k16<Operand>(sum, query_[block * 2 + i / 2], chunks[i], chunks[i + 1]);
           }
         }
       }
