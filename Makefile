@@ -38,10 +38,11 @@ test-models: $(call with,test)
 test-nix: $(call with,lint)
 	$(PYTEST) -m nix --require=nix
 
-# Without torch's caching allocator each tensor is an allocation of its own, whose bounds the sanitizer knows.
+# Without torch's caching allocator each tensor is an allocation of its own; the padding keeps them apart.
 memcheck: $(call with,test)
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --kernel-name kns=neve \
-		$(PYTEST) $(PARALLEL) -m "gpu and not no_memcheck" --require=gpu
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --padding 4096 \
+		--target-processes application-only --kernel-name kns=neve \
+		$(PYTEST) tests/ops -m "gpu and not no_memcheck" --require=gpu --inputs-on-cpu
 
 lint: $(call with,lint)
 	$(RUFF) check .

@@ -34,6 +34,7 @@ def pytest_addoption(parser):
         choices=list(NEEDS),
         help="run the tests that need this, and fail if it is missing. Only the GPU is used unasked.",
     )
+    parser.addoption("--inputs-on-cpu", action="store_true", help="send only neve's ops to the GPU, for a sanitizer")
     parser.addoption("--all-variants", action="store_true", help="compile every variant, not only the samples")
 
 
@@ -89,6 +90,18 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.line(f"{count:4} tests: {reason}")
 
 
+@pytest.fixture
+def gpu(request):
+    """The device for tensors that must reach a kernel."""
+    if not request.config.getoption("inputs_on_cpu"):
+        yield "cuda"
+        return
+    from tests.support.routing import RunKernelsOn
+
+    with RunKernelsOn("cuda"):
+        yield "cpu"
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
-    return request.param
+    return request.getfixturevalue("gpu") if request.param == "cuda" else "cpu"

@@ -23,9 +23,9 @@ def layouts(tensors):
 
 
 def assert_agrees_with_the_cpu(sample, arguments):
-    expected = sample.run({name: tensor.cpu().clone() for name, tensor in arguments.items()})
+    expected = sample.run({name: tensor.clone() for name, tensor in arguments.items()})
     with poisoned_allocations():
-        results = sample.run(arguments)
+        results = sample.run({name: tensor.cuda() for name, tensor in arguments.items()})
     for actual, reference in zip(results, expected, strict=True):
         # Two roundings of the same value; accuracy has its own tests.
         unit = torch.finfo(actual.dtype).eps
@@ -34,19 +34,19 @@ def assert_agrees_with_the_cpu(sample, arguments):
 
 @gpu
 def test_the_kernel_agrees_with_the_reference(sample):
-    assert_agrees_with_the_cpu(sample, sample.arguments("cuda", 300))
+    assert_agrees_with_the_cpu(sample, sample.arguments("cpu", 300))
 
 
 @gpu
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
 def test_wild_indices_mean_what_they_do_on_the_cpu(sample, dtype):
     limits = torch.iinfo(dtype)
-    wild = torch.tensor([limits.min, -1, limits.max, limits.max // 2 + 2, 10**6, -(10**6)], dtype=dtype, device="cuda")
+    wild = torch.tensor([limits.min, -1, limits.max, limits.max // 2 + 2, 10**6, -(10**6)], dtype=dtype)
     for seed in range(8):
-        arguments = sample.arguments("cuda", 40, seed)
+        arguments = sample.arguments("cpu", 40, seed)
         for name, tensor in arguments.items():
             if is_index(tensor):
-                spoiled = torch.rand(tensor.shape, device="cuda") < 0.1
+                spoiled = torch.rand(tensor.shape) < 0.1
                 arguments[name] = torch.where(spoiled, wild[torch.randint_like(tensor, len(wild))], tensor)
         assert_agrees_with_the_cpu(sample, arguments)
 

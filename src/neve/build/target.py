@@ -22,8 +22,9 @@ def current_gpu() -> Capability | None:
     device, major, minor = ctypes.c_int(0), ctypes.c_int(), ctypes.c_int()
     if driver.cuInit(0) != 0:
         return None
-    if driver.cuCtxGetDevice(ctypes.byref(device)) != 0:
-        device.value = 0
+    context = ctypes.c_void_p()
+    if driver.cuCtxGetCurrent(ctypes.byref(context)) == 0 and context:
+        driver.cuCtxGetDevice(ctypes.byref(device))
     for value, attribute in zip((major, minor), _CAPABILITY_ATTRIBUTES, strict=True):
         if driver.cuDeviceGetAttribute(ctypes.byref(value), attribute, device) != 0:
             return None

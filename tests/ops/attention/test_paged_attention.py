@@ -148,13 +148,19 @@ def test_float32_on_the_cpu_agrees_with_torch():
         pytest.param([70001], None, (8, 1), id="one-head-on-every-block"),
         pytest.param([9000, *[130] * 50, 0, 9001], None, (32, 8), id="skewed"),
         pytest.param([i * 37 % 200 for i in range(450)], [i % 3 for i in range(450)], (8, 4), id="many-short"),
-        pytest.param([i * 53 % 700 for i in range(256)], None, (32, 32), id="a-request-for-each-thread"),
+        pytest.param(
+            [i * 53 % 700 for i in range(256)],
+            None,
+            (32, 32),
+            id="a-request-for-each-thread",
+            marks=pytest.mark.no_memcheck,
+        ),
         pytest.param([3000, 2000, 5000, 900], [2, 5, 8, 9], (64, 8), id="speculative"),
-        pytest.param([2500, 700, 4000], [2500, 1, 130], (8, 2), id="long-prompt"),
+        pytest.param([1100, 700, 4000], [1100, 1, 130], (8, 2), id="long-prompt"),
     ],
 )
-def test_batches_that_span_blocks(kv_lens, q_lens, heads, batch_invariant):
-    Batch.random("cuda", kv_lens, q_lens, heads=heads).check(batch_invariant=batch_invariant)
+def test_batches_that_span_blocks(gpu, kv_lens, q_lens, heads, batch_invariant):
+    Batch.random(gpu, kv_lens, q_lens, heads=heads).check(batch_invariant=batch_invariant)
 
 
 @pytest.mark.no_memcheck

@@ -175,8 +175,8 @@ def test_pages_past_two_billion_elements():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("queries", [1, 9])
-def test_a_long_fp8_sum_stays_exact(queries):
-    batch = Batch.random("cuda", [131072], [queries], cache_dtype=torch.float8_e4m3fn)
+def test_a_long_fp8_sum_stays_exact(gpu, queries):
+    batch = Batch.random(gpu, [131072], [queries], cache_dtype=torch.float8_e4m3fn)
     batch.q[0].zero_(), batch.v[0].fill_(1.5)
     # Nine queries are too many for a batch-invariant request to be split.
     assert (attend(batch.paged(), batch_invariant=True)[0] == 1.5).all()
