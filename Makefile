@@ -40,7 +40,7 @@ test-nix: $(call with,lint)
 
 # Without torch's caching allocator each tensor is an allocation of its own; the padding keeps them apart.
 memcheck: $(call with,test)
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --padding 4096 \
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --padding 4096 --launch-timeout 300 \
 		--target-processes application-only --kernel-name kns=neve \
 		$(PYTEST) tests/ops -m "gpu and not no_memcheck" --require=gpu --inputs-on-cpu
 
