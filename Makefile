@@ -14,7 +14,7 @@ endif
 PYTEST := $(RUN) pytest -q
 PARALLEL := --numprocesses auto --maxprocesses 8
 
-.PHONY: demo test test-gpu test-compile test-models test-nix compile-all memcheck lint bench
+.PHONY: demo test test-gpu test-compile test-models test-versions test-nix compile-all memcheck lint lint-nix bench
 
 demo: $(call with,cuda)
 	$(RUN) neve demo
@@ -23,17 +23,20 @@ test: $(call with,test)
 	$(PYTEST) $(PARALLEL)
 
 test-gpu: $(call with,test)
-	$(PYTEST) $(PARALLEL) -m gpu --require=gpu
-	NEVE_TIER=portable $(PYTEST) $(PARALLEL) -m gpu --require=gpu
+	$(PYTEST) $(PARALLEL) -m gpu --require=gpu --require=nvcc
+	NEVE_TIER=portable $(PYTEST) $(PARALLEL) -m gpu --require=gpu --require=nvcc
 
 test-compile: $(call with,test)
-	$(PYTEST) $(PARALLEL) -m nvcc --require=nvcc
+	$(PYTEST) $(PARALLEL) -m "nvcc and not index" --require=nvcc
 
 compile-all: $(call with,test)
 	$(PYTEST) $(PARALLEL) -m all_variants --require=nvcc --all-variants
 
 test-models: $(call with,test)
 	$(PYTEST) -m model --require=model
+
+test-versions: $(call with,test)
+	$(PYTEST) -m index --require=index --require=nvcc
 
 test-nix: $(call with,lint)
 	$(PYTEST) -m nix --require=nix
@@ -48,6 +51,10 @@ lint: $(call with,lint)
 	$(RUFF) check .
 	$(RUFF) format --check .
 	$(RUN) mypy
+
+lint-nix:
+	statix check --ignore .venv .
+	deadnix --fail --exclude .venv .
 
 bench: $(call with,cuda)
 	$(RUN) neve bench

@@ -7,7 +7,11 @@
     { self, nixpkgs }:
     let
       system = "x86_64-linux";
-      inherit (import ./nix/package-sets.nix { inherit nixpkgs system; }) cpu gpu;
+      packageSets = import ./nix/package-sets.nix {
+        inherit nixpkgs system;
+        inherit (self.lib) allowUnfreePredicate;
+      };
+      inherit (packageSets) cpu gpu;
     in
     {
       overlays.default = import ./overlays;
@@ -19,8 +23,15 @@
         cpu = cpu.callPackage ./nix/shell.nix { };
       };
       hydraJobs = import ./nix/hydra-jobs.nix {
+        inherit (gpu) lib releaseTools;
         packages = self.packages.${system};
         checks = self.checks.${system};
+      };
+      lib = import ./nix/lib.nix { inherit nixpkgs system; };
+      nixosModules.gpu-builder = ./nix/gpu-builder.nix;
+      templates.default = {
+        path = ./examples/custom_kernel;
+        description = "A project with a CUDA kernel of its own";
       };
     };
 }

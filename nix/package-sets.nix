@@ -1,5 +1,9 @@
 # nixpkgs with the overlay, twice: its torch is built for the CPU unless cudaSupport is set.
-{ nixpkgs, system }:
+{
+  nixpkgs,
+  system,
+  allowUnfreePredicate,
+}:
 
 let
   importWith =
@@ -8,10 +12,7 @@ let
       inherit system;
       overlays = [ (import ../overlays) ];
       # No cudaCapabilities: only the default list has torch in a binary cache.
-      config = {
-        inherit cudaSupport;
-        allowUnfreePredicate = nixpkgs.legacyPackages.${system}._cuda.lib.allowUnfreeCudaPredicate;
-      };
+      config = { inherit allowUnfreePredicate cudaSupport; };
     };
 in
 {

@@ -5,6 +5,7 @@ let
 in
 {
   inherit neve;
+  inherit (neve) kernels;
   default = toPythonApplication neve;
   cuda-home = neve.cudaHome;
   python = pkgs.python3.withPackages (_: [ neve ]);

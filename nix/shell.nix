@@ -2,10 +2,12 @@
 {
   lib,
   cudaPackages,
+  deadnix,
   mkShell,
   ninja,
   python3,
   ruff,
+  statix,
 }:
 
 let
@@ -17,9 +19,11 @@ let
 in
 (mkShell.override { stdenv = cudaPackages.backendStdenv; }) {
   packages = [
+    deadnix
     ninja
     python
     ruff
+    statix
   ];
 
   inherit (neve) hardeningDisable;

@@ -3,6 +3,9 @@
   lib,
   cudaPackages,
   symlinkJoin,
+
+  # More components, such as libcublas.
+  cudaLibraries ? [ ],
 }:
 
 let
@@ -12,7 +15,8 @@ let
     cudaPackages.cuda_nvcc
   ]
   # Before 13.0 its headers are part of nvcc, and the package refuses to evaluate.
-  ++ lib.optional (cudaPackages.cudaAtLeast "13.0") cudaPackages.cuda_crt;
+  ++ lib.optional (cudaPackages.cudaAtLeast "13.0") cudaPackages.cuda_crt
+  ++ cudaLibraries;
 
   outputsOf = component: map (output: component.${output}) (lib.remove "static" component.outputs);
 in

@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
+from neve.build.errors import BuildError
 from neve.build.toolchain import find_toolchain
-from neve.errors import BuildError
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -16,6 +16,7 @@ NEEDS = {
     "gpu": ("GPU", "make test-gpu"),
     "nvcc": ("nvcc", "make test-compile"),
     "nix": ("Nix", "make test-nix"),
+    "index": ("the package index", "make test-versions"),
     "model": ("downloaded models", "make test-models"),
 }
 OTHER_MARKERS = {

@@ -20,7 +20,7 @@ from tests.support.toolkit import run_python
 PACKAGE = Path(neve.__file__).parent
 ROOT = Path(__file__).parents[1]
 MODULES = [module.name for module in pkgutil.walk_packages(neve.__path__, "neve.")]
-LAYERS = {"errors": 0, "build": 1, "runtime": 2, "ops": 3, "bench": 4, "cli": 5}
+LAYERS = {"build": 1, "runtime": 2, "ops": 3, "bench": 4, "cli": 5}
 
 
 def test_imports_point_one_way():

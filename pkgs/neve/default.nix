@@ -16,29 +16,20 @@
   rich,
   torch,
 
-  # the JIT's toolchain
+  # the kernels, and the JIT's toolchain
   cudaPackages,
   neve-cuda-home,
+  neve-kernels,
   pkgs,
 
-  # An argument of this package, as setting config.cudaCapabilities rebuilds torch.
-  cudaCapabilities ?
-    if config.cudaCapabilities or [ ] != [ ] then
-      config.cudaCapabilities
-    else
-      (lib.importJSON ../../src/neve/build/packaged.json).archs,
+  # See pkgs/capabilities.nix.
+  cudaCapabilities ? null,
+  # Without it there are only the prebuilt kernels, and neither nvcc nor gcc is in the closure.
+  withJit ? true,
 }:
 
 let
   inherit (lib.importTOML ../../pyproject.toml) project;
-
-  capabilities = lib.partition (capability: lib.versionAtLeast capability "8.0") cudaCapabilities;
-  tooOld = "neve needs compute capability 8.0 or later, but cudaCapabilities lists ${toString capabilities.wrong}";
-  served =
-    if capabilities.right == [ ] then
-      throw "${tooOld} only"
-    else
-      lib.warnIf (capabilities.wrong != [ ]) tooOld capabilities.right;
 in
 buildPythonPackage (finalAttrs: {
   pname = project.name;
@@ -59,6 +50,9 @@ buildPythonPackage (finalAttrs: {
     let
       settings = {
         archs = finalAttrs.passthru.cudaCapabilities;
+        bundles = finalAttrs.passthru.kernels;
+      }
+      // lib.optionalAttrs withJit {
         cuda_home = finalAttrs.passthru.cudaHome;
         # The one compiler that this nvcc is known to accept.
         cxx = lib.getExe' cudaPackages.backendStdenv.cc "c++";
@@ -101,23 +95,24 @@ buildPythonPackage (finalAttrs: {
   ];
 
   passthru = {
-    cudaCapabilities = served;
+    inherit withJit;
+    cudaCapabilities = import ../capabilities.nix { inherit lib config; } cudaCapabilities;
     cudaHome = neve-cuda-home.override { inherit cudaPackages; };
-
-    tests.cpu = callPackage ./pytest.nix {
-      neve = finalAttrs.finalPackage;
-      suite = "cpu-tests";
-      markers = "not gpu and not model and not nix and not checkout";
-      require = "nvcc";
+    kernels = neve-kernels.override {
+      inherit cudaPackages;
+      inherit (finalAttrs.passthru) cudaCapabilities;
     };
 
-    gpuCheck = callPackage ./pytest.nix {
-      neve = finalAttrs.finalPackage;
-      suite = "gpu-check";
-      markers = "gpu and curated";
-      require = "gpu";
-      requiredSystemFeatures = [ "cuda" ];
-    };
+    inherit
+      (import ./checks.nix {
+        inherit lib callPackage cudaPackages;
+        inherit (pkgs) ninja;
+        neve = finalAttrs.finalPackage;
+      })
+      gpuCheck
+      memcheck
+      tests
+      ;
   };
 
   meta = {

@@ -1,20 +1,25 @@
-# Runs some of the tests against the installed package.
+# Runs some of the tests against the installed package, and publishes their JUnit reports.
 {
   lib,
+  cudaPackages,
+  ninja,
   python,
-  stdenv,
   writableTmpDirAsHomeHook,
 
   neve,
   suite,
-  markers,
-  # What must be there: without it the run fails, where it would otherwise skip.
-  require,
+  # Shell commands by the name of their report, each ending in pytest's arguments.
+  runs,
   requiredSystemFeatures ? [ ],
-  tier ? "",
 }:
 
-stdenv.mkDerivation {
+let
+  run = report: ''
+    ${runs.${report}} --junitxml $out/${report}.xml
+    echo "report junit $out/${report}.xml" >> $out/nix-support/hydra-build-products
+  '';
+in
+cudaPackages.backendStdenv.mkDerivation {
   pname = "neve-${suite}";
   inherit (neve) version hardeningDisable;
   inherit requiredSystemFeatures;
@@ -30,25 +35,21 @@ stdenv.mkDerivation {
 
   nativeBuildInputs = [
     (python.withPackages (pythonPackages: [ neve ] ++ import ./test-inputs.nix pythonPackages))
+    ninja
     writableTmpDirAsHomeHook
   ];
 
-  # Python's ninja package brings a setup hook that would take the phases over.
-  dontUseNinjaBuild = true;
-  dontUseNinjaInstall = true;
+  # With the JIT, the package must find its toolkit by itself.
+  env.CUDA_HOME = if neve.withJit then "" else "${neve.cudaHome}";
 
-  env.NEVE_TIER = tier;
-
-  buildPhase = ''
-    runHook preBuild
-    python -m pytest -m ${lib.escapeShellArg markers} --require=${require} \
-      --numprocesses "$NIX_BUILD_CORES" --maxprocesses 4 --junitxml junit.xml
-    runHook postBuild
-  '';
+  dontConfigure = true;
+  dontBuild = true;
 
   installPhase = ''
     runHook preInstall
-    install -D -m 644 junit.xml $out/junit.xml
+    mkdir -p $out/nix-support
+    export PYTEST_XDIST_AUTO_NUM_WORKERS=$NIX_BUILD_CORES
+    ${toString (map run (builtins.attrNames runs))}
     runHook postInstall
   '';
 }

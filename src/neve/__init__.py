@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from neve import build as build
-    from neve.errors import UnsupportedError as UnsupportedError
+    from neve.build.errors import UnsupportedError as UnsupportedError
+    from neve.build.version import __version__ as __version__
     from neve.ops.attention.append_kv import append_kv_ as append_kv_
     from neve.ops.attention.merge_attention import merge_attention as merge_attention
     from neve.ops.attention.paged_attention import paged_attention as paged_attention
 
-__version__ = "0.1.0"
-
 _HOMES = {
-    "UnsupportedError": "neve.errors",
+    "__version__": "neve.build.version",
+    "UnsupportedError": "neve.build.errors",
     "append_kv_": "neve.ops.attention.append_kv",
     "merge_attention": "neve.ops.attention.merge_attention",
     "paged_attention": "neve.ops.attention.paged_attention",

@@ -6,7 +6,16 @@ from tests.support.toolkit import SOURCE, StubToolkit
 
 @pytest.fixture(autouse=True)
 def clean_environment(monkeypatch):
-    for name in ("NEVE_ARCHS", "NEVE_TIER", "TORCH_CUDA_ARCH_LIST", "MAX_JOBS"):
+    for name in (
+        "NEVE_ARCHS",
+        "NEVE_TIER",
+        "TORCH_CUDA_ARCH_LIST",
+        "MAX_JOBS",
+        "NEVE_JIT",
+        "NEVE_BUNDLE_PATH",
+        "NEVE_RECORD",
+        "NEVE_BUILD_SAMPLES",
+    ):
         monkeypatch.delenv(name, raising=False)
     yield
     toolchain._find_toolchain.cache_clear()

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from neve import UnsupportedError
 from neve.build import target
 from neve.build.arch import parse_archs
+from neve.build.driver import current_gpu
 from neve.build.target import choose_target
 
 
@@ -98,4 +99,4 @@ def test_the_portable_tier_compiles_amperes_code_for_the_gpu(monkeypatch):
 def test_the_driver_reports_what_torch_does():
     import torch
 
-    assert target.current_gpu() == torch.cuda.get_device_capability()
+    assert current_gpu() == torch.cuda.get_device_capability()

@@ -60,9 +60,9 @@ class Nix:
         assert finished.returncode == 0 or not check, finished.stdout + finished.stderr[-8000:]
         return finished
 
-    def flake(self, command, *arguments, check=True):
+    def flake(self, command, *arguments, check=True, input_name="nixpkgs"):
         """A command on the untouched flake, with the stand-in for its input."""
-        override = ["--override-input", "nixpkgs", f"path:{self.nixpkgs}", "--no-write-lock-file"]
+        override = ["--override-input", input_name, f"path:{self.nixpkgs}", "--no-write-lock-file"]
         return self(*command.split(), "--print-build-logs", *override, *arguments, check=check)
 
     def evaluate(self, expression, *, config="", check=True):
@@ -102,6 +102,8 @@ class Nix:
         scripts = Path(sysconfig.get_path("scripts"))
         return {
             "python": python,
+            # Only a few variants of each kernel, to keep the run short.
+            "environment": {"NEVE_BUILD_SAMPLES": "1"},
             "pythonPackages": packages,
             "cuda": cuda,
             "cudaVersion": ".".join(metadata.version("nvidia-cuda-nvcc").split(".")[:2]),

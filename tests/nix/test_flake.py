@@ -1,11 +1,13 @@
 """The flake under real, sandboxed Nix. This proves the wiring, not the names and versions of the pinned nixpkgs."""
 
 import json
+import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
-from tests.nix.stand_in import Nix
+from tests.nix.stand_in import ROOT, Nix
 
 pytestmark = [pytest.mark.nix, pytest.mark.timeout(1200)]
 
@@ -29,7 +31,9 @@ def evaluate(nix, expression, **options):
 
 def test_the_checks_pass_in_the_sandbox(nix):
     nix.flake("flake check")
-    report = (build(nix, "checks.x86_64-linux.tests") / "junit.xml").read_text()
+    report = (build(nix, "checks.x86_64-linux.tests") / "cpu.xml").read_text()
+    products = (build(nix, "checks.x86_64-linux.tests") / "nix-support/hydra-build-products").read_text()
+    assert products.startswith("report junit ")
     assert 'failures="0"' in report and "test_compiles_cleanly_and_loads" in report
 
 
@@ -54,10 +58,18 @@ def test_cuda_home_has_the_usual_layout(nix):
     assert not list(home.rglob("*.a"))
 
 
-@pytest.mark.parametrize("job", ["neve.gpuCheck", "hydraJobs.gpuCheck.any", "hydraJobs.gpuCheck.portable"])
-def test_a_gpu_check_needs_the_cuda_feature(nix, job):
+@pytest.mark.parametrize(
+    ("job", "features"),
+    [
+        ("neve.gpuCheck", "cuda"),
+        ("hydraJobs.gpuCheck.ampere", "cuda, cuda-ampere"),
+        ("hydraJobs.gpuCheck.hopper", "cuda, cuda-hopper"),
+        ("hydraJobs.gpuCheck.memcheck", "cuda, cuda-hopper"),
+    ],
+)
+def test_a_gpu_check_needs_the_cuda_feature(nix, job, features):
     refused = nix.flake("build", "--no-link", f".#{job}", check=False)
-    assert refused.returncode != 0 and "with features {cuda} is required" in refused.stderr
+    assert refused.returncode != 0 and f"with features {{{features}}} is required" in refused.stderr
 
 
 def test_a_gpu_check_fails_where_it_sees_no_gpu(nix):
@@ -71,7 +83,7 @@ def test_only_the_gpu_outputs_have_a_cuda_torch(nix):
         (support,) = {drv["env"]["cudaSupport"] for drv in closure if drv["name"] == "torch"}
         return bool(support)
 
-    for output in ("default", "python", "hydraJobs.gpuCheck.any", "devShells.x86_64-linux.default"):
+    for output in ("default", "python", "hydraJobs.gpuCheck.hopper", "devShells.x86_64-linux.default"):
         assert has_cuda_torch(output)
     for output in ("checks.x86_64-linux.tests", "checks.x86_64-linux.demo", "devShells.x86_64-linux.cpu"):
         assert not has_cuda_torch(output)
@@ -104,3 +116,81 @@ def test_a_capability_that_is_too_old_is_named(nix):
 def test_make_works_in_the_cpu_shell_without_a_virtual_environment(nix):
     assert "Check:   passed" in nix.flake("develop", ".#cpu", "--command", "make", "demo").stdout
     assert not (nix.project / ".venv").exists()
+
+
+def closure(nix, path):
+    return {Path(line).name.partition("-")[2] for line in nix("path-info", "--recursive", path).stdout.split()}
+
+
+def test_the_kernels_are_a_verified_bundle_for_each_capability_and_need_nothing(nix):
+    path = nix.flake("build", "--no-link", "--print-out-paths", ".#kernels").stdout.strip()
+    assert closure(nix, path) == {"neve-kernels", "neve-kernels-8.0", "neve-kernels-9.0"}
+    manifest = json.loads((nix.real_path(str((nix.real_path(path) / "9.0").readlink())) / "manifest.json").read_text())
+    assert {module["target"] for module in manifest["modules"]} == {"sm_90a"}
+    inputs = json.loads(nix.flake("derivation show", "--recursive", ".#kernels").stdout).values()
+    assert "torch" not in {derivation["name"] for derivation in inputs}
+
+
+@pytest.mark.parametrize(
+    ("file", "rebuilds"),
+    [
+        *((f"src/neve/{name}", False) for name in ("__init__.py", "ops/attention/plan.py", "runtime/rules.py")),
+        *((name, False) for name in ("README.md", "pyproject.toml", "tests/conftest.py")),
+        *((f"src/neve/ops/attention/{name}", True) for name in ("kernels.py", "append_kv.cu", "softmax.cuh")),
+        *((f"src/neve/{name}", True) for name in ("build/ninja.py", "include/neve/ffi.h")),
+    ],
+)
+def test_what_rebuilds_the_kernels(nix, file, rebuilds):
+    before = evaluate(nix, "pkgs.neve-kernels.drvPath")
+    with (nix.project / file).open("a") as edited:
+        edited.write("\n")
+    after = evaluate(nix, "pkgs.neve-kernels.drvPath")
+    shutil.copy(ROOT / file, nix.project / file)
+    assert (after != before) == rebuilds
+
+
+def test_without_the_jit_the_closure_has_no_compiler(nix):
+    for with_jit in (True, False):
+        derivation = evaluate(
+            nix, f"(pkgs.python3Packages.neve.override {{ withJit = {str(with_jit).lower()}; }}).drvPath"
+        )
+        names = closure(nix, nix("build", "--no-link", "--print-out-paths", f"{derivation}^out").stdout.strip())
+        assert "neve-kernels-9.0" in names
+        assert names & {"cuda_nvcc", "gcc"} == ({"cuda_nvcc", "gcc"} if with_jit else set())
+
+
+def test_overrides_reach_the_kernels_the_toolkit_and_the_gpu_check(nix):
+    def derivations(override):
+        paths = "map (x: x.drvPath) [ neve.kernels neve.cudaHome neve.gpuCheck ]"
+        return evaluate(nix, f"let neve = pkgs.python3Packages.neve.override {{ {override} }}; in {paths}")
+
+    def changed(override):
+        return [ours != theirs for ours, theirs in zip(derivations(override), derivations(""), strict=True)]
+
+    assert changed('cudaCapabilities = [ "8.9" ];') == [True, False, True]
+    assert changed('cudaPackages = pkgs.cudaPackages // { cudaMajorMinorVersion = "13.9"; };') == [True, True, True]
+    check = 'pkgs.python3Packages.neve.gpuCheck.override { requiredSystemFeatures = [ "h100" ]; }'
+    assert evaluate(nix, f"({check}).requiredSystemFeatures") == ["h100"]
+
+
+def test_the_release_job_holds_all_others(nix):
+    names = json.loads(
+        nix.flake("eval", "--json", ".#hydraJobs.release.constituents", "--apply", "map (x: x.name)").stdout
+    )
+    assert {"neve-kernels", "neve-jit", "neve-gpu-check-0.1.0", "neve-memcheck-0.1.0"} <= set(names)
+
+
+def test_the_builder_module_declares_what_the_jobs_require(nix):
+    module = '(import ./nix/gpu-builder.nix { inherit (pkgs) lib; config.neve.gpuBuilder.class = "hopper"; }).config'
+    config = evaluate(nix, module)
+    assert config["nix"]["settings"]["system-features"] == ["cuda-hopper"]
+    assert config["programs"]["nix-required-mounts"] == {"enable": True, "presets": {"nvidia-gpu": {"enable": True}}}
+
+
+def test_the_template_builds_a_bundle(nix):
+    made = nix.folder / "from-template"
+    template = nix.flake("eval", "--raw", ".#templates.default.path", "--apply", "toString").stdout
+    shutil.copytree(nix.real_path(template), made)
+    arguments = ["--override-input", "neve", f"path:{nix.project}", "--no-link", "--print-out-paths", f"path:{made}"]
+    path = nix.flake("build", *arguments, input_name="neve/nixpkgs").stdout.strip()
+    assert closure(nix, path) == {"softsign-kernels", "softsign-kernels-8.0", "softsign-kernels-9.0"}

@@ -10,12 +10,13 @@ _NVCC = """
 home=$(dirname "$(dirname "$(readlink -f "$0")")")
 case $1 in
   --version) echo "Cuda compilation tools, V$(cat "$home/version")"; exit ;;
+  --list-gpu-code) echo sm_75 sm_80 sm_86 sm_89 sm_90 sm_120; exit ;;
   --dryrun) echo "#\\$ TOP=$home/bin/.." >&2; exit ;;
 esac
 echo "$*" >> "$home/calls"
 [ -f "$home/before-compiling" ] && . "$home/before-compiling"
 for argument; do
-  case $argument in -ccbin=* | -gencode=* | -Xptxas=* | -Xcompiler=*) ;; *) kept+=("$argument") ;; esac
+  case $argument in -ccbin=* | -gencode=* | -X* | --*) ;; *) kept+=("$argument") ;; esac
 done
 exec g++ -fPIC -x c++ "${kept[@]}"
 """

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from neve.bench.cases import SUITES
+from neve.build.cache import write_atomically
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,7 @@ class Results:
             raise ValueError(f"{path} is not a file of results ({error!r}): mend it or move it away") from None
 
     def write(self, path: Path) -> None:
-        staging = path.with_suffix(".part")
-        staging.write_text(json.dumps(asdict(self), indent=1) + "\n", encoding="utf-8")
-        staging.replace(path)
+        write_atomically(path, json.dumps(asdict(self), indent=1).encode() + b"\n")
 
     def replace_suite(self, suite: str, times: Mapping[str, Mapping[str, float]]) -> None:
         """`times` holds microseconds by case, then by implementation."""

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from neve.errors import UnsupportedError
+from neve.build.errors import UnsupportedError
 
 Capability = tuple[int, int]
 
@@ -66,6 +66,11 @@ class Target:
     def tier(self) -> str:
         return "hopper" if self.arch.code == "90a" else "portable"
 
+    def serves(self, wanted: "Target") -> bool:
+        """Whether a module for this target can stand in for one for `wanted`: same tier, and it runs there."""
+        family = self.arch == self.machine and self.arch.runs_on(wanted.machine.capability)
+        return self == wanted or (family and self.tier == wanted.tier)
+
     @property
     def flags(self) -> tuple[str, ...]:
         virtual = f"compute_{self.arch.code}"
@@ -75,6 +80,16 @@ class Target:
             f"-DNEVE_ARCH={self.arch.number}",
             f"-DNEVE_HOPPER={int(self.tier == 'hopper')}",
         )
+
+
+def parse_target(text: str) -> Target:
+    """The inverse of `str(target)`. Any one architecture will do too."""
+    if portable := re.fullmatch(r"sm_(\d+)(\d) from compute_80", text):
+        return Target(Arch(OLDEST), Arch((int(portable[1]), int(portable[2]))))
+    archs = parse_archs(text)
+    if not archs or len({arch.capability for arch in archs}) > 1 or archs[0].capability < OLDEST:
+        raise ValueError(f"{text!r} is not one target of {Arch(OLDEST)} or later, such as sm_90a")
+    return Target(archs[0], archs[0])
 
 
 def parse_archs(entries: str | Iterable[str]) -> tuple[Arch, ...]:

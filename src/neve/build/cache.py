@@ -6,6 +6,7 @@ A module appears by one rename, and its name proves that it is whole. Locks only
 import contextlib
 import hashlib
 import os
+import stat
 import sys
 import tempfile
 import time
@@ -13,10 +14,11 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
+from neve.build.errors import BuildError
+from neve.build.jobs import job_limit
 from neve.build.ninja import MODULE, compile_module
 from neve.build.recipe import Recipe
 from neve.build.toolchain import Toolchain
-from neve.errors import BuildError
 
 LOG = "build.log"
 
@@ -30,12 +32,37 @@ def cache_dir() -> Path:
         raise BuildError("there is no home folder for compiled kernels: set NEVE_CACHE_DIR") from error
 
 
+def entries() -> list[Path]:
+    """An entry's time of modification is that of its last use."""
+    return sorted(path for path in cache_dir().glob("v1/*-*") if path.is_dir() and not path.is_symlink())
+
+
+def check_private(folder: Path) -> None:
+    if folder.is_dir() and folder.stat().st_mode & stat.S_IWOTH:
+        raise BuildError(
+            f"any user could put code into the kernel cache at {folder}: run chmod o-w on it, or set NEVE_CACHE_DIR"
+        )
+
+
+def _entry(recipe: Recipe, toolchain: Toolchain) -> Path:
+    entry = cache_dir() / "v1" / f"{recipe.name}-{recipe.cache_key(toolchain)[:32]}"
+    with contextlib.suppress(PermissionError):
+        for folder in (cache_dir(), entry.parent, entry):
+            check_private(folder)
+    return entry
+
+
+def holds(recipe: Recipe, toolchain: Toolchain) -> bool:
+    return _whole_module(_entry(recipe, toolchain)) is not None
+
+
 @contextlib.contextmanager
 def obtain(recipe: Recipe, toolchain: Toolchain) -> Iterator[Path]:
     """The recipe's module, from the cache or newly compiled. Its compilers' `LOG` lies beside it."""
-    key = recipe.key(toolchain)
-    entry = cache_dir() / "v1" / f"{recipe.name}-{key[:32]}"
+    entry = _entry(recipe, toolchain)
     if module := _whole_module(entry):
+        with contextlib.suppress(OSError):
+            os.utime(entry)
         yield module
         return
     with _lock(entry):
@@ -46,8 +73,8 @@ def obtain(recipe: Recipe, toolchain: Toolchain) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix="neve-") as name:
             folder, start = Path(name), time.monotonic()
             print(f"neve: compiling {recipe}", file=sys.stderr, flush=True)
-            log = compile_module(recipe, toolchain, folder)
-            if recipe.key(toolchain) != key:
+            log = compile_module(recipe, toolchain, folder, jobs=job_limit())
+            if _entry(recipe, toolchain) != entry:
                 raise BuildError(f"a source of {recipe} changed while it was compiling: try again")
             (folder / LOG).write_text(log, encoding="utf-8")
             print(f"neve: compiled {recipe.name} in {time.monotonic() - start:.1f} s", file=sys.stderr, flush=True)
@@ -69,7 +96,8 @@ def _lock(entry: Path) -> Iterator[None]:
     import filelock
 
     try:
-        entry.mkdir(parents=True, exist_ok=True)
+        for folder in (cache_dir(), entry.parent, entry):
+            folder.mkdir(mode=0o775, parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=entry).close()
     except OSError as error:
         raise BuildError(
@@ -84,13 +112,20 @@ def _lock(entry: Path) -> Iterator[None]:
 def _publish(folder: Path, entry: Path) -> Path:
     """The module's place in the cache; or, if it cannot be stored, where it was built."""
     module = entry / _name_of(folder / MODULE)
-    staging = entry / f"{uuid.uuid4().hex}.part"
     try:
         for built, published in ((folder / LOG, entry / LOG), (folder / MODULE, module)):
-            staging.write_bytes(built.read_bytes())
-            staging.replace(published)
+            write_atomically(published, built.read_bytes())
     except OSError as error:
         print(f"neve: could not store the module in {entry}: {error}", file=sys.stderr)
-        staging.unlink(missing_ok=True)
         return folder / MODULE
     return module
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    staging = path.with_name(f"{uuid.uuid4().hex}.part")
+    try:
+        staging.write_bytes(content)
+        staging.chmod(staging.stat().st_mode & ~stat.S_IWOTH)
+        staging.replace(path)
+    finally:
+        staging.unlink(missing_ok=True)

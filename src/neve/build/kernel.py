@@ -1,6 +1,6 @@
 """A kernel, described as data."""
 
-import ctypes
+import functools
 import itertools
 import os
 import re
@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from neve.build.arch import Target, parse_archs
-from neve.build.cache import obtain
-from neve.build.recipe import Recipe, include_dir
-from neve.build.target import choose_target, current_gpu
-from neve.build.toolchain import find_toolchain
-from neve.errors import BuildError, UnsupportedError
+from neve.build.driver import current_gpu
+from neve.build.errors import UnsupportedError
+from neve.build.loader import load_module
+from neve.build.recipe import Recipe
+from neve.build.target import choose_target
 
 if TYPE_CHECKING:
     from tvm_ffi import Module
@@ -66,50 +66,34 @@ class Kernel:
 
     def recipe(self, variant: Variant, target: Target) -> Recipe:
         if variant not in self.variants:
-            known = "\n  ".join(map(self._label, self.variants))
-            raise UnsupportedError(f"there is no variant {self._label(variant)}. There are:\n  {known}")
+            known = "\n  ".join(map(self.label, self.variants))
+            raise UnsupportedError(f"there is no variant {self.label(variant)}. There are:\n  {known}")
         variant = self.variants[self.variants.index(variant)]
         constants = (f"-D{name.upper()}={int(v) if isinstance(v, bool) else v}" for name, v in sorted(variant.items()))
         return Recipe(
             name=self.name,
-            label=self._label(variant),
+            label=self.label(variant),
             target=target,
             sources=self.sources,
-            include_dirs=(*self.include_dirs, include_dir()),
+            include_dirs=self.include_dirs,
             flags=(*_COMMON_FLAGS, *target.flags, *constants, *self.flags),
             libraries=self.libraries,
             link_flags=self.link_flags,
         )
 
     def load(self, /, **variant: Constant) -> "Module":
-        """The variant's module for the current GPU, compiled if need be. Its exports are its attributes."""
+        """The variant's module for the current GPU, prebuilt or compiled. Its exports are its attributes."""
         return self.load_for(choose_target(current_gpu(), self.archs), variant)
 
     def load_for(self, target: Target, variant: Variant) -> "Module":
         recipe = self.recipe(variant, target)
         if recipe not in self._loaded:
-            self._loaded[recipe] = _load(recipe)
+            self._loaded[recipe] = load_module(functools.partial(self.recipe, variant), target)
         return self._loaded[recipe]
 
-    def _label(self, variant: Variant) -> str:
+    def label(self, variant: Variant) -> str:
         constants = ", ".join(f"{name}={value}" for name, value in variant.items())
         return f"{self.name}[{constants}]" if constants else self.name
-
-
-def _load(recipe: Recipe) -> "Module":
-    import tvm_ffi
-
-    try:
-        toolchain = find_toolchain()
-    except BuildError as error:
-        raise BuildError(f"cannot build {recipe}: {error}") from None
-    with obtain(recipe, toolchain) as module:
-        try:
-            # Modules name the runtime without a path. The dynamic loader takes a copy that is already open.
-            ctypes.CDLL(str(toolchain.toolkit.runtime))
-            return tvm_ffi.load_module(module)
-        except (OSError, RuntimeError) as error:
-            raise BuildError(f"cannot load {recipe}: {error}") from error
 
 
 def _paths(paths: PathName | Iterable[PathName]) -> tuple[Path, ...]:

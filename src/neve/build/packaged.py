@@ -1,7 +1,7 @@
 """What a packager fixes in packaged.json, so that the JIT works with no variable set.
 
 `archs` is the list to build for where there is no GPU; the flake takes its pin from there. The Nix package adds
-the paths `cuda_home`, `cxx` and `ninja`.
+the paths `bundles`, `cuda_home`, `cxx` and `ninja`.
 """
 
 import json

@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from neve.build.arch import Target
+from neve.build.errors import BuildError
 from neve.build.toolchain import Toolchain
-from neve.errors import BuildError
 
 # Includes under any #if count. One that a macro names is not followed.
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*([<"])([^>"\n]+)[>"]', re.MULTILINE)
-_NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 
 
 def include_dir() -> Path:
@@ -38,25 +37,38 @@ class Recipe:
     def __str__(self) -> str:
         return f"{self.label} for {self.target}"
 
+    @property
+    def is_neves_own(self) -> bool:
+        return self.sources[0].resolve().is_relative_to(include_dir().parent)
+
     def search_path(self, toolchain: Toolchain) -> tuple[Path, ...]:
         from tvm_ffi import libinfo
 
         ffi = (Path(libinfo.find_include_path()), Path(libinfo.find_dlpack_include_path()))
-        return tuple(dict.fromkeys((*self.include_dirs, *ffi, *toolchain.toolkit.include_dirs)))
+        return (*self.include_dirs, include_dir(), *ffi, *toolchain.toolkit.include_dirs)
 
-    def key(self, toolchain: Toolchain) -> str:
-        """A digest of contents, flags and compilers; never of paths or times."""
+    # The keys are digests of contents, never of paths or times. The first two are stored in bundles:
+    # to change how they are computed makes every bundle stale.
+
+    def source_key(self) -> str:
+        """Of the sources, the headers beside them and neve's, the flags and the target."""
+        return _digest(_digest_includes(self.sources, [include_dir()]), self.flags, self.libraries, self.link_flags)
+
+    def include_key(self) -> str:
+        """Also of the headers in `include_dirs`, which a machine that only runs the kernel need not have."""
+        return _digest(_digest_includes(self.sources, [*self.include_dirs, include_dir()])) if self.include_dirs else ""
+
+    def cache_key(self, toolchain: Toolchain) -> str:
+        """Also of the compilers, and of every other header."""
         # nvcc includes the runtime's header unasked.
         roots = (*self.sources, toolchain.toolkit.include / "cuda_runtime.h")
-        parts = [
-            _digest_includes(roots, self.search_path(toolchain)),
-            self.flags,
-            self.libraries,
-            self.link_flags,
-            toolchain.identity,
-            [os.environ.get(name, "") for name in _NVCC_VARIABLES],
-        ]
-        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+        return _digest(
+            self.name, self.source_key(), _digest_includes(roots, self.search_path(toolchain)), toolchain.identity
+        )
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
 def _digest_includes(roots: Sequence[Path], search_path: Sequence[Path]) -> list[str]:

@@ -9,13 +9,13 @@ import sys
 import sysconfig
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from packaging.version import Version
 
+from neve.build.errors import BuildError
 from neve.build.packaged import packaged
-from neve.errors import BuildError
 
 OLDEST_NVCC = Version("12.8")
 SYSTEM_CUDA = Path("/usr/local/cuda")
@@ -52,7 +52,23 @@ class _UnusableToolkit(Exception):
 
 
 def find_toolchain() -> Toolchain:
-    return _find_toolchain(*(os.environ.get(name, "") for name in ("CUDA_HOME", "CXX", "PATH")))
+    found = _find_toolchain(*(os.environ.get(name, "") for name in ("CUDA_HOME", "CXX", "PATH")))
+    # nvcc adds these to every command.
+    extra = [
+        f"{name}={os.environ[name]}" for name in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS") if os.environ.get(name)
+    ]
+    return replace(found, identity=", ".join([found.identity, *extra]))
+
+
+def served_by_nvcc(toolkit: Toolkit) -> set[int]:
+    """The architectures that it builds for, as numbers such as 90."""
+    return set(map(int, re.findall(r"sm_(\d+)", _output(toolkit.nvcc, "--list-gpu-code"))))
+
+
+@functools.cache
+def names_code_after_paths(toolkit: Toolkit) -> bool:
+    """Whether its front end takes the undocumented option whose value ends up in internal names."""
+    return "--orig_src_path_name" in _output(toolkit.nvcc, "--dryrun", "-c", "probe.cu")
 
 
 @functools.cache

@@ -1,24 +1,17 @@
-"""The `neve` command. Commands import torch only when they run."""
-
-from typing import Any
+"""The `neve` command. Commands import torch only if they need it."""
 
 import click
 
-from neve import __version__
+from neve.build.commands import Commands, build, verify
+from neve.build.version import __version__
 from neve.cli.bench import bench
+from neve.cli.cache import cache
 from neve.cli.demo import demo
-from neve.errors import BuildError, UnsupportedError
+from neve.cli.doctor import doctor
+from neve.cli.listing import list_kernels
 
 
-class _Commands(click.Group):
-    def invoke(self, context: click.Context) -> Any:
-        try:
-            return super().invoke(context)
-        except (BuildError, UnsupportedError, ValueError, OSError) as error:
-            raise click.ClickException(str(error)) from error
-
-
-@click.group(cls=_Commands, commands=[bench, demo])
+@click.group(cls=Commands, commands=[bench, build, cache, demo, doctor, list_kernels, verify])
 @click.version_option(__version__, prog_name="neve")
 def main() -> None:
     """GPU kernels for LLM and diffusion inference."""

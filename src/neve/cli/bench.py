@@ -4,9 +4,9 @@ from pathlib import Path
 
 import click
 
-from neve import __version__
 from neve.bench.cases import SUITES
 from neve.bench.results import Results, file_name
+from neve.build.version import __version__
 
 
 @click.command()

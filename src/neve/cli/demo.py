@@ -6,7 +6,8 @@ import click
 
 from neve.bench.cases import DecodeCase
 from neve.build.arch import HOPPER
-from neve.build.target import choose_target, current_gpu
+from neve.build.driver import current_gpu
+from neve.build.target import choose_target
 from neve.ops.attention.kernels import PAGED_ATTENTION
 
 if TYPE_CHECKING:

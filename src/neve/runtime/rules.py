@@ -4,11 +4,9 @@ import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from neve.errors import UnsupportedError
+from neve.build.errors import UnsupportedError
 
-HALF = ("bfloat16", "float16")
-FP8 = ("float8_e4m3fn", "float8_e5m2")
-FLOATS = (*HALF, "float32", "float64")
+FLOATS = ("bfloat16", "float16", "float32", "float64")
 INDICES = ("int32", "int64")
 INT32_MAX = 2**31 - 1
 FLOAT32_MAX = 3.4e38

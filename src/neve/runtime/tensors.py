@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from neve.errors import UnsupportedError
+from neve.build.errors import UnsupportedError
 from neve.runtime.rules import Array
 
 VECTOR = 8

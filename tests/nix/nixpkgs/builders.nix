@@ -1,5 +1,9 @@
 # stdenv, and the trivial builders on top of it.
-{ lib, system }:
+{
+  lib,
+  system,
+  host,
+}:
 
 let
   shell = "/bin/bash";
@@ -17,11 +21,18 @@ let
       ];
     };
 
-  # As in nixpkgs, the wrapper puts the hardening flags first, and only when the environment asks for them.
-  cc = script "gcc-wrapper" "/bin/c++" ''
+  # As in nixpkgs, the wrapper puts the environment's hardening flags first, and adds a run path for each library.
+  cc = wrapper // {
+    cc = gcc;
+  };
+  gcc = script "gcc" "/bin/g++" ''exec g++ "$@"'';
+  wrapper = script "gcc-wrapper" "/bin/c++" ''
     export PATH=/usr/bin:/bin
     [[ " $NIX_HARDENING_ENABLE " == *" bindnow "* ]] && set -- -Wl,-z,now "$@"
-    exec g++ "$@"
+    for argument; do
+      [[ $argument == /nix/store/*.so* && ! $NIX_DONT_SET_RPATH ]] && set -- "$@" -Wl,-rpath,"$(dirname $argument)"
+    done
+    exec ${gcc}/bin/g++ "$@"
   '';
 
   setup = builtins.toFile "setup" ''
@@ -42,6 +53,7 @@ let
           "meta"
           "passthru"
         ]
+        // host.environment
         // attrs.env or { }
         // {
           inherit system;
@@ -78,6 +90,14 @@ in
     name: path: runCommand name { meta.mainProgram = name; } "mkdir -p $out/bin; ln -s ${path} $out/bin/${name}";
 
   writableTmpDirAsHomeHook = runCommand "home-hook" { passthru.setupHook = "export HOME=$(mktemp -d);"; } "mkdir $out";
+
+  linkFarm =
+    name: entries:
+    runCommand name { } (
+      toString ([ "mkdir $out;" ] ++ map (entry: "ln -s ${entries.${entry}} $out/${entry};") (lib.attrNames entries))
+    );
+
+  releaseTools.aggregate = { name, constituents }: runCommand name { inherit constituents; } "touch $out";
 
   symlinkJoin =
     {

@@ -13,7 +13,11 @@ let
   component =
     name: outputs:
     if pkgs.config.allowUnfreePredicate { inherit meta; } then
-      outputs // { outputs = builtins.attrNames outputs; }
+      outputs
+      // {
+        outputs = builtins.attrNames outputs;
+        outPath = "${outputs.out}";
+      }
     else
       throw "Package ${name} has an unfree license, refusing to evaluate";
 
@@ -29,6 +33,9 @@ in
   cuda_cudart = component "cuda_cudart" {
     out = fromHost host.cuda.cuda_cudart;
     static = fromHost host.cuda.cuda_cudart_static;
+  };
+  cuda_sanitizer_api = component "cuda_sanitizer_api" {
+    out = pkgs.writeShellScriptBin "compute-sanitizer" "echo the stand-in has no sanitizer; exit 1";
   };
   # A wrapper, as in nixpkgs: the real nvcc looks beside itself, never into a join.
   cuda_nvcc = component "cuda_nvcc" {

@@ -20,7 +20,7 @@ let
 
   base =
     pkgs:
-    import ./builders.nix { inherit lib system; }
+    import ./builders.nix { inherit lib system host; }
     // {
       inherit lib pkgs;
       config = fullConfig;
@@ -31,6 +31,9 @@ let
 
       ninja = pkgs.hostProgram "ninja" (fromHost host.programs.ninja);
       ruff = pkgs.hostProgram "ruff" (fromHost host.programs.ruff);
+      # Only the shells name these two.
+      deadnix = pkgs.writeShellScriptBin "deadnix" "";
+      statix = pkgs.writeShellScriptBin "statix" "";
 
       pythonPackagesExtensions = [ ];
       python3 = import ./python.nix { inherit pkgs host fromHost; };

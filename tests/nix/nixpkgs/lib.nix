@@ -1,7 +1,23 @@
 rec {
-  inherit (builtins) concatMap partition;
+  inherit (builtins)
+    attrNames
+    attrValues
+    concatMap
+    mapAttrs
+    partition
+    ;
 
   optional = condition: value: if condition then [ value ] else [ ];
+  optionalAttrs = condition: attrs: if condition then attrs else { };
+  genAttrs =
+    names: valueOf:
+    builtins.listToAttrs (
+      map (name: {
+        inherit name;
+        value = valueOf name;
+      }) names
+    );
+  getLib = package: package.lib or package;
   remove = unwanted: builtins.filter (value: value != unwanted);
   versionAtLeast = version: least: builtins.compareVersions version least >= 0;
   warnIf = condition: message: if condition then builtins.warn message else value: value;
@@ -10,13 +26,32 @@ rec {
   importTOML = path: fromTOML (builtins.readFile path);
   getExe' = package: name: "${package}/bin/${name}";
   getExe = package: getExe' package package.meta.mainProgram;
-  toList = value: if builtins.isList value then value else [ value ];
+
+  # Enough of the module system to call a module.
+  mkOption = option: option;
+  types = {
+    enum = values: value: builtins.elem value values;
+    nullOr = accepts: value: value == null || accepts value;
+  };
 
   licenses.asl20.free = true;
   platforms.linux = [ "x86_64-linux" ];
 
   fileset = {
     unions = map (path: if builtins.pathExists path then toString path else throw "no such file: ${toString path}");
+    fileFilter =
+      wanted: folder:
+      concatMap (
+        name:
+        let
+          path = folder + "/${name}";
+          hasExt = extension: builtins.match ".*[.]${extension}" name != null;
+        in
+        if builtins.readFileType path == "directory" then
+          fileset.fileFilter wanted path
+        else
+          optional (wanted { inherit name hasExt; }) (toString path)
+      ) (attrNames (builtins.readDir folder));
     toSource =
       { root, fileset }:
       let

@@ -1,11 +1,12 @@
-"""The attention kernels and their variants."""
+"""The attention kernels and their variants. Nix builds them from this file, the CUDA sources and neve.build alone."""
 
 from pathlib import Path
 
 from neve.build.kernel import Kernel, Variant
-from neve.ops.own_kernel import own_kernel
-from neve.runtime.rules import FP8, HALF
+from neve.build.own import own_kernel
 
+HALF = ("bfloat16", "float16")
+FP8 = ("float8_e4m3fn", "float8_e5m2")
 HEAD_DIMS = (64, 128, 192, 256)
 MERGE_DTYPES = (*HALF, "float32")
 

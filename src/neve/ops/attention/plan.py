@@ -4,12 +4,10 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from neve.errors import UnsupportedError
-from neve.ops.attention.kernels import HEAD_DIMS, MERGE_DTYPES
+from neve.build.errors import UnsupportedError
+from neve.ops.attention.kernels import FP8, HALF, HEAD_DIMS, MERGE_DTYPES
 from neve.runtime.rules import (
     FLOATS,
-    FP8,
-    HALF,
     INDICES,
     INT32_MAX,
     Array,

@@ -1,0 +1,24 @@
+{
+  description = "A CUDA kernel of your own, built by neve";
+
+  # Put neve's address here, or name it once with `nix registry add neve <address>`.
+  inputs.neve.url = "flake:neve";
+  inputs.nixpkgs.follows = "neve/nixpkgs";
+
+  outputs =
+    { neve, nixpkgs, ... }:
+    let
+      system = "x86_64-linux";
+      pkgs = import nixpkgs {
+        inherit system;
+        config = { inherit (neve.lib) allowUnfreePredicate; };
+      };
+    in
+    {
+      packages.${system}.default = neve.lib.buildKernels pkgs {
+        name = "softsign-kernels";
+        src = ./.;
+      };
+      devShells.${system}.default = pkgs.mkShell { packages = [ neve.packages.${system}.python ]; };
+    };
+}

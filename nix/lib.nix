@@ -1,0 +1,9 @@
+{ nixpkgs, system }:
+
+{
+  # Allows NVIDIA's licences, and no other unfree one.
+  allowUnfreePredicate = nixpkgs.legacyPackages.${system}._cuda.lib.allowUnfreeCudaPredicate;
+
+  # buildKernels pkgs { name, src, kernels, cudaCapabilities, cudaPackages, cudaLibraries }
+  buildKernels = pkgs: pkgs.callPackage ../pkgs/build-kernels.nix;
+}

@@ -1,0 +1,91 @@
+"""Loads a variant: from a bundle, else from the cache, else by compiling it."""
+
+import contextlib
+import ctypes
+import os
+import shlex
+import sys
+import warnings
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from neve.build import cache
+from neve.build.arch import Target
+from neve.build.bundle import bundle_folders, find_prebuilt
+from neve.build.elf import dependencies
+from neve.build.errors import BuildError
+from neve.build.recipe import Recipe
+from neve.build.toolchain import find_toolchain
+
+if TYPE_CHECKING:
+    from tvm_ffi import Module
+
+
+def jit_enabled() -> bool:
+    value = os.environ.get("NEVE_JIT", "")
+    if value.strip().lower() in ("0", "false", "no", "off"):
+        return False
+    if value.strip().lower() in ("", "1", "true", "yes", "on"):
+        return True
+    raise ValueError(f"NEVE_JIT is {value!r}: it must be 0 or 1")
+
+
+def load_module(recipe_for: Callable[[Target], Recipe], target: Target) -> "Module":
+    recipe, jit = recipe_for(target), jit_enabled()
+    _record(recipe)
+    built, stale = find_prebuilt(recipe.label, target, recipe_for)
+    if built:
+        built.check()
+        return _open(recipe, built.module, built.folder / built.entry.runtime, built.folder)
+
+    try:
+        toolchain = find_toolchain()
+    except BuildError as error:
+        raise _miss(recipe, stale, str(error) if jit else "NEVE_JIT is off") from None
+    if not jit and not cache.holds(recipe, toolchain):
+        raise _miss(recipe, stale, "NEVE_JIT is off")
+    for reason in stale:
+        warnings.warn(reason, stacklevel=4)
+    with cache.obtain(recipe, toolchain) as module:
+        return _open(recipe, module, toolchain.toolkit.runtime, toolchain.toolkit.runtime.parent)
+
+
+def _miss(recipe: Recipe, stale: Iterable[str], why_not_compiled: str) -> BuildError:
+    tier = "NEVE_TIER=portable " * (recipe.target.arch != recipe.target.machine)
+    theirs = "" if recipe.is_neves_own else " --kernels FILE"
+    command = f"{tier}neve build{theirs} --arch {recipe.target.machine} --only {shlex.quote(recipe.label)} --out DIR"
+    searched = ", ".join(map(str, bundle_folders())) or "none is installed"
+    lines = [f"{recipe} is in no bundle ({searched}), and cannot be compiled: {why_not_compiled}", *stale]
+    return BuildError("\n".join([*lines, f"Build it with\n  {command}\nand add DIR to NEVE_BUNDLE_PATH."]))
+
+
+def _record(recipe: Recipe) -> None:
+    if name := os.environ.get("NEVE_RECORD"):
+        try:
+            # One short append, so that several processes can share the file.
+            with Path(name).expanduser().open("a", encoding="utf-8") as record:
+                record.write(f"{recipe}\n")
+        except OSError as error:
+            raise BuildError(f"NEVE_RECORD: cannot write to {name}: {error.strerror}") from error
+
+
+def _open(recipe: Recipe, module: Path, runtime: Path, library_folder: Path) -> "Module":
+    """Modules name their libraries without paths, and the dynamic loader takes copies that are already open."""
+    import tvm_ffi
+
+    try:
+        ctypes.CDLL(str(runtime))
+        if recipe.libraries:
+            folders = [
+                library_folder,
+                *(lib for site in sys.path for lib in Path(site).absolute().glob("nvidia/*/lib")),
+            ]
+            for name in dependencies(module.read_bytes()).libraries:
+                for folder in folders:
+                    with contextlib.suppress(OSError):
+                        ctypes.CDLL(str(folder / name))
+                        break
+        return tvm_ffi.load_module(module)
+    except (OSError, RuntimeError) as error:
+        raise BuildError(f"cannot load {recipe} from {module}: {error}") from error
