@@ -93,3 +93,19 @@ def test_the_wheel_holds_every_source(tmp_path):
     assert wheel.name == f"neve-{neve.__version__}-py3-none-any.whl"
     assert sources <= set(zipfile.ZipFile(wheel).namelist())
     assert {str(source.relative_to(PACKAGE.parent)) for kernel in KERNELS for source in kernel.sources} <= sources
+
+
+@pytest.mark.gpu
+@pytest.mark.no_memcheck
+def test_a_child_that_is_forked_after_the_import_can_use_the_gpu():
+    program = f"""
+import importlib, os, torch, neve
+for name in {MODULES}:
+    importlib.import_module(name)
+os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+if os.fork():
+    raise SystemExit(os.wait()[1])
+out, lse = torch.ones(1, 1, 8, device="cuda"), torch.zeros(1, 1, device="cuda")
+print(neve.merge_attention(out, lse, 3 * out, lse)[0].sum().item())
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "16.0"

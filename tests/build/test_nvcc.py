@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ import torch
 from neve.build import Kernel
 from neve.build.arch import Target, parse_archs
 from neve.build.cache import LOG, obtain
-from neve.build.packaged import packaged
+from neve.build.packaged import installed, packaged
 from neve.build.toolchain import find_toolchain
 from neve.ops.catalog import KERNELS, SAMPLES
 
@@ -50,7 +49,7 @@ def test_compiles_cleanly_and_loads(kernel, variant, target):
 @pytest.mark.parametrize(("kernel", "variant"), [case(*sample) for sample in SAMPLES[:3]])
 def test_no_copy_has_lost_its_cache_policy(kernel, variant):
     """ptxas can emit cp.async with a descriptor in an odd register, which faults. See neve/ptx/memory.cuh."""
-    nvidia = os.pathsep.join(f"{folder}/nvidia/cu13/bin" for folder in sys.path)
+    nvidia = os.pathsep.join(map(str, installed("nvidia/cu*/bin")))
     if not (cuobjdump := shutil.which("cuobjdump", path=nvidia)):
         pytest.skip("needs the wheels nvidia-cuda-cuobjdump and nvidia-cuda-nvdisasm")
     (hopper,) = parse_archs("9.0a")

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import platform
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ from packaging.version import Version
 from neve.build.arch import Target, parse_target
 from neve.build.errors import BuildError
 from neve.build.manifest import MANIFEST, Entry, read_manifest
-from neve.build.packaged import packaged
+from neve.build.packaged import installed, packaged
 from neve.build.recipe import Recipe
 from neve.build.version import __version__
 
@@ -82,8 +81,7 @@ def bundle_folders() -> list[Path]:
         raise BuildError(f"NEVE_BUNDLE_PATH: {error}") from None
     if own := packaged("bundles"):
         found += bundles_in(Path(own))
-    for site in sys.path:
-        found += sorted(path.parent for path in Path(site).absolute().glob(f"{WHEEL_FOLDER}/*/{MANIFEST}"))
+    found += [manifest.parent for manifest in installed(f"{WHEEL_FOLDER}/*/{MANIFEST}")]
     return list(dict.fromkeys(found))
 
 

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import os
 import shlex
-import sys
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -15,6 +14,7 @@ from neve.build.arch import Target
 from neve.build.bundle import bundle_folders, find_prebuilt
 from neve.build.elf import dependencies
 from neve.build.errors import BuildError
+from neve.build.packaged import installed
 from neve.build.recipe import Recipe
 from neve.build.toolchain import find_toolchain
 
@@ -77,10 +77,7 @@ def _open(recipe: Recipe, module: Path, runtime: Path, library_folder: Path) -> 
     try:
         ctypes.CDLL(str(runtime))
         if recipe.libraries:
-            folders = [
-                library_folder,
-                *(lib for site in sys.path for lib in Path(site).absolute().glob("nvidia/*/lib")),
-            ]
+            folders = [library_folder, *installed("nvidia/*/lib")]
             for name in dependencies(module.read_bytes()).libraries:
                 for folder in folders:
                     with contextlib.suppress(OSError):

@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 import sysconfig
 import warnings
 from collections.abc import Iterator
@@ -15,7 +14,7 @@ from pathlib import Path
 from packaging.version import Version
 
 from neve.build.errors import BuildError
-from neve.build.packaged import packaged
+from neve.build.packaged import installed, packaged
 
 OLDEST_NVCC = Version("12.8")
 SYSTEM_CUDA = Path("/usr/local/cuda")
@@ -104,8 +103,7 @@ def _nvcc_candidates(cuda_home: str, path: str) -> Iterator[tuple[str, Path | No
         yield _OWN_TOOLKIT, Path(own_home, "bin/nvcc")
     on_path = shutil.which("nvcc", path=path)
     yield "PATH", Path(on_path).absolute() if on_path else None
-    in_wheels = [nvcc for folder in sys.path for nvcc in sorted(Path(folder).absolute().glob("nvidia/cu*/bin/nvcc"))]
-    yield "NVIDIA's wheels", next(iter(in_wheels), None)
+    yield "NVIDIA's wheels", next(iter(installed("nvidia/cu*/bin/nvcc")), None)
     yield "the usual place", SYSTEM_CUDA / "bin/nvcc"
 
 

@@ -297,3 +297,16 @@ def test_indices_may_be_written_by_the_kernel_just_before(changed):
         graph.replay()
         for result in results:
             assert_same_bits(result, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.no_memcheck
+def test_no_number_of_tokens_needs_another_module(monkeypatch):
+    arguments = Batch.random("cuda", [4096], [4096]).paged()
+    neve.paged_attention(**arguments)
+    monkeypatch.setattr(neve.build.Kernel, "load_for", lambda *_: pytest.fail("another module was loaded"))
+    lse = [
+        neve.paged_attention(**{**arguments, "q": arguments["q"][:tokens]}, return_lse=True)[1][-1]
+        for tokens in (*range(1, 4096, 7), 4096)
+    ]
+    assert torch.stack(lse).isfinite().all()
