@@ -4,6 +4,6 @@
   # Allows NVIDIA's licences, and no other unfree one.
   allowUnfreePredicate = nixpkgs.legacyPackages.${system}._cuda.lib.allowUnfreeCudaPredicate;
 
-  # buildKernels pkgs { name, src, kernels, cudaCapabilities, cudaPackages, cudaLibraries }
+  # buildKernels pkgs { name, src, kernelFiles, cudaCapabilities, cudaPackages, cudaLibraries }
   buildKernels = pkgs: pkgs.callPackage ../pkgs/build-kernels.nix;
 }

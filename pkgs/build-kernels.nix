@@ -12,7 +12,7 @@
   name,
   src,
   # Relative to src.
-  kernels ? [ "kernels.py" ],
+  kernelFiles ? [ "kernels.py" ],
   cudaCapabilities ? null,
   # Components of cudaPackages that the kernels link, such as libcublas.
   cudaLibraries ? [ ],
@@ -36,7 +36,7 @@ let
     pythonPackages.rich
   ]);
 
-  kernelFlags = toString (map (file: "--kernels ${lib.escapeShellArg file}") kernels);
+  kernelFlags = toString (map (file: "--kernels ${lib.escapeShellArg file}") kernelFiles);
   linkLibrary = library: "ln -s ${lib.getLib library}/lib/lib*.so.* $out\n";
 
   bundleFor =

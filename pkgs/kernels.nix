@@ -16,7 +16,7 @@ in
 callPackage ./build-kernels.nix {
   name = "neve-kernels";
   inherit cudaCapabilities cudaPackages;
-  kernels = map (family: "${family}/kernels.py") families;
+  kernelFiles = map (family: "${family}/kernels.py") families;
 
   src = lib.fileset.toSource {
     root = ops;

@@ -55,7 +55,11 @@ class Nix:
 
     def __call__(self, *arguments, check=True):
         finished = subprocess.run(
-            ["nix", "--offline", *arguments], cwd=self.project, env=self.environment, capture_output=True, text=True
+            ["nix", "--offline", *arguments],
+            cwd=self.project,
+            env=self.environment,
+            capture_output=True,
+            errors="replace",
         )
         assert finished.returncode == 0 or not check, finished.stdout + finished.stderr[-8000:]
         return finished

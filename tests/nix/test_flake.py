@@ -190,7 +190,7 @@ def test_the_builder_module_declares_what_the_jobs_require(nix):
 def test_the_template_builds_a_bundle(nix):
     made = nix.folder / "from-template"
     template = nix.flake("eval", "--raw", ".#templates.default.path", "--apply", "toString").stdout
-    shutil.copytree(nix.real_path(template), made)
+    shutil.copytree(template, made)
     arguments = ["--override-input", "neve", f"path:{nix.project}", "--no-link", "--print-out-paths", f"path:{made}"]
     path = nix.flake("build", *arguments, input_name="neve/nixpkgs").stdout.strip()
     assert closure(nix, path) == {"softsign-kernels", "softsign-kernels-8.0", "softsign-kernels-9.0"}

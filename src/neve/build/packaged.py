@@ -1,7 +1,7 @@
 """What packaging provides, so that neve works with no variable set.
 
-In packaged.json, `archs` is the list to build for where there is no GPU; the flake takes its pin from there. The Nix package adds
-the paths `bundles`, `cuda_home`, `cxx` and `ninja`.
+In packaged.json, `archs` is the list to build for where there is no GPU; the flake takes its pin from there.
+The Nix package adds the paths `bundles`, `cuda_home`, `cxx` and `ninja`.
 """
 
 import glob

@@ -17,7 +17,8 @@ let
       text = "#!${shell}\n${text}";
       args = [
         "-ec"
-        ''mkdir -p "$(dirname $out${place})"; printf %s "$text" > $out${place}; chmod +x $out${place}''
+        # The shell must outlive chmod, which closes its output: Nix takes that for the end, and kills what is left.
+        ''mkdir -p "$(dirname $out${place})"; printf %s "$text" > $out${place}; chmod +x $out${place}; exit''
       ];
     };
 
