@@ -3,6 +3,7 @@
   lib,
   cudaPackages,
   deadnix,
+  git,
   mkShell,
   ninja,
   python3,
@@ -14,12 +15,18 @@ let
   inherit (python3.pkgs) neve;
   python = python3.withPackages (
     pythonPackages:
-    neve.dependencies ++ import ../pkgs/neve/test-inputs.nix pythonPackages ++ [ pythonPackages.mypy ]
+    neve.dependencies
+    ++ import ../pkgs/neve/test-inputs.nix pythonPackages
+    ++ [
+      pythonPackages.mypy
+      pythonPackages.pip
+    ]
   );
 in
 (mkShell.override { stdenv = cudaPackages.backendStdenv; }) {
   packages = [
     deadnix
+    git
     ninja
     python
     ruff

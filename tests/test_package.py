@@ -12,8 +12,7 @@ from pathlib import Path
 import pytest
 
 import neve
-from neve.ops.catalog import KERNELS
-from neve.ops.catalog import SAMPLES as COMPILED_SAMPLES
+from tests.support.kernels import KERNELS, SAMPLED_VARIANTS
 from tests.support.samples import SAMPLES
 from tests.support.toolkit import run_python
 
@@ -38,9 +37,8 @@ def test_what_must_work_without_torch():
     names = [
         name for name in MODULES if name.startswith(("neve.build", "neve.cli")) or name.endswith((".kernels", ".plan"))
     ]
-    assert run_python(f"import neve.ops.catalog, {', '.join(names)}; print(len(neve.ops.catalog.KERNELS))") == str(
-        len(KERNELS)
-    )
+    assert "neve.ops.attention.plan" in names
+    assert run_python(f"import {', '.join(names)}; print(sys.modules['torch'])") == "None"
 
 
 def test_importing_does_nothing():
@@ -65,7 +63,7 @@ print(events, torch.cuda.is_initialized(), logging.root.handlers == handlers, "t
 
 def test_every_public_operator_has_a_sample_and_every_kernel_a_compile_check():
     assert {sample.operator for sample in SAMPLES} == {name for name in neve.__all__ if name.islower()}
-    assert {kernel for kernel, variant in COMPILED_SAMPLES if variant in kernel.variants} == set(KERNELS)
+    assert {k.name for k, variant in SAMPLED_VARIANTS if variant in k.variants} == {k.name for k in KERNELS}
     assert set(neve.__all__) <= set(dir(neve))
     assert all(getattr(neve, name).__name__ == name for name in neve.__all__)
     with pytest.raises(AttributeError, match="has no attribute 'absent'"):

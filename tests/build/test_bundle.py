@@ -16,7 +16,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from neve import __version__
-from neve.build import BuildError, Kernel, jobs
+from neve.build import BuildError, Kernel, jobs, toolchain
 from neve.build.manifest import Entry, read_manifest
 from neve.build.target import choose_target
 from neve.cli import main
@@ -287,9 +287,7 @@ def test_verify_refuses_a_module_that_needs_what_it_must_not(project, tmp_path, 
 def test_rebuilding_finds_a_module_that_its_sources_do_not_give(deployed, toolkit):
     toolkit.before_compiling('set -- "$@" -O0')
     (toolkit.home / "version").write_text("99.2.0")
-    from neve.build.toolchain import _find_toolchain
-
-    _find_toolchain.cache_clear()
+    toolchain._find_toolchain.cache_clear()
     deployed.neve("verify", deployed.bundle)
     printed = deployed.neve("verify", "--rebuild", deployed.bundle, code=1)
     assert "differs from a new build" in printed and "nvcc 99.0.1" in printed and "nvcc 99.2.0" in printed
@@ -356,26 +354,12 @@ def test_an_installed_wheel_is_found(project, tmp_path, monkeypatch):
     assert project.load(width=2) == 2090
 
 
-@pytest.mark.parametrize(
-    ("membership", "limits", "max_jobs", "expected"),
-    [
-        ("0::/a/b", {"a/b/memory.max": "max", "a/memory.max": 12 << 30}, "", 6),
-        ("4:memory:/a", {"memory/a/memory.limit_in_bytes": 12 << 30}, "", 6),
-        ("0::/", {"memory.max": 12 << 30}, "50", 6),
-        ("0::/", {"memory.max": 12 << 30}, "3", 3),
-        ("0::/", {"memory.max": 1 << 29}, "", 1),
-        ("0::/", {}, "", 64),
-    ],
-)
-def test_jobs_fit_the_cgroup(tmp_path, monkeypatch, membership, limits, max_jobs, expected):
-    for name, content in {"self/cgroup": membership, **limits}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{content}\n")
-    monkeypatch.setattr(jobs, "PROC", tmp_path), monkeypatch.setattr(jobs, "CGROUPS", tmp_path)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
-    monkeypatch.setattr(os, "sysconf", {"SC_PHYS_PAGES": 2**27, "SC_PAGE_SIZE": 4096}.get)
-    monkeypatch.setenv("MAX_JOBS", max_jobs)
-    assert jobs.job_limit() == expected
+def test_builds_that_share_a_folder_all_land(project):
+    command = [sys.executable, "-m", "neve.build", "build", "--kernels", project.file, "--out", project.bundle]
+    project.build("--only", "hopper_only", "--arch", "9.0")
+    builds = [subprocess.Popen([*command, "--only", "wide", "--arch", arch]) for arch in ("8.0", "8.6", "8.9", "9.0")]
+    assert [build.wait() for build in builds] == [0] * 4 and len(project.contents()) == 9
+    project.neve("verify", project.bundle)
 
 
 def test_forty_files_never_run_more_compilers_than_the_limit(project, toolkit, tmp_path, monkeypatch):

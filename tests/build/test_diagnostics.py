@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from neve.build import BuildError, Kernel, bundle, toolchain
 from neve.build.cache import cache_dir, entries
 from neve.cli import main
-from neve.ops.catalog import KERNELS
+from tests.support.kernels import KERNELS
 from tests.support.toolkit import run_python
 
 pytestmark = pytest.mark.usefixtures("toolkit")

@@ -13,10 +13,11 @@ from neve.build.arch import Target, parse_archs
 from neve.build.cache import LOG, obtain
 from neve.build.packaged import installed, packaged
 from neve.build.toolchain import find_toolchain
-from neve.ops.catalog import KERNELS, SAMPLES
+from tests.support.kernels import SAMPLED_VARIANTS, VARIANTS
 
 pytestmark = pytest.mark.nvcc
 
+SAMPLED = {kernel.label(variant) for kernel, variant in SAMPLED_VARIANTS}
 TARGETS = [Target(arch, arch) for arch in parse_archs(packaged("archs"))]
 
 
@@ -32,8 +33,7 @@ def as_users_build(monkeypatch):
 @pytest.mark.parametrize("target", TARGETS, ids=str)
 @pytest.mark.parametrize(
     ("kernel", "variant"),
-    [case(*sample) for sample in SAMPLES]
-    + [case(k, v, pytest.mark.all_variants) for k in KERNELS for v in k.variants if (k, v) not in SAMPLES],
+    [case(k, v) if k.label(v) in SAMPLED else case(k, v, pytest.mark.all_variants) for k, v in VARIANTS],
 )
 def test_compiles_cleanly_and_loads(kernel, variant, target):
     with obtain(kernel.recipe(variant, target), find_toolchain()) as module:
@@ -46,7 +46,9 @@ def test_compiles_cleanly_and_loads(kernel, variant, target):
         kernel.load_for(target, variant)[kernel.name]()
 
 
-@pytest.mark.parametrize(("kernel", "variant"), [case(*sample) for sample in SAMPLES[:3]])
+@pytest.mark.parametrize(
+    ("kernel", "variant"), [case(k, v) for k, v in SAMPLED_VARIANTS if k.name == "paged_attention"]
+)
 def test_no_copy_has_lost_its_cache_policy(kernel, variant):
     """ptxas can emit cp.async with a descriptor in an odd register, which faults. See neve/ptx/memory.cuh."""
     nvidia = os.pathsep.join(map(str, installed("nvidia/cu*/bin")))

@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[2]
 
 PYTHON_PACKAGES = [
     *("apache-tvm-ffi", "click", "filelock", "ninja", "packaging", "rich", "torch"),
-    *("build", "hypothesis", "mypy", "numpy", "pytest", "pytest-timeout", "pytest-xdist", "setuptools"),
+    *("build", "hypothesis", "mypy", "numpy", "pip", "pytest", "pytest-timeout", "pytest-xdist", "setuptools"),
 ]
 # nixpkgs' components, and the wheels of NVIDIA's that hold the same files.
 CUDA_COMPONENTS = {

@@ -1,6 +1,9 @@
 """Writes bundles, and verifies them."""
 
+import contextlib
+import fcntl
 import hashlib
+import os
 import platform
 import re
 import tempfile
@@ -96,9 +99,20 @@ def existing_entries(folder: Path) -> list[Entry]:
 
 def write_bundle(folder: Path, entries: Sequence[Entry], files: Files) -> None:
     """Adds to the bundle that is there, if any. It changes by one rename, of the manifest, or not at all."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = os.open(folder, os.O_RDONLY)
+    try:
+        # Builds for several architectures may share the folder. Where there are no locks, they must take turns.
+        with contextlib.suppress(OSError):
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        _add_to_bundle(folder, entries, files)
+    finally:
+        os.close(lock)
+
+
+def _add_to_bundle(folder: Path, entries: Sequence[Entry], files: Files) -> None:
     earlier = existing_entries(folder)
     merged = {str(entry): entry for entry in (*earlier, *entries)}.values()
-    folder.mkdir(parents=True, exist_ok=True)
     new = [folder / name for name in files if not (folder / name).exists()]
     try:
         for name, content in (*files.items(), (MANIFEST, manifest_bytes(merged))):

@@ -46,7 +46,10 @@ let
   mkDerivation =
     definition:
     let
-      attrs = if builtins.isFunction definition then definition (attrs // { inherit finalPackage; }) else definition;
+      finalAttrs = attrs // {
+        inherit finalPackage;
+      };
+      attrs = if builtins.isFunction definition then definition finalAttrs else definition;
       inputs = attrs.nativeBuildInputs or [ ];
       plain = derivation (
         removeAttrs attrs [
@@ -62,7 +65,9 @@ let
           builder = shell;
           args = [ setup ];
           outputs = [ "out" ];
-          PATH = builtins.concatStringsSep ":" (map (input: "${input}/bin") (inputs ++ [ cc ]) ++ [ "/usr/bin:/bin" ]);
+          PATH = builtins.concatStringsSep ":" (
+            map (input: "${input}/bin") (inputs ++ [ cc ]) ++ [ "/usr/bin:/bin" ]
+          );
           CXX = "c++";
           NIX_HARDENING_ENABLE = builtins.foldl' (flags: flag: lib.remove flag flags) [ "bindnow" "relro" ] (
             attrs.hardeningDisable or [ ]
@@ -71,7 +76,13 @@ let
         }
       );
       finalPackage =
-        attrs // attrs.passthru or { } // { inherit (plain) type name drvPath outPath outputs outputName out system; };
+        attrs
+        // attrs.passthru or { }
+        // {
+          inherit (plain) type name system;
+          inherit (plain) drvPath outPath;
+          inherit (plain) outputs outputName out;
+        };
     in
     finalPackage;
 

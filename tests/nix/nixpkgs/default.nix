@@ -31,6 +31,7 @@ let
 
       ninja = pkgs.hostProgram "ninja" (fromHost host.programs.ninja);
       ruff = pkgs.hostProgram "ruff" (fromHost host.programs.ruff);
+      git = pkgs.hostProgram "git" "/usr/bin/git";
       # Only the shells name these two.
       deadnix = pkgs.writeShellScriptBin "deadnix" "";
       statix = pkgs.writeShellScriptBin "statix" "";
