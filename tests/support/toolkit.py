@@ -11,6 +11,7 @@ home=$(dirname "$(dirname "$(readlink -f "$0")")")
 case $1 in
   --version) echo "Cuda compilation tools, V$(cat "$home/version")"; exit ;;
   --list-gpu-code) echo sm_75 sm_80 sm_86 sm_89 sm_90 sm_120; exit ;;
+  --help) exit ;;
   --dryrun) echo "#\\$ TOP=$home/bin/.." >&2; exit ;;
 esac
 echo "$*" >> "$home/calls"

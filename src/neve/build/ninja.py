@@ -15,7 +15,7 @@ from pathlib import Path
 
 from neve.build.errors import BuildError
 from neve.build.recipe import Recipe
-from neve.build.toolchain import Toolchain, find_ninja, names_code_after_paths
+from neve.build.toolchain import Toolchain, find_ninja, knows_option
 
 MODULE = "module.so"
 _KILLED = re.compile(r"\[code=(137|-9|9)\]|Killed|signal 9\b")
@@ -59,8 +59,10 @@ def compile_module(recipe: Recipe, toolchain: Toolchain, folder: Path, *, jobs: 
 
 def _reproducible_flags(toolchain: Toolchain, unit: str) -> list[str]:
     """Keeps the process id, a random suffix and the folder's path out of the code. `unit` is unique in a module."""
-    path = [f"-Xcudafe=--orig_src_path_name={unit}"] if names_code_after_paths(toolchain.toolkit) else []
-    return ["--objdir-as-tempdir", f"--frandom-seed={unit}", *path]
+    # The first is newer than nvcc 12.8, and the second is undocumented.
+    optional = {"--frandom-seed": "", "--orig_src_path_name": "-Xcudafe="}
+    known = (f"{stage}{name}={unit}" for name, stage in optional.items() if knows_option(toolchain.toolkit, name))
+    return ["--objdir-as-tempdir", *known]
 
 
 def _link_flags(recipe: Recipe, toolchain: Toolchain) -> list[str | Path]:

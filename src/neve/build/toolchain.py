@@ -65,9 +65,9 @@ def served_by_nvcc(toolkit: Toolkit) -> set[int]:
 
 
 @functools.cache
-def names_code_after_paths(toolkit: Toolkit) -> bool:
-    """Whether its front end takes the undocumented option whose value ends up in internal names."""
-    return "--orig_src_path_name" in _output(toolkit.nvcc, "--dryrun", "-c", "probe.cu")
+def knows_option(toolkit: Toolkit, option: str) -> bool:
+    """Whether nvcc lists the option, or itself passes it to one of its stages."""
+    return option in _output(toolkit.nvcc, "--help") + _output(toolkit.nvcc, "--dryrun", "-c", "probe.cu")
 
 
 @functools.cache
