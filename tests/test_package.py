@@ -35,7 +35,9 @@ def test_imports_point_one_way():
 
 def test_what_must_work_without_torch():
     names = [
-        name for name in MODULES if name.startswith(("neve.build", "neve.cli")) or name.endswith((".kernels", ".plan"))
+        name
+        for name in MODULES
+        if name.startswith(("neve.build", "neve.cli")) or name.endswith((".kernels", ".plan", ".rules"))
     ]
     assert "neve.ops.attention.plan" in names
     assert run_python(f"import {', '.join(names)}; print(sys.modules['torch'])") == "None"

@@ -5,22 +5,40 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from neve import build as build
+    from neve import transformers as transformers
     from neve.build.errors import UnsupportedError as UnsupportedError
     from neve.build.version import __version__ as __version__
     from neve.ops.attention.append_kv import append_kv_ as append_kv_
+    from neve.ops.attention.attention import attention as attention
+    from neve.ops.attention.lightning_attention import lightning_attention_ as lightning_attention_
     from neve.ops.attention.merge_attention import merge_attention as merge_attention
+    from neve.ops.attention.mla_attention import mla_attention as mla_attention
     from neve.ops.attention.paged_attention import paged_attention as paged_attention
+    from neve.ops.attention.ragged_attention import ragged_attention as ragged_attention
 
 _HOMES = {
     "__version__": "neve.build.version",
     "UnsupportedError": "neve.build.errors",
     "append_kv_": "neve.ops.attention.append_kv",
+    "attention": "neve.ops.attention.attention",
+    "lightning_attention_": "neve.ops.attention.lightning_attention",
     "merge_attention": "neve.ops.attention.merge_attention",
+    "mla_attention": "neve.ops.attention.mla_attention",
     "paged_attention": "neve.ops.attention.paged_attention",
+    "ragged_attention": "neve.ops.attention.ragged_attention",
 }
-_SUBMODULES = ("build",)
+_SUBMODULES = ("build", "transformers")
 
-__all__ = ["UnsupportedError", "append_kv_", "merge_attention", "paged_attention"]
+__all__ = [
+    "UnsupportedError",
+    "append_kv_",
+    "attention",
+    "lightning_attention_",
+    "merge_attention",
+    "mla_attention",
+    "paged_attention",
+    "ragged_attention",
+]
 
 if not TYPE_CHECKING:
 

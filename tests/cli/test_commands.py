@@ -4,7 +4,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from neve.bench import cases, decode, peers
+from neve.bench import attention, cases, peers
 from neve.bench.results import Results, file_name
 from neve.cli import main
 
@@ -28,8 +28,8 @@ def test_the_demo_says_that_the_cpu_ran(no_gpu):
 
 @pytest.mark.nvcc
 def test_the_demo_fails_on_a_wrong_result(no_gpu, monkeypatch):
-    right = decode.neve_decode
-    monkeypatch.setattr(decode, "neve_decode", lambda inputs: lambda: right(inputs)() * 1.05)
+    right = attention.neve_call
+    monkeypatch.setattr(attention, "neve_call", lambda inputs: lambda: right(inputs)() * 1.05)
     result = neve("demo")
     assert result.exit_code == 1 and "is wrong by" in result.stderr
 
@@ -69,10 +69,10 @@ def test_bench_times_the_peers_that_give_the_same_result(tmp_path, monkeypatch):
     def refuses(inputs):
         raise RuntimeError("not this shape")
 
-    adapters = {"same": decode.neve_decode, "wrong": lambda inputs: inputs.q.clone, "refuses": refuses}
-    monkeypatch.setitem(cases.SUITES, "decode", [cases.DecodeCase("small", [4096, 9000])])
-    monkeypatch.setattr(peers, "installed_peers", lambda: {"peer": "1.0"})
-    monkeypatch.setattr(peers, "adapters", lambda package: adapters)
+    adapters = {"same": attention.neve_call, "wrong": lambda inputs: inputs.q.clone, "refuses": refuses}
+    monkeypatch.setitem(cases.SUITES, "decode", [cases.Case("small", [4096, 9000])])
+    monkeypatch.setattr(peers, "installed_versions", lambda: {"peer": "1.0"})
+    monkeypatch.setattr(peers, "PEERS", {name: peers.Peer("peer", call, bool) for name, call in adapters.items()})
     result = neve("bench", "decode", "--out", tmp_path)
     assert "without wrong: its result differs" in result.stderr and "without refuses: not this shape" in result.stderr
     saved = json.loads((tmp_path / file_name(torch.cuda.get_device_name())).read_text())

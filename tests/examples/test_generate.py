@@ -7,7 +7,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from tests.support.paged import Batch
+from tests.support.batches import Batch
 
 transformers = pytest.importorskip("transformers")
 

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import neve
@@ -202,9 +201,9 @@ def test_the_op_passes_opcheck_and_marks_exactly_what_it_writes(sample, device):
 @no_memcheck
 def test_compiles_once_for_every_size(sample, device):
     torch.compiler.reset()
-    backend = CompileCounterWithBackend("inductor")
-    compiled = torch.compile(sample.run, backend=backend, fullgraph=True, dynamic=True)
+    compiled = torch.compile(sample.run, fullgraph=True, dynamic=True)
     # The first size equals no other dimension, or torch would take the two for one.
     for tokens in (7, 2, 300):
-        assert_same_bits(compiled(sample.arguments(device, tokens)), sample.run(sample.arguments(device, tokens)))
-    assert backend.frame_count == 1
+        with torch.compiler.set_stance("default" if tokens == 7 else "fail_on_recompile"):
+            results = compiled(sample.arguments(device, tokens))
+        assert_same_bits(results, sample.run(sample.arguments(device, tokens)))

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from neve.bench.cases import DecodeCase
-from neve.bench.decode import DecodeInputs, draw_inputs, neve_decode
-from neve.bench.peers import Adapter
+from neve.bench.attention import Inputs, draw_inputs, neve_call
+from neve.bench.cases import Case
+from neve.bench.peers import Adapter, Peer
 from neve.bench.timing import Call, Timer, input_sets
 
 _PASSES = 3
@@ -15,15 +15,17 @@ _PASSES = 3
 _AGREEMENT = 0.1
 
 
-def measure(case: DecodeCase, peers: Mapping[str, Adapter], left_out: Callable[[str, str], None]) -> dict[str, float]:
+def measure(case: Case, peers: Mapping[str, Peer], left_out: Callable[[str, str], None]) -> dict[str, float]:
     """Microseconds per call, by implementation. `left_out` hears of each peer that cannot serve the case."""
     torch.manual_seed(0)
     sets = [draw_inputs(case) for _ in range(case.input_sets or input_sets(case.bytes))]
-    timers = {"neve": _timer(neve_decode, sets)}
-    ours = neve_decode(sets[0])().float()
-    for name, adapter in peers.items():
+    timers = {"neve": _timer(neve_call, sets)}
+    ours = neve_call(sets[0])().float()
+    for name, (_, adapter, serves) in peers.items():
+        if not serves(case):
+            continue
         try:
-            difference = (adapter(sets[0])().view_as(ours) - ours).norm() / ours.norm()
+            difference = (adapter(sets[0])().reshape_as(ours) - ours).norm() / ours.norm()
             if not difference < _AGREEMENT:
                 raise ValueError(f"its result differs from neve's by {difference:.0%}")
             timers[name] = _timer(adapter, sets)
@@ -34,7 +36,7 @@ def measure(case: DecodeCase, peers: Mapping[str, Adapter], left_out: Callable[[
     return {name: statistics.median(times[name] for times in passes) for name in timers}
 
 
-def _timer(adapter: Adapter, sets: list[DecodeInputs]) -> Timer:
+def _timer(adapter: Adapter, sets: list[Inputs]) -> Timer:
     return Timer([_after_plain_kernel(adapter(x)) if x.case.after_plain_kernel else adapter(x) for x in sets])
 
 

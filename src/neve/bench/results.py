@@ -47,9 +47,13 @@ class Results:
         for row in self.rows:
             if row.suite == suite:
                 times.setdefault(row.case, {})[row.impl] = row.us
-        sizes = {case.name: case.bytes for case in SUITES.get(suite, ())}
+        cases = SUITES.get(suite, ())
+        if any(case.kind in ("dense", "paged") for case in cases):
+            unit, sizes = "TFLOP/s", {case.name: case.flops / 1e6 for case in cases}
+        else:
+            unit, sizes = "GB/s", {case.name: case.bytes / 1e3 for case in cases}
         peers = sorted({impl for impls in times.values() for impl in impls} - {"neve"})
-        lines, ratios = [["Case", "neve, µs", "GB/s", *peers, "Ratio"], ["---", *["--:"] * (len(peers) + 3)]], []
+        lines, ratios = [["Case", "neve, µs", unit, *peers, "Ratio"], ["---", *["--:"] * (len(peers) + 3)]], []
         for case, impls in times.items():
             ours, theirs = impls["neve"], [impls[peer] for peer in peers if peer in impls]
             ratios += [min(theirs) / ours] if theirs else []
@@ -57,7 +61,7 @@ class Results:
                 [
                     case,
                     f"{ours:.1f}",
-                    f"{sizes[case] / ours / 1e3:.0f}" if case in sizes else "",
+                    f"{sizes[case] / ours:.0f}" if case in sizes else "",
                     *(f"{impls[peer]:.1f}" if peer in impls else "" for peer in peers),
                     f"{ratios[-1]:.2f}" if theirs else "",
                 ]

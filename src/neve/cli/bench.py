@@ -53,13 +53,13 @@ def _run(suites: tuple[str, ...], folder: Path, with_peers: bool) -> None:
     path = folder / file_name(gpu)
     folder.mkdir(parents=True, exist_ok=True)
     results = Results.read(path) if path.exists() else Results(gpu)
-    packages = peers.installed_peers() if with_peers else {}
-    adapters = {name: adapter for package in packages for name, adapter in peers.adapters(package).items()}
-    results.versions |= {"neve": __version__, "torch": torch.__version__, **packages}
+    packages = peers.installed_versions() if with_peers else {}
+    adapters = {name: peer for name, peer in peers.PEERS.items() if peer.distribution in (None, *packages)}
+    results.versions |= {"neve": __version__, **packages, "torch": torch.__version__}
     results.versions["cuda"] = str(torch.version.cuda)
 
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-    console.print(f"{gpu} reads at {read_bandwidth():.0f} GB/s. Peers: {', '.join(adapters) or 'none'}.")
+    console.print(f"{gpu} reads at {read_bandwidth():.0f} GB/s. Peers: {', '.join(packages) or 'none'}.")
     for suite in suites:
         times = {}
         with Progress(console=console, transient=True) as progress:

@@ -4,17 +4,17 @@ from typing import TYPE_CHECKING
 
 import click
 
-from neve.bench.cases import DecodeCase
+from neve.bench.cases import Case
 from neve.build.arch import HOPPER
 from neve.build.driver import current_gpu
 from neve.build.target import choose_target
 from neve.ops.attention.kernels import PAGED_ATTENTION
 
 if TYPE_CHECKING:
-    from neve.bench.decode import DecodeInputs
+    from neve.bench.attention import Inputs
 
-_ON_GPU = DecodeCase("demo", [16384, *range(37, 8000, 257)])
-_ON_CPU = DecodeCase("demo", [700, *range(1, 300, 43)])
+_ON_GPU = Case("demo", [16384, *range(37, 8000, 257)])
+_ON_CPU = Case("demo", [700, *range(1, 300, 43)])
 
 
 @click.command()
@@ -22,7 +22,7 @@ def demo() -> None:
     """Build the attention kernel, decode a ragged batch, check it and time it."""
     import torch
 
-    from neve.bench.decode import draw_inputs, neve_decode
+    from neve.bench.attention import draw_inputs, neve_call
     from neve.bench.timing import Timer, input_sets, read_bandwidth
 
     on_gpu = torch.cuda.is_available()
@@ -45,7 +45,7 @@ def demo() -> None:
     _check(inputs)
     if on_gpu:
         sets = [inputs, *(draw_inputs(case) for _ in range(input_sets(case.bytes) - 1))]
-        microseconds, ceiling = Timer(list(map(neve_decode, sets))).microseconds(), read_bandwidth()
+        microseconds, ceiling = Timer(list(map(neve_call, sets))).microseconds(), read_bandwidth()
         rate = case.bytes / microseconds / 1e3
         click.echo(
             f"Speed:   {microseconds:.1f} us, {rate:.0f} GB/s, {rate / ceiling:.0%} of the {ceiling:.0f} GB/s "
@@ -53,16 +53,16 @@ def demo() -> None:
         )
 
 
-def _check(inputs: "DecodeInputs") -> None:
+def _check(inputs: "Inputs") -> None:
     """Holds each request to twice the error of torch's own attention in bfloat16."""
     import torch
     from torch.nn.functional import scaled_dot_product_attention
 
-    from neve.bench.decode import neve_decode
+    from neve.bench.attention import neve_call
 
     errors = []
     for q, out, pages, length in zip(
-        inputs.q, neve_decode(inputs)(), inputs.page_table, inputs.case.kv_lens, strict=True
+        inputs.q, neve_call(inputs)(), inputs.page_table, inputs.case.kv_lens, strict=True
     ):
         k, v = inputs.pool[pages].permute(1, 3, 0, 2, 4).flatten(2, 3)[:, :, :length]
         grouped = q.unflatten(0, (len(k), -1))

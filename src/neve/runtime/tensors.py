@@ -1,5 +1,6 @@
 """Checks on torch tensors: their device, gradients and layout."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ def dtype_name(tensor: torch.Tensor) -> str:
     return _DTYPE_NAMES[tensor.dtype]
 
 
-def describe(required: dict[str, Any], optional: dict[str, Any]) -> dict[str, Array]:
+def describe(required: Mapping[str, Any], optional: Mapping[str, Any]) -> dict[str, Array]:
     """The tensors of a call, by name, without the optional ones that are None. They must share a device."""
     arrays: dict[str, Array] = {}
     first = next(iter(required))
@@ -45,7 +46,13 @@ def needs_kernel(tensor: torch.Tensor) -> bool:
 
 def check_rows(**tensors: torch.Tensor | None) -> None:
     for name, tensor in tensors.items():
-        if tensor is not None and tensor.stride(-1) != 1 and tensor.shape[-1] > 1 and tensor.numel() > 0:
+        if (
+            tensor is not None
+            and tensor.dim() > 0
+            and tensor.stride(-1) != 1
+            and tensor.shape[-1] > 1
+            and tensor.numel() > 0
+        ):
             raise ValueError(f"the last dimension of {name} must be contiguous, but its stride is {tensor.stride(-1)}")
 
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import neve
+from tests.support.batches import Batch
 from tests.support.memory import assert_same_bits
-from tests.support.paged import Batch
 
 pytestmark = pytest.mark.no_memcheck
 

@@ -5,8 +5,8 @@ import torch
 
 import neve
 from tests.support.accuracy import assert_lse_close, assert_within_bound
+from tests.support.batches import Batch, attend
 from tests.support.memory import assert_same_bits, poisoned_allocations
-from tests.support.paged import Batch, attend
 
 
 def plain_merge(out_a, lse_a, out_b, lse_b, dtype):

@@ -7,8 +7,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import neve
+from tests.support.batches import Batch, attend
 from tests.support.memory import assert_same_bits
-from tests.support.paged import Batch, attend
 
 BF16, FP16, E4M3, E5M2 = torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -16,7 +16,7 @@ BF16, FP16, E4M3, E5M2 = torch.bfloat16, torch.float16, torch.float8_e4m3fn, tor
 MIXED = {"kv_lens": [1, 15, 16, 17, 33, 129, 700, 65, 300, 70, 261], "q_lens": [1, 1, 1, 1, 1, 1, 1, 4, 7, 70, 37]}
 
 
-@pytest.mark.parametrize("width", [64, 128, 192, 256])
+@pytest.mark.parametrize("width", [64, 128, 192, 256, 512])
 @pytest.mark.parametrize("cache_dtype", [None, E4M3, E5M2], ids=str)
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 def test_every_variant_serves_a_mixed_batch(device, dtype, cache_dtype, width):
@@ -27,7 +27,19 @@ def test_every_variant_serves_a_mixed_batch(device, dtype, cache_dtype, width):
 @pytest.mark.parametrize("cache_dtype", [None, E4M3], ids=str)
 @pytest.mark.parametrize(
     ("width", "v_width"),
-    [(8, 8), (32, 32), (72, 72), (80, 80), (96, 96), (136, 136), (248, 248), (192, 128), (64, 256), (128, 24)],
+    [
+        (8, 8),
+        (32, 32),
+        (72, 72),
+        (80, 80),
+        (96, 96),
+        (136, 136),
+        (248, 248),
+        (192, 128),
+        (64, 256),
+        (128, 24),
+        (264, 320),
+    ],
 )
 def test_head_dims_between_the_variants(device, width, v_width, cache_dtype):
     Batch.random(device, **MIXED, width=width, v_width=v_width, cache_dtype=cache_dtype).check()
@@ -42,7 +54,7 @@ def test_any_ratio_of_heads(device, heads):
 
 
 @pytest.mark.curated
-@pytest.mark.parametrize("page_size", [1, 3, 16, 48, 256, 1000])
+@pytest.mark.parametrize("page_size", [1, 3, 8, 16, 48, 256, 1000])
 @pytest.mark.parametrize("layout", [{}, {"flat": True, "head_major": True}], ids=["table", "flat-head-major"])
 def test_the_layout_does_not_change_a_bit(device, page_size, layout):
     batch = Batch.random(device, **MIXED)
@@ -101,26 +113,25 @@ def test_sinks_and_scales_in_any_float_type(device, dtype):
     Batch.random(device, [0, 5, 3000], [1, 9, 1]).check(sinks=per_head, k_scale=scales, v_scale=scales[1:])
 
 
-def test_a_hint_changes_nothing(device):
-    batch = Batch.random(device, **MIXED)
-    expected = batch.check()
-    for hint in (0, 1, 70, 10**6):
-        assert_same_bits(attend(batch.paged(), max_q_len=hint), expected)
+@pytest.mark.parametrize("hint", [0, 1, 70, 10**12])
+def test_a_wrong_hint_is_harmless(device, hint):
+    Batch.random(device, **MIXED).check(max_q_len=hint)
 
 
 @pytest.mark.parametrize("magnitude", [2.0**-100, 2.0**-20, 2.0**20, 2.0**100])
 def test_bfloat16_queries_keep_their_range_beside_an_fp8_cache(device, magnitude):
-    batch = Batch.random(device, [300, 40], [1, 5], cache_dtype=E4M3)
+    batch = Batch.random(device, [300, 40, 90], [1, 5, 70], cache_dtype=E4M3)
     batch.q = [q * magnitude for q in batch.q]
     batch.check(scale=0.125 / magnitude)
 
 
 @pytest.mark.parametrize("cache_dtype", [E4M3, E5M2], ids=str)
-def test_every_fp8_code_is_read_exactly(device, cache_dtype):
-    batch = Batch.random(device, [1], heads=(1, 1), width=256, cache_dtype=cache_dtype)
+@pytest.mark.parametrize(("queries", "dtype"), [(1, BF16), (40, BF16), (40, FP16)], ids=str)
+def test_every_fp8_code_is_read_exactly(device, queries, dtype, cache_dtype):
+    batch = Batch.random(device, [1], [queries], dtype=dtype, heads=(1, 1), width=256, cache_dtype=cache_dtype)
     batch.v = [torch.arange(256, dtype=torch.uint8, device=device).view(cache_dtype).view(1, 1, 256)]
-    out, _ = attend(batch.paged())
-    torch.testing.assert_close(out.float(), batch.v[0].float(), atol=0, rtol=0, equal_nan=True)
+    out, _ = attend(batch.paged(), causal=False)
+    torch.testing.assert_close(out.float(), batch.v[0].float().expand_as(out), atol=0, rtol=0, equal_nan=True)
 
 
 def test_a_dominant_key_gives_its_value_exactly(device):

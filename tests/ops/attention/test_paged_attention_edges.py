@@ -6,15 +6,11 @@ import pytest
 import torch
 
 import neve
+from tests.support.batches import Batch, assert_unattended, attend, offsets
 from tests.support.graphs import capture
 from tests.support.memory import Embedded, as_bytes, assert_same_bits, needs_gpu_memory, poisoned
-from tests.support.paged import Batch, attend, offsets
 
 pytestmark = pytest.mark.curated
-
-
-def assert_unattended(out, lse):
-    assert (out == 0).all() and lse.isneginf().all()
 
 
 @pytest.mark.parametrize("batch_invariant", [False, True])
@@ -49,7 +45,7 @@ def test_more_queries_than_keys_align_at_the_bottom_right(device):
 @pytest.mark.parametrize("window", [None, (20, 0)], ids=str)
 @pytest.mark.parametrize("cache_dtype", [None, torch.float8_e4m3fn], ids=str)
 def test_what_no_query_sees_may_be_nan(device, cache_dtype, window):
-    batch = Batch.random(device, [1, 15, 17, 129, 129], [1, 1, 1, 1, 3], cache_dtype=cache_dtype)
+    batch = Batch.random(device, [1, 15, 17, 129, 129, 157], [1, 1, 1, 1, 3, 30], cache_dtype=cache_dtype)
     arguments = batch.paged(table_width=20)
     zeroed = dict(arguments)
     for name in ("k_cache", "v_cache"):
@@ -61,13 +57,14 @@ def test_what_no_query_sees_may_be_nan(device, cache_dtype, window):
 
 
 @pytest.mark.parametrize("keys", [33, 4099])
-@pytest.mark.parametrize(("q_value", "k_value"), [(64, -16), (256, -256)])
-def test_hugely_negative_logits_are_not_taken_for_masked(device, q_value, k_value, keys):
-    batch = Batch.random(device, [keys])
+@pytest.mark.parametrize(("q_value", "k_value"), [(64, -16), (256, -256), (2**20, -(2**20))])
+@pytest.mark.parametrize("queries", [1, 20])
+def test_hugely_negative_logits_are_not_taken_for_masked(device, queries, q_value, k_value, keys):
+    batch = Batch.random(device, [keys], [queries])
     batch.q[0].fill_(q_value), batch.k[0].fill_(k_value)
-    out, lse = batch.check()
+    out, lse = attend(batch.paged(), causal=False)
     mean = batch.v[0].double().mean(0).repeat_interleave(4, dim=0)
-    torch.testing.assert_close(out[0].double(), mean, atol=1e-6, rtol=2**-8)
+    torch.testing.assert_close(out.double(), mean.expand_as(out), atol=1e-6, rtol=2**-8)
     torch.testing.assert_close(lse, torch.full_like(lse, q_value * k_value * 128**0.5 + math.log(keys)))
 
 
@@ -95,7 +92,7 @@ def test_a_page_out_of_range_is_masked(device, page):
     for request, index in ((0, 0), (0, 5), (1, 0), (2, 2)):
         arguments["page_table"][request, index] = page
         present[request][16 * index : 16 * index + 16] = False
-    batch.assert_matches(*attend(arguments), present=present)
+    batch.assert_matches(*attend(arguments), masks=present)
 
 
 @pytest.mark.parametrize("flat", [False, True])
@@ -136,7 +133,7 @@ def test_requests_may_share_pages(device):
     batch.check(arguments)
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(300, 5000), (1, 5000), (5, 5000)])
+@pytest.mark.parametrize(("queries", "keys"), [(300, 5000), (1, 5000), (5, 5000), (9, 5000)])
 def test_batch_invariant_bits_do_not_depend_on_the_batch(device, queries, keys):
     batch = Batch.random(device, [keys, *range(3, 1900, 30)][:64], [queries] + [1] * 63)
     others = list(range(1, 64))
@@ -160,9 +157,10 @@ def test_a_prompt_in_chunks_matches_the_whole(device):
 
 @pytest.mark.gpu
 @pytest.mark.no_memcheck
-def test_pages_past_two_billion_elements():
+@pytest.mark.parametrize("queries", [1, 40])
+def test_pages_past_two_billion_elements(queries):
     needs_gpu_memory(13)
-    batch = Batch.random("cuda", [40], heads=(8, 8))
+    batch = Batch.random("cuda", [40], [queries], heads=(8, 8))
     k_cache, v_cache = (torch.zeros(131080, 16, 8, 128, dtype=torch.bfloat16, device="cuda") for _ in range(2))
     results = []
     for first_page in (131071, 0):
@@ -178,7 +176,7 @@ def test_pages_past_two_billion_elements():
 def test_a_long_fp8_sum_stays_exact(gpu, queries):
     batch = Batch.random(gpu, [131072], [queries], cache_dtype=torch.float8_e4m3fn)
     batch.q[0].zero_(), batch.v[0].fill_(1.5)
-    # Nine queries are too many for a batch-invariant request to be split.
+    # Nine queries go to the prefill kernel, which never splits a batch-invariant request.
     assert (attend(batch.paged(), batch_invariant=True)[0] == 1.5).all()
 
 
@@ -273,7 +271,7 @@ def test_overlapping_launches_wait_for_each_other():
 @pytest.mark.parametrize("changed", ["kv_lens", "q_offsets", "page_offsets", "page_table"])
 def test_indices_may_be_written_by_the_kernel_just_before(changed):
     """The schedule is drawn up early, from indices that an overlapping kernel has yet to write."""
-    batch = Batch.random("cuda", [4000, 60, 900, 2000], [1, 3, 2, 1], heads=(8, 8))
+    batch = Batch.random("cuda", [4000, 60, 900, 2000], [1, 3, 50, 1], heads=(8, 8))
     arguments = batch.paged(flat=True)
     expected = batch.check(arguments)
     right = arguments[changed]

@@ -36,6 +36,12 @@ __device__ inline uint32_t pack(float low, float high) {
   else return bit_cast<uint32_t>(__floats2bfloat162_rn(low, high));
 }
 
+template <class T>
+__device__ inline float2 unpack(uint32_t pair) {
+  if constexpr (std::is_same_v<T, float16>) return __half22float2(bit_cast<__half2>(pair));
+  else return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
+}
+
 // Four FP8 values as two pairs of float16, which holds every one of them exactly.
 template <class T>
 __device__ inline uint2 widen_fp8(uint32_t codes) {
@@ -54,6 +60,14 @@ __device__ inline uint2 widen_fp8(uint32_t codes) {
   };
   return {rebias(high_bytes.x), rebias(high_bytes.y)};
 #endif
+}
+
+// The two FP4 (e2m1) values of a byte, the low nibble first.
+__device__ inline float2 widen_fp4(uint32_t codes) {
+  // In float16's lowest exponents, where the subnormal code is subnormal too.
+  const uint32_t spread = (codes & 0xF) << 12 | (codes & 0xF0) << 24;
+  const float2 tiny = unpack<float16>((spread & 0x80008000) | (spread >> 3 & 0x0E000E00));
+  return {tiny.x * 0x1p14f, tiny.y * 0x1p14f};
 }
 
 // Adjacent values that move in as few accesses as their size allows.

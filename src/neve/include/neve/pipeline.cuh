@@ -23,17 +23,28 @@ class Ring {
  public:
   __device__ explicit Ring(RingBarriers<kStages>& barriers) : barriers_(barriers) {}
 
-  __device__ int stage() const { return stage_; }
-  __device__ void await_empty() { await(barriers_.empty[stage_], parity_ ^ 1); }
-  __device__ void await_full() { await(barriers_.full[stage_], parity_); }
-  __device__ void commit() { arrive_and_advance(barriers_.full[stage_]); }
-  __device__ void release() { arrive_and_advance(barriers_.empty[stage_]); }
+  __device__ int stage() const { return place_ & ~kOddLap; }
+  __device__ void await_empty() { await(barriers_.empty[stage()], ~place_ / kOddLap); }
+  __device__ void await_full() { await(barriers_.full[stage()], place_ / kOddLap); }
+  __device__ void commit() { arrive_and_advance(barriers_.full[stage()]); }
+  __device__ void release() { arrive_and_advance(barriers_.empty[stage()]); }
 
   // The stage becomes full when the warp's cp.async copies have landed.
   __device__ void commit_copies() {
-    cp_async_mbarrier_arrive(barriers_.full[stage_]);
+    cp_async_mbarrier_arrive(barriers_.full[stage()]);
     commit();
   }
+
+  // The stage becomes full when the TMA copies that name this barrier have delivered so many bytes.
+  __device__ uint64_t& full_barrier() const { return barriers_.full[stage()]; }
+  __device__ void commit_bytes(int bytes) {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) mbarrier_arrive_expect_tx(full_barrier(), bytes);
+    advance();
+  }
+
+  // For a warp that holds several stages, and releases them through a second Ring.
+  __device__ void advance() { place_ += stage() == kStages - 1 ? kOddLap - (kStages - 1) : 1; }
 
  private:
   __device__ static void await(uint64_t& barrier, uint32_t parity) {
@@ -51,12 +62,13 @@ class Ring {
   __device__ void arrive_and_advance(uint64_t& barrier) {
     __syncwarp();
     if (threadIdx.x % 32 == 0) mbarrier_arrive(barrier);
-    if (++stage_ == kStages) stage_ = 0, parity_ ^= 1;
+    advance();
   }
 
   RingBarriers<kStages>& barriers_;
-  int stage_ = 0;
-  uint32_t parity_ = 0;
+  // The stage and the lap's parity share a register, as producers have few.
+  static constexpr uint32_t kOddLap = 1u << 31;
+  uint32_t place_ = 0;
 };
 
 }  // namespace neve

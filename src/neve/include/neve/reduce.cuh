@@ -5,6 +5,13 @@ namespace neve {
 
 constexpr unsigned kAllLanes = 0xFFFFFFFF;
 
+// For a value that all lanes hold already. Told so, the compiler keeps it, and what follows from it, in the
+// warp's uniform registers.
+template <class T>
+__device__ inline T uniform(T value) {
+  return __shfl_sync(kAllLanes, value, 0);
+}
+
 struct Sum {
   template <class T>
   __device__ T operator()(T a, T b) const { return a + b; }

@@ -16,8 +16,20 @@ struct Rows {
   int width;
 
   Rows() = default;
-  explicit Rows(Tensor tensor) : data(tensor.data<T>()), width(static_cast<int>(tensor.size(kAxes))) {
-    for (int axis = 0; axis < kAxes; ++axis) strides[axis] = tensor.stride(axis);
+
+  // Leading axes that the tensor lacks are broadcast.
+  explicit Rows(Tensor tensor) : data(tensor.data<T>()), width(static_cast<int>(tensor.size(tensor.rank() - 1))) {
+    const int lacking = kAxes + 1 - tensor.rank();
+    for (int axis = 0; axis < kAxes; ++axis) strides[axis] = axis < lacking ? 0 : tensor.stride(axis - lacking);
+  }
+
+  // At index 0 of the first axis.
+  __device__ Rows<T, kAxes - 1> inner() const {
+    Rows<T, kAxes - 1> inner;
+    inner.data = data, inner.width = width;
+#pragma unroll
+    for (int axis = 1; axis < kAxes; ++axis) inner.strides[axis - 1] = strides[axis];
+    return inner;
   }
 
   // Indices are below 2^32, which spares a multiplication each.
@@ -59,10 +71,10 @@ struct Indices {
   __device__ int operator[](uint32_t column) const { return at(0, column); }
 };
 
-// A number for each head: from a float32, float16 or bfloat16 vector or scalar, or else a constant.
+// A number for each head, and perhaps for each request: from a float32, float16 or bfloat16 tensor, or else a constant.
 struct PerHead {
   const void* data = nullptr;
-  int64_t stride = 0;
+  int64_t stride = 0, request_stride = 0;
   DLDataType dtype{};
   float constant = 0;
 
@@ -70,16 +82,19 @@ struct PerHead {
   PerHead(Tensor tensor, double otherwise) : constant(static_cast<float>(otherwise)) {
     if (!tensor) return;
     data = tensor.data();
-    stride = tensor.rank() ? tensor.stride(0) : 0;
+    stride = tensor.rank() ? tensor.stride(tensor.rank() - 1) : 0;
+    request_stride = tensor.rank() == 2 ? tensor.stride(0) : 0;
     dtype = tensor.dtype();
   }
 
-  __device__ float operator[](int head) const {
+  __device__ float at(int request, int head) const {
     if (!data) return constant;
-    if (dtype.bits == 32) return static_cast<const float*>(data)[head * stride];
-    if (dtype.code == kDLBfloat) return static_cast<const bfloat16*>(data)[head * stride];
-    return static_cast<const float16*>(data)[head * stride];
+    const int64_t index = request * request_stride + head * stride;
+    if (dtype.bits == 32) return static_cast<const float*>(data)[index];
+    if (dtype.code == kDLBfloat) return static_cast<const bfloat16*>(data)[index];
+    return static_cast<const float16*>(data)[index];
   }
+  __device__ float operator[](int head) const { return at(0, head); }
 };
 
 }  // namespace neve

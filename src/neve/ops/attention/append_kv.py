@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from neve.ops.attention import plan
+from neve.ops.attention import rules
 from neve.ops.attention.kernels import APPEND_KV
 from neve.ops.attention.kv_scale import KvScale, split_kv_scale
 from neve.runtime import tensors
@@ -36,7 +36,7 @@ def append_kv_(
         {"k_scale": k_scales.tensor, "v_scale": v_scales.tensor},
     )
     kernel = tensors.needs_kernel(k_cache)
-    plan.check_append_kv(arrays, kernel)
+    rules.check_append_kv(arrays, kernel)
     tensors.check_rows(k_cache=k_cache, v_cache=v_cache, k=k, v=v)
     tensors.check_writable(k_cache=k_cache, v_cache=v_cache)
     if kernel:

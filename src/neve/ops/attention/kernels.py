@@ -7,23 +7,38 @@ from neve.build.own import own_kernel
 
 HALF = ("bfloat16", "float16")
 FP8 = ("float8_e4m3fn", "float8_e5m2")
-HEAD_DIMS = (64, 128, 192, 256)
-MERGE_DTYPES = (*HALF, "float32")
+DECODE_DIMS = (64, 128, 192, 256)
+WIDEST_HEAD = 512
+LATENT_DIM, ROPE_DIM = 512, 64
+# Of the keys and of the values. The last is MLA's.
+PREFILL_DIMS = (
+    (64, 64), (128, 128), (192, 128), (192, 192), (256, 256), (WIDEST_HEAD, WIDEST_HEAD),
+    (LATENT_DIM + ROPE_DIM, LATENT_DIM),
+)  # fmt: skip
+SERVED_FLOATS = (*HALF, "float32")
 
 _HERE = Path(__file__).parent
 _CACHE_FORMATS: list[Variant] = [{"dtype": dtype, "cache_dtype": cache} for dtype in HALF for cache in (dtype, *FP8)]
 
 PAGED_ATTENTION = own_kernel(
-    _HERE / "paged_attention.cu", [{**formats, "head_dim": width} for formats in _CACHE_FORMATS for width in HEAD_DIMS]
+    _HERE / "paged_attention.cu",
+    [{**formats, "head_dim": width} for formats in _CACHE_FORMATS for width in DECODE_DIMS],
+)
+PREFILL_ATTENTION = own_kernel(
+    _HERE / "prefill_attention.cu",
+    [{"dtype": dtype, "qk_dim": qk, "v_dim": v} for dtype in HALF for qk, v in PREFILL_DIMS],
 )
 APPEND_KV = own_kernel(_HERE / "append_kv.cu", _CACHE_FORMATS)
-MERGE_ATTENTION = own_kernel(_HERE / "merge_attention.cu", [{"dtype": dtype} for dtype in MERGE_DTYPES])
+MERGE_ATTENTION = own_kernel(_HERE / "merge_attention.cu", [{"dtype": dtype} for dtype in SERVED_FLOATS])
+LIGHTNING_ATTENTION = own_kernel(_HERE / "lightning_attention.cu", [{"dtype": dtype} for dtype in SERVED_FLOATS])
 
-KERNELS = (PAGED_ATTENTION, APPEND_KV, MERGE_ATTENTION)
+KERNELS = (PAGED_ATTENTION, PREFILL_ATTENTION, APPEND_KV, MERGE_ATTENTION, LIGHTNING_ATTENTION)
 SAMPLES: tuple[tuple[Kernel, Variant], ...] = (
     (PAGED_ATTENTION, {"dtype": "bfloat16", "cache_dtype": "bfloat16", "head_dim": 128}),
     (PAGED_ATTENTION, {"dtype": "bfloat16", "cache_dtype": "float8_e4m3fn", "head_dim": 256}),
     (PAGED_ATTENTION, {"dtype": "float16", "cache_dtype": "float8_e5m2", "head_dim": 64}),
+    (PREFILL_ATTENTION, {"dtype": "bfloat16", "qk_dim": 128, "v_dim": 128}),
     (APPEND_KV, {"dtype": "bfloat16", "cache_dtype": "float8_e4m3fn"}),
     (MERGE_ATTENTION, {"dtype": "float16"}),
+    (LIGHTNING_ATTENTION, {"dtype": "bfloat16"}),
 )

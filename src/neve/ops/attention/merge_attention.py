@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from neve.ops.attention import plan
+from neve.ops.attention import rules
 from neve.ops.attention.kernels import MERGE_ATTENTION
 from neve.ops.attention.reference import softmax
 from neve.runtime import tensors
@@ -18,7 +18,7 @@ def merge_attention(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) 
     A row whose LSE is -inf adds nothing, whatever its output holds.
     """
     arrays = tensors.describe({"out_a": out_a, "lse_a": lse_a, "out_b": out_b, "lse_b": lse_b}, {})
-    plan.check_merge_attention(arrays, tensors.needs_kernel(out_a))
+    rules.check_merge_attention(arrays, tensors.needs_kernel(out_a))
     tensors.check_rows(out_a=out_a, out_b=out_b)
     out, lse = out_a.new_empty(out_a.shape), lse_a.new_empty(lse_a.shape)
     _OP(out_a, lse_a, out_b, lse_b, out, lse)

@@ -162,19 +162,12 @@ __device__ inline void write_piece(const Problem& p, Shared& shared, int stage, 
   }
 }
 
-__device__ inline void zero_unowned_rows(const Problem& p, int first_owned_token, int end_owned_token) {
-  const int before = first_owned_token * p.q_heads.value, owned = end_owned_token * p.q_heads.value - before;
-  const int unowned = p.tokens * p.q_heads.value - owned, column = threadIdx.x % 32 * 8;
-  for (int i = blockIdx.x * kConsumers + threadIdx.x / 32; i < unowned; i += gridDim.x * kConsumers) {
-    const int row = i < before ? i : i + owned;
-    const auto [token, head] = p.q_heads.divide(row);
-    if (column < p.out.width) store(p.out.row(token, head) + column, Vector<Query, 8>{});
-    if (p.lse && column == 0) p.lse[row] = -kInfinity;
-  }
+// The part of a tree mask for the lane's row `i` of a tile. It is needed so rarely that nothing is kept for it.
+__device__ inline uint32_t tree_bits(const Problem& p, const Piece& piece, int row_tile, int i, int key) {
+  const int row = min(row_tile * kTileRows + i * 8 + static_cast<int>(threadIdx.x % 32 / 4), piece.rows.rows_per_head - 1);
+  const int query = p.group.divide(piece.rows.first_row + row).quotient;
+  return p.tree_mask.shown_bits(p.tree_mask.tree_row(piece.request, query), key);
 }
-
-// The lowest `count` bits, for any count.
-__device__ inline uint32_t low_bits(int count) { return __funnelshift_lc(~0u, 0, max(count, 0)); }
 
 // Attends to one piece, and leaves each warp's result in the piece's last stage, which it does not release.
 __device__ inline void attend_piece(const Problem& p, Shared& shared, Ring<kStages>& ring, const Piece& piece,
@@ -214,8 +207,11 @@ __device__ inline void attend_piece(const Problem& p, Shared& shared, Ring<kStag
         if (key >= end_key) break;
         const uint32_t present =
             __ballot_sync(kAllLanes, lane < kTileKeys && shared.key_present[ring.stage()][key_in_step + lane]);
-        const uint32_t visible[2] = {present & low_bits(end_visible[0] - key) & ~low_bits(first_visible[0] - key),
-                                     present & low_bits(end_visible[1] - key) & ~low_bits(first_visible[1] - key)};
+        uint32_t visible[2] = {present & range_bits(first_visible[0] - key, end_visible[0] - key),
+                               present & range_bits(first_visible[1] - key, end_visible[1] - key)};
+        if (p.tree_mask.kind && key + kTileKeys > piece.request.position(0)) {
+          visible[0] &= tree_bits(p, piece, row_tile, 0, key), visible[1] &= tree_bits(p, piece, row_tile, 1, key);
+        }
         const char* first = shared.stages[ring.stage()].rows[(key_in_step << request.log_heads) + head_in_step];
         const KeyTile tile{shared_address(first), uint32_t{kStageRowBytes} << request.log_heads};
         attention.attend<kTileKeys>(tile, visible, p.softcap);
@@ -226,13 +222,13 @@ __device__ inline void attend_piece(const Problem& p, Shared& shared, Ring<kStag
     if (++step == piece.steps) break;
   }
 
+  const Masses masses = attention.masses();
   bar_sync<kConsumerBarrier, kConsumers * 32>();
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const int tile_row = i * 8 + lane / 4;
-    const Mass mass = attention.mass(i);
     if (tile_row >= rows) continue;
-    if (lane % 4 == 0) shared.masses[warp][tile_row] = mass;
+    if (lane % 4 == 0) shared.masses[warp][tile_row] = masses[i];
     float* row = shared.stages[ring.stage()].outputs[warp][tile_row];
     attention.visit_output(i, [&](int column, auto values) { store(row + output_column(tile_row, column), values); });
   }
@@ -249,7 +245,7 @@ __device__ inline void consume(const Problem& p, Shared& shared, int warp) {
     write_piece(p, shared, ring.stage(), piece);
     ring.release();
   }
-  if (p.q_offsets) zero_unowned_rows(p, shared.schedule.first_owned_token, shared.schedule.end_owned_token);
+  if (p.q_offsets) zero_unowned_rows(p, p.out, shared.schedule.owned, kConsumers);
 }
 
 __global__ void __maxnreg__(kRegisters) attention_kernel(const __grid_constant__ Problem p) {
@@ -289,45 +285,26 @@ __global__ void __maxnreg__(kRegisters) attention_kernel(const __grid_constant__
 }
 
 void paged_attention(Tensor q, Tensor k_cache, Tensor v_cache, Tensor page_table, Tensor kv_lens, Tensor q_offsets,
-                     Tensor page_offsets, Tensor sinks, Tensor k_scales, Tensor v_scales, Tensor out, Tensor lse,
-                     Tensor partials, Tensor merge_tasks, double scale, double softcap, double k_scale, double v_scale,
-                     int64_t window_left, int64_t window_right, bool batch_invariant, int64_t blocks,
-                     int64_t log_heads_per_step, int64_t log_team_blocks) {
+                     Tensor page_offsets, Tensor sinks, Tensor k_scales, Tensor v_scales, Tensor tree_mask, Tensor out,
+                     Tensor lse, Tensor partials, Tensor merge_tasks, double scale, double softcap, double k_scale,
+                     double v_scale, int64_t window_left, int64_t window_right, bool batch_invariant,
+                     int64_t most_queries, int64_t blocks, int64_t log_heads_per_step, int64_t log_team_blocks) {
   const int cache_alignment = 8 * sizeof(Cached);
   require(k_cache.rows_aligned(cache_alignment) && v_cache.rows_aligned(cache_alignment),
           "k_cache and v_cache: every row must start on a multiple of 8 elements");
-  Problem p{};
-  p.q = Rows<const Query, 2>(q);
-  p.k_cache = Cache(k_cache);
-  p.v_cache = Cache(v_cache);
-  p.page_table = Indices(page_table);
-  p.kv_lens = Indices(kv_lens);
-  p.q_offsets = Indices(q_offsets);
-  p.page_offsets = Indices(page_offsets);
-  p.sinks = PerHead(sinks, -kInfinity);
-  p.k_scale = PerHead(k_scales, k_scale);
-  p.v_scale = PerHead(v_scales, v_scale);
-  p.out = Rows<Query, 2>(out);
-  p.lse = lse ? lse.data<float>() : nullptr;
-  p.partials = partials.data<PartialRow>();
-  p.merge_tasks = merge_tasks.data<PieceRows>();
-  p.requests = kv_lens.size(0);
-  p.tokens = q.size(0);
-  p.kv_heads = k_cache.size(2);
-  p.pages = k_cache.size(0);
-  p.table_width = page_table.size(page_table.rank() - 1);
-  p.q_heads = Divisor(q.size(1));
-  p.group = Divisor(q.size(1) / p.kv_heads);
-  p.page_size = Divisor(k_cache.size(1));
-  p.table_keys = clamp(int64_t{p.table_width} * p.page_size.value, 0, kMaxKeys);
-  p.window_left = clamp(window_left, 0, kMaxKeys);
-  p.window_right = clamp(window_right, 0, kMaxKeys);
-  p.scale = softcap != 0 ? scale / softcap : scale;
-  p.softcap = softcap;
+  Problem p{Batch({q, k_cache, page_table, kv_lens, q_offsets, page_offsets, sinks, k_scales, v_scales, lse, scale,
+                   softcap, k_scale, v_scale, window_left, window_right, batch_invariant}),
+            Rows<const Query, 2>(q),
+            Cache(k_cache),
+            Cache(v_cache),
+            Mask(tree_mask, Tensor(nullptr)),
+            Rows<Query, 2>(out),
+            partials.data<PartialRow>(),
+            merge_tasks.data<PieceRows>()};
+  p.most_queries = most_queries;
   p.piece_stride = partials.size(0) / (batch_invariant ? kInvariantPieces : blocks >> log_team_blocks);
   p.log_team_blocks = log_team_blocks;
   p.log_heads_per_step = log_heads_per_step;
-  p.batch_invariant = batch_invariant;
   p.narrow_copies = !k_cache.rows_aligned(16) || !v_cache.rows_aligned(16);
   p.adjacent_heads = k_cache.stride(2) == k_cache.size(3) && v_cache.stride(2) == v_cache.size(3);
 

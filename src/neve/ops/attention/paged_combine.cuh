@@ -14,20 +14,6 @@ __device__ inline void add_scaled(Vector<float, kCount>& total, const Vector<flo
   for (int i = 0; i < kCount; ++i) total[i] = fmaf(addend[i], weight, total[i]);
 }
 
-// What a head adds to its finished rows.
-struct Finish {
-  float sink, v_scale;
-
-  __device__ Finish(const Problem& p, int head)
-      : sink(p.sinks[head] * kLog2E), v_scale(p.v_scale[p.group.divide(head).quotient]) {}
-
-  // Adds the sink to the row's mass, and returns what turns its unnormalised output into the result.
-  __device__ float apply(Mass& mass) const {
-    const float weight = mass.merge({sink, 1}).x;
-    return mass.sum == 0 ? 0 : __fdividef(weight * v_scale, mass.sum);
-  }
-};
-
 // Eight columns of a row, over some of its keys.
 struct Partial {
   Vector<float, 8> columns{};

@@ -10,8 +10,7 @@ namespace neve::paged {
 
 // -1 past the end of the piece.
 __device__ inline int page_of(const Problem& p, const Piece& piece, int key) {
-  if (key >= piece.end_key) return -1;
-  return p.page_table.at(piece.request.index, piece.request.first_page + p.page_size.divide(key).quotient);
+  return key < piece.end_key ? piece.request.page(p, key) : -1;
 }
 
 // Null for a page out of range. The rows of a step run through its heads, then through its keys.

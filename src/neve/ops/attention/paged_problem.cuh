@@ -1,12 +1,11 @@
 // The constants and arguments that paged attention's two kernels share.
 #pragma once
 
-#include <neve/integer.cuh>
-#include <neve/view.cuh>
-
-#include "softmax.cuh"
+#include "mask.cuh"
 
 namespace neve::paged {
+
+using namespace attention;
 
 using Query = DTYPE;
 using Cached = CACHE_DTYPE;
@@ -35,26 +34,18 @@ static_assert(sizeof(PartialRow) == (kHeadDim + 8) * sizeof(float), "plan.py all
 using Cache = Rows<const Cached, 3>;
 struct PieceRows;
 
-struct Problem {
+struct Problem : Batch {
   Rows<const Query, 2> q;
   Cache k_cache, v_cache;
-  Indices page_table, kv_lens, q_offsets, page_offsets;
-  PerHead sinks, k_scale, v_scale;
+  Mask tree_mask;
 
   Rows<Query, 2> out;
-  float* lse;
   PartialRow* partials;
   PieceRows* merge_tasks;
 
-  int requests, tokens, kv_heads, pages;
-  int table_width, table_keys;  // What a row of the page table holds, in pages and in keys.
-  Divisor q_heads, group, page_size;
-  int window_left, window_right;
-  float scale, softcap;  // With a cap, `scale` is already divided by it.
-
+  int most_queries;  // Longer requests are left to the prefill kernel.
   int log_heads_per_step, log_team_blocks;
   int piece_stride;  // Rows of `partials` from a piece of an item to the next.
-  bool batch_invariant;
   bool narrow_copies;   // Some row of an FP8 cache is aligned to 8 bytes only.
   bool adjacent_heads;  // In both caches.
 };

@@ -20,12 +20,10 @@
 
 namespace neve::paged {
 
-// Keys and window sides are clamped to this, so that their sums fit an int.
-constexpr int kMaxKeys = (1 << 30) - 1;
 constexpr int kMinInvariantSteps = 8;
 
-struct Request {
-  int index, first_token, queries, keys, first_page;
+struct Request : attention::Request {
+  int end_token;
   // The consumer warps form a grid of KV heads x row tiles x key ranges.
   int log_heads, log_row_tiles;
   int row_blocks, steps_per_item;
@@ -35,42 +33,13 @@ struct Request {
   __device__ int steps_over(int count) const { return (max(count - 1, 0) >> (floor_log2(kStepKeys) - log_heads)) + 1; }
   __device__ int items(const Problem& p) const { return (p.kv_heads >> (log_heads + p.log_team_blocks)) * row_blocks; }
   __device__ int64_t steps(const Problem& p) const { return int64_t{items(p)} * steps_per_item; }
-
-  // The keys that a query sees are [first_key, end_key).
-  __device__ int first_key(const Problem& p, int query) const {
-    return max(keys - queries + query - p.window_left, 0);
-  }
-  __device__ int end_key(const Problem& p, int query) const {
-    return clamp(keys - queries + query + 1 + p.window_right, 0, keys);
-  }
 };
-
-__device__ inline int query_offset(const Problem& p, int index) {
-  return p.q_offsets ? clamp(p.q_offsets[index], 0, p.tokens) : index;
-}
-
-// All that the schedule reads from memory about one request, clamped.
-struct Lengths {
-  int end_token, first_page, keys;
-
-  bool operator==(const Lengths&) const = default;
-};
-
-__device__ inline Lengths read_lengths(const Problem& p, int index) {
-  const int keys = p.kv_lens[index];
-  int first_page = 0, capacity = p.table_keys;
-  if (p.page_offsets) {
-    first_page = clamp(p.page_offsets[index], 0, p.table_width);
-    const uint32_t pages = clamp(p.page_offsets[index + 1], first_page, p.table_width) - first_page;
-    capacity = min(uint64_t{pages} * static_cast<uint32_t>(p.page_size.value), uint64_t{kMaxKeys});
-  }
-  return {query_offset(p, index + 1), first_page, clamp(keys, 0, capacity)};
-}
 
 // `first_token` is the largest offset so far: requests never overlap, whatever the offsets hold.
 __device__ inline Request shape_request(const Problem& p, int index, int first_token, Lengths lengths) {
-  const int queries = max(lengths.end_token - first_token, 0);
-  Request r{index, first_token, queries, queries ? lengths.keys : 0, lengths.first_page};
+  const int end_token = max(lengths.end_token, first_token);
+  const int queries = end_token - first_token <= p.most_queries ? end_token - first_token : 0;
+  Request r{{index, first_token, queries, queries ? lengths.keys : 0, lengths.first_page}, end_token};
   constexpr int kLogConsumers = floor_log2(kConsumers);
   const uint32_t rows = r.queries * p.group.value;
   r.log_row_tiles = min((rows > kTileRows) + (rows > 2 * kTileRows), kLogConsumers);
@@ -83,7 +52,7 @@ __device__ inline Request shape_request(const Problem& p, int index, int first_t
 }
 
 __device__ inline Request next_request(const Problem& p, const Request& r) {
-  return shape_request(p, r.index + 1, r.first_token + r.queries, read_lengths(p, r.index + 1));
+  return shape_request(p, r.index + 1, r.end_token, read_lengths(p, r.index + 1));
 }
 
 struct Piece {
@@ -108,7 +77,7 @@ struct ScheduleScratch {
   int offsets[kWarps];
   int64_t steps[kWarps];
   Share share;
-  int first_owned_token, end_owned_token;
+  OwnedTokens owned;
 };
 
 // A thread's part in finding the share: a run of requests, and what it read of the first of them.
@@ -137,7 +106,7 @@ __device__ inline Share find_share(const Problem& p, const Survey<kWarps * 32>& 
     for (int index = own.begin + 1; index < own.end; ++index) largest = max(largest, query_offset(p, index + 1));
     const Scanned<int> offsets = block_scan(largest, scratch.offsets, Max());
     first_token = max(offsets.before, own.first_owned_token);
-    if (threadIdx.x == 0) scratch.first_owned_token = first_token, scratch.end_owned_token = offsets.total;
+    if (threadIdx.x == 0) scratch.owned = {first_token, offsets.total};
   }
 
   const Request first = shape_request(p, own.begin, first_token, own.first);

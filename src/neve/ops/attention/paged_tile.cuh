@@ -69,23 +69,21 @@ class WarpAttention {
     }
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
+      // Scaled here, as each row may have a scale of its own, and of either sign.
       const float factor = (softcap != 0 ? softcap : scale_[row]) * kLog2E;
-      const uint32_t own = visible[row] >> (threadIdx.x % 4 * 2);
 #pragma unroll
       for (int i = 0; i < kTileKeys / 4; ++i) {
         float& logit = logits[i / 2][2 * row + i % 2];
-        // Rounded here: fused with the subtraction of the maximum, the largest weight would not be 1.
-        logit = own & 1u << (i / 2 * 8 + i % 2) ? __fmul_rn(logit, factor) : -kInfinity;
+        logit = __fmul_rn(logit, factor);
       }
+      hide_logits(logits, 0, row, visible[row]);
     }
-    softmax_.update(logits, output_);
+    softmax_.weigh(logits, 1).apply(output_);
     multiply_values<kTileKeys>(tile, logits);
   }
 
   // Every lane calls it.
-  __device__ Mass mass(int row) const {
-    return {softmax_.maximum[row], quad_reduce(softmax_.lane_sum[row], Sum())};
-  }
+  __device__ Masses masses() const { return softmax_.masses(); }
 
   // Calls `visit(column, values)` for each run of adjacent columns that the lane holds of the unnormalised row.
   template <class Visit>
@@ -154,14 +152,10 @@ class WarpAttention {
   template <int kTileKeys>
   __device__ void multiply_values(KeyTile tile, const float (&weights)[kTileKeys / 8][4]) {
     const int lane = threadIdx.x % 32;
+    uint32_t packed[kTileKeys / 16][4];
+    pack_weights<Operand>(packed, weights);
 #pragma unroll
     for (int k = 0; k < kTileKeys / 16; ++k) {
-      uint32_t packed[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float* pair = weights[2 * k + i / 2] + i % 2 * 2;
-        packed[i] = pack<Operand>(pair[0], pair[1]);
-      }
 #pragma unroll
       for (int block = 0; block < kValueOffset / 32; ++block) {
         uint32_t chunks[4];
@@ -172,10 +166,10 @@ class WarpAttention {
             // A register holds two columns of two keys; regrouped, x is the even column and y the odd one.
             const uint2 low = widen_fp8<Cached>(__byte_perm(chunks[2 * i], 0, 0x3120));
             const uint2 high = widen_fp8<Cached>(__byte_perm(chunks[2 * i + 1], 0, 0x3120));
-            mma_m16n8k16<Operand>(output_[block * 4 + 2 * i], packed, low.x, high.x);
-            mma_m16n8k16<Operand>(output_[block * 4 + 2 * i + 1], packed, low.y, high.y);
+            mma_m16n8k16<Operand>(output_[block * 4 + 2 * i], packed[k], low.x, high.x);
+            mma_m16n8k16<Operand>(output_[block * 4 + 2 * i + 1], packed[k], low.y, high.y);
           } else {
-            mma_m16n8k16<Operand>(output_[block * 2 + i], packed, chunks[2 * i], chunks[2 * i + 1]);
+            mma_m16n8k16<Operand>(output_[block * 2 + i], packed[k], chunks[2 * i], chunks[2 * i + 1]);
           }
         }
       }

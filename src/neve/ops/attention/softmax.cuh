@@ -26,40 +26,112 @@ struct alignas(8) Mass {
   __device__ float lse() const { return (maximum + __log2f(sum)) * kLn2; }
 };
 
-// The two rows that a lane holds of a tensor-core accumulator: elements 0 and 1 of a fragment, and 2 and 3.
-struct OnlineSoftmax {
-  float maximum[2] = {-kInfinity, -kInfinity};
-  float lane_sum[2] = {0, 0};
+// Of the two rows that a lane holds.
+using Masses = Vector<Mass, 2>;
 
-  // Turns logits into weights, and brings the output so far to the new maximum.
-  template <int kLogitFragments, int kOutputFragments>
-  __device__ void update(float (&logits)[kLogitFragments][4], float (&output)[kOutputFragments][4]) {
-    float decay[2];
+// What an output must be multiplied by, row by row, to follow a rise in the maxima.
+struct Decay {
+  bool needed;  // The same in every lane.
+  float factors[2];
+
+  template <int kFragments>
+  __device__ void apply(float (&output)[kFragments][4]) const {
+    if (!needed) return;
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      float largest = maximum[row];
-#pragma unroll
-      for (auto& fragment : logits) largest = fmaxf(largest, fmaxf(fragment[2 * row], fragment[2 * row + 1]));
-      largest = quad_reduce(largest, Max());
-      const float origin = softmax_origin(largest);
-      decay[row] = largest == maximum[row] ? 1.f : ex2(maximum[row] - origin);
-      maximum[row] = largest;
-      float added = 0;
-#pragma unroll
-      for (auto& fragment : logits) {
-#pragma unroll
-        for (int i = 2 * row; i < 2 * row + 2; ++i) added += fragment[i] = ex2(fragment[i] - origin);
-      }
-      lane_sum[row] = fmaf(lane_sum[row], decay[row], added);
-    }
-    // New maxima soon become rare.
-    if (!__any_sync(kAllLanes, decay[0] != 1.f || decay[1] != 1.f)) return;
-#pragma unroll
-    for (auto& fragment : output) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) fragment[i] *= decay[i / 2];
-    }
+    for (int i = 0; i < 4 * kFragments; ++i) output[i / 4][i % 4] *= factors[i % 4 / 2];
   }
 };
+
+// The two rows that a lane holds of a tensor-core accumulator: elements 0 and 1 of a fragment, and 2 and 3.
+class OnlineSoftmax {
+ public:
+  // Turns scores into weights. A logit is a score times `factor`, which is positive.
+  template <int kFragments>
+  __device__ Decay weigh(float (&scores)[kFragments][4], float factor) {
+    float largest[2], origin[2];
+    bool settled = true;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      float even = scores[0][2 * row], odd = scores[0][2 * row + 1];
+#pragma unroll
+      for (int n = 1; n < kFragments; ++n) even = fmaxf(even, scores[n][2 * row]), odd = fmaxf(odd, scores[n][2 * row + 1]);
+      largest[row] = __fmul_rn(fmaxf(even, odd), factor);
+      origin[row] = maximum_[row];
+      settled &= largest[row] <= maximum_[row] + kSlack & fabsf(maximum_[row]) <= kLargestFused;
+    }
+
+    Decay decay{!__all_sync(kAllLanes, settled)};
+    if (decay.needed) [[unlikely]] {
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        const float top = quad_reduce(largest[row], Max()), old = maximum_[row];
+        if (top > old + kSlack) maximum_[row] = top;
+        origin[row] = softmax_origin(maximum_[row]);
+        decay.factors[row] = ex2(old - origin[row]);
+        lane_sum_[row] *= decay.factors[row];
+      }
+      if (factor != 1 && __any_sync(kAllLanes, fmaxf(fabsf(origin[0]), fabsf(origin[1])) > kLargestFused)) {
+#pragma unroll
+        for (int i = 0; i < 4 * kFragments; ++i) scores[i / 4][i % 4] = __fmul_rn(scores[i / 4][i % 4], factor);
+        factor = 1;
+      }
+    }
+
+    float added[2] = {0, 0};
+#pragma unroll
+    for (int i = 0; i < 4 * kFragments; ++i) {
+      float& score = scores[i / 4][i % 4];
+      score = ex2(fmaf(score, factor, -origin[i % 4 / 2]));
+      added[i % 4 / 2] = i < 4 && i % 2 == 0 ? score : added[i % 4 / 2] + score;
+    }
+    lane_sum_[0] += added[0], lane_sum_[1] += added[1];
+    return decay;
+  }
+
+  // Like `weigh`, but it packs the weights, and saves looking for the maxima: the sums show whether one would have
+  // had to rise. Then it returns false, and has changed nothing but `packed`.
+  template <class T, int kSteps>
+  __device__ bool try_weigh(const float (&scores)[2 * kSteps][4], float factor, uint32_t (&packed)[kSteps][4]) {
+    float added[2];
+#pragma unroll
+    for (int i = 0; i < 4 * kSteps; ++i) {
+      const int row = i % 2;
+      const float even = ex2(fmaf(scores[i / 2][2 * row], factor, -maximum_[row]));
+      const float odd = ex2(fmaf(scores[i / 2][2 * row + 1], factor, -maximum_[row]));
+      packed[i / 4][i % 4] = pack<T>(even, odd);
+      added[row] = i < 2 ? even + odd : added[row] + (even + odd);
+    }
+    const bool fused = fmaxf(fabsf(maximum_[0]), fabsf(maximum_[1])) <= kLargestFused;
+    if (!__all_sync(kAllLanes, fused & added[0] + added[1] <= kLargestSum)) [[unlikely]] return false;
+    lane_sum_[0] += added[0], lane_sum_[1] += added[1];
+    return true;
+  }
+
+  // Every lane calls it.
+  __device__ Masses masses() const {
+    return {{{maximum_[0], quad_reduce(lane_sum_[0], Sum())}, {maximum_[1], quad_reduce(lane_sum_[1], Sum())}}};
+  }
+
+ private:
+  // A maximum may trail the true one by this much, so it soon stops moving.
+  static constexpr float kSlack = 8;
+  // Of a lane's weights in `try_weigh`, each of which then fits float16.
+  static constexpr float kLargestSum = 1 << 14;
+  // Scaling and subtracting in one instruction leaves the maximum's rounding error in its weight. Beyond this that
+  // would show in the output, and at last overflow.
+  static constexpr float kLargestFused = 1024;
+
+  float maximum_[2] = {-kInfinity, -kInfinity};
+  float lane_sum_[2] = {0, 0};
+};
+
+// Weights as the left operand of their product with the values, 16 keys to a fragment.
+template <class T, int kSteps>
+__device__ inline void pack_weights(uint32_t (&packed)[kSteps][4], const float (&weights)[2 * kSteps][4]) {
+#pragma unroll
+  for (int i = 0; i < 4 * kSteps; ++i) {
+    packed[i / 4][i % 4] = pack<T>(weights[i / 2][i % 2 * 2], weights[i / 2][i % 2 * 2 + 1]);
+  }
+}
 
 }  // namespace neve

@@ -12,12 +12,28 @@ __device__ inline void bar_sync() {
   asm volatile("bar.sync %0, %1;" ::"n"(kName), "n"(kThreads) : "memory");
 }
 
+template <int kThreads>
+__device__ inline void bar_sync(int name) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "n"(kThreads) : "memory");
+}
+
+template <int kThreads>
+__device__ inline void bar_arrive(int name) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "n"(kThreads) : "memory");
+}
+
 __device__ inline void mbarrier_init(uint64_t& barrier, int arrivals) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(arrivals) : "memory");
 }
 
 __device__ inline void mbarrier_arrive(uint64_t& barrier) {
   asm volatile("{.reg .b64 state; mbarrier.arrive.shared.b64 state, [%0];}" ::"r"(shared_address(&barrier))
+               : "memory");
+}
+
+// Also holds the phase open until TMA has delivered so many more bytes. From 9.0.
+__device__ inline void mbarrier_arrive_expect_tx(uint64_t& barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)), "r"(bytes)
                : "memory");
 }
 

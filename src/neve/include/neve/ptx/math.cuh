@@ -32,6 +32,11 @@ __device__ inline float ex2(float x) {
   return x;
 }
 
+__device__ inline float rcp(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 __device__ inline int cvt_sat_s32(int64_t wide) {
   int narrow;
   asm("cvt.sat.s32.s64 %0, %1;" : "=r"(narrow) : "l"(wide));

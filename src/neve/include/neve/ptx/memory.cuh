@@ -19,21 +19,28 @@ __device__ inline CachePolicy createpolicy(bool evict_first) {
   return evict_first ? first : normal;
 }
 
-// Writes zeros, and reads nothing, unless `wanted`. `to` must not be a sum with a warp-uniform term: ptxas then
-// drops the policy, and the instruction faults. The portable tier leaves the policy out, as that fault is also
-// reported on GPUs where it is not tested.
+// Writes zeros, and reads nothing, unless `wanted`.
+template <int kBytes>
+__device__ inline void cp_async(uint32_t to, const void* from, bool wanted) {
+  const int size = wanted ? kBytes : 0;
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(size) : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes), "r"(size)
+                 : "memory");
+  }
+}
+
+// `to` must not be a sum with a warp-uniform term: ptxas then drops the policy, and the instruction faults.
+// The portable tier leaves the policy out, as that fault is also reported on GPUs where it is not tested.
 template <int kBytes>
 __device__ inline void cp_async(uint32_t to, const void* from, bool wanted, CachePolicy policy) {
-  static_assert(kBytes == 8 || kBytes == 16);
-  const int size = wanted ? kBytes : 0;
-  if constexpr (kBytes == 8) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from), "r"(size) : "memory");
-  } else if constexpr (NEVE_HOPPER) {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from), "r"(size),
-                 "l"(policy.bits)
+  if constexpr (NEVE_HOPPER && kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
+                 "r"(wanted ? 16 : 0), "l"(policy.bits)
                  : "memory");
   } else {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(size) : "memory");
+    cp_async<kBytes>(to, from, wanted);
   }
 }
 

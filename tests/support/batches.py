@@ -1,4 +1,4 @@
-"""Ragged batches in a paged cache, and an oracle that knows nothing of pages."""
+"""Batches of requests in each layout, and an oracle that knows nothing of layouts."""
 
 import itertools
 from dataclasses import dataclass
@@ -23,9 +23,10 @@ def dense_attention(
     sinks=None,
     k_scale=1.0,
     v_scale=1.0,
-    present=None,
+    alibi_slopes=None,
+    mask=None,
 ):
-    """One request's output and LSE, with every step in `dtype`. `present` masks keys."""
+    """One request's output and LSE, with every step in `dtype`. `mask` broadcasts to [heads, queries, keys]."""
     queries, heads, width = q.shape
 
     def per_query_head(x, factor):
@@ -42,8 +43,13 @@ def dense_attention(
         visible = visible.tril(own + (0 if causal else right))
     if left is not None:
         visible = visible.triu(own - left)
-    if present is not None:
-        visible &= present
+    if alibi_slopes is not None:
+        distances = torch.arange(len(k), device=q.device) - torch.arange(own, len(k), device=q.device)[:, None]
+        logits = logits - alibi_slopes.to(dtype).view(-1, 1, 1) * distances.abs().to(dtype)
+    if mask is not None and mask.dtype == torch.bool:
+        visible = visible & mask
+    elif mask is not None:
+        logits = logits + mask.to(dtype)
     logits = logits.where(visible, -torch.inf)
     if sinks is not None:
         logits = torch.cat([logits, sinks.to(dtype).view(-1, 1, 1).expand(-1, queries, 1)], dim=-1)
@@ -122,13 +128,37 @@ class Batch:
             arguments["page_offsets"] = offsets(counts, device)
         return arguments
 
-    def assert_matches(self, out, lse, *, present=None, **options):
+    def ragged(self, gap=0):
+        """ragged_attention's arguments. `gap` rows of NaN follow each request's keys, which then need `kv_lens`."""
+        device = self.q[0].device
+        arguments = {"q": torch.cat(self.q), "q_offsets": offsets(map(len, self.q), device)}
+        for name, requests in (("k", self.k), ("v", self.v)):
+            filler = poisoned((gap, *requests[0].shape[1:]), requests[0].dtype, device)
+            arguments[name] = torch.cat([rows for own in requests for rows in (own, filler)])
+        arguments["kv_offsets"] = offsets([len(k) + gap for k in self.k], device)
+        if gap:
+            arguments["kv_lens"] = torch.tensor([len(k) for k in self.k], device=device)
+        return arguments
+
+    def dense(self, head_major=False):
+        """attention's arguments, for requests of one size."""
+        arguments = {"q": torch.stack(self.q), "k": torch.stack(self.k), "v": torch.stack(self.v)}
+        if head_major:
+            return {name: x.transpose(1, 2).contiguous().transpose(1, 2) for name, x in arguments.items()}
+        return arguments
+
+    def assert_matches(self, out, lse, *, masks=None, alibi_slopes=None, **options):
         """Request by request, so that a short one's large values cannot hide a long one's errors."""
-        options.pop("batch_invariant", None)
+        for ignored in ("batch_invariant", "max_q_len"):
+            options.pop(ignored, None)
+        if out.dim() == 4:
+            out, lse = out.flatten(0, 1), lse.flatten(0, 1)
         lengths = [len(q) for q in self.q]
         for i, (own_out, own_lse) in enumerate(zip(out.split(lengths), lse.split(lengths), strict=True)):
             request = self.q[i], self.k[i], self.v[i]
-            options["present"] = present and present[i]
+            options["mask"] = None if masks is None else masks[i]
+            if alibi_slopes is not None:
+                options["alibi_slopes"] = alibi_slopes.expand(len(lengths), -1)[i]
             exact_out, exact_lse = dense_attention(*request, torch.float64, **options)
             assert_within_bound(own_out, exact_out, dense_attention(*request, out.dtype, **options)[0])
             assert_lse_close(own_lse, exact_lse)
@@ -139,12 +169,27 @@ class Batch:
         return out, lse
 
 
-def attend(arguments, **options):
-    """The output and LSE, written over NaN and between guards."""
+def attend(arguments, operator=None, **options):
+    """The output and LSE of the operator that takes these arguments, written over NaN and between guards.
+
+    Like the oracle, it is causal by default.
+    """
     q = arguments["q"]
-    out = Embedded(poisoned((*q.shape[:2], arguments["v_cache"].shape[3]), q.dtype, q.device))
+    if "page_table" in arguments:
+        operator, width = operator or neve.paged_attention, arguments["v_cache"].shape[-1]
+        width *= 2 if "v_block_scales" in arguments else 1
+    else:
+        operator, width = (
+            operator or (neve.attention if q.dim() == 4 else neve.ragged_attention),
+            arguments["v"].shape[-1],
+        )
+    out = Embedded(poisoned((*q.shape[:-1], width), q.dtype, q.device))
     with poisoned_allocations():
-        returned, lse = neve.paged_attention(**arguments, **options, return_lse=True, out=out.view)
+        returned, lse = operator(**arguments, **{"causal": True, **options}, return_lse=True, out=out.view)
     assert returned is out.view
     out.assert_guards_intact()
     return returned, lse
+
+
+def assert_unattended(out, lse):
+    assert (out == 0).all() and lse.isneginf().all()

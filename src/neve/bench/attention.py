@@ -1,0 +1,105 @@
+"""Inputs for the attention suites, and neve's calls on them."""
+
+import functools
+import itertools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+import neve
+from neve.bench.cases import Case
+from neve.bench.timing import Call
+from neve.ops.attention.kernels import LATENT_DIM
+
+LATENT_SCALE = 192**-0.5
+
+
+@dataclass(frozen=True)
+class Inputs:
+    case: Case
+    q: Tensor
+    """[tokens, heads, head dim]"""
+    pool: Tensor
+    """[pages, K and V, page size, KV heads, head dim]. Dense keys are one page a request; latent ones have no V."""
+    page_table: Tensor
+    """Padded with zeros."""
+    kv_lens: Tensor
+    q_offsets: Tensor
+
+    def dense(self) -> tuple[Tensor, Tensor, Tensor]:
+        k, v = self.pool.unbind(1)
+        return self.q.unflatten(0, (len(k), -1)), k, v[..., : self.case.value_dim]
+
+    def latent(self) -> list[Tensor]:
+        """The two parts of the queries, then of the cache."""
+        return [part.contiguous() for x in (self.q, self.pool[:, 0, :, 0]) for part in x.split(LATENT_DIM, -1)]
+
+    def flat_pages(self) -> tuple[Tensor, Tensor]:
+        """Where each request's pages start, and the list of them."""
+        counts = (self.kv_lens + self.case.page_size - 1) // self.case.page_size
+        owned = torch.arange(self.page_table.shape[1], device=counts.device) < counts[:, None]
+        return torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int(), self.page_table[owned]
+
+
+def draw_inputs(case: Case, device: str = "cuda") -> Inputs:
+    """Random bfloat16 values in shuffled pages."""
+    page_size = case.kv_lens[0] if case.kind == "dense" else case.page_size
+    counts = [-(-length // page_size) for length in case.kv_lens]
+    shuffled = torch.randperm(sum(counts), dtype=torch.int32).split(counts)
+    randn = functools.partial(torch.randn, dtype=torch.bfloat16, device=device)
+    pool = randn(sum(counts), 1 if case.kind == "latent" else 2, page_size, case.kv_heads, case.head_dim)
+    return Inputs(
+        case,
+        q=randn(sum(case.q_lens), case.heads, case.head_dim),
+        pool=pool.to(torch.float8_e4m3fn) if case.fp8 else pool,
+        page_table=torch.nn.utils.rnn.pad_sequence(list(shuffled), batch_first=True).to(device),
+        kv_lens=torch.tensor(case.kv_lens, dtype=torch.int32, device=device),
+        q_offsets=torch.tensor([0, *itertools.accumulate(case.q_lens)], dtype=torch.int32, device=device),
+    )
+
+
+def neve_call(inputs: Inputs) -> Call:
+    case = inputs.case
+    if case.kind == "dense":
+        q, k, v = inputs.dense()
+        return lambda: neve.attention(q, k, v, causal=case.causal, window=(case.window, None), softcap=case.softcap)
+    if case.kind == "latent":
+        q, q_rope, cache, rope_cache = inputs.latent()
+        return lambda: neve.mla_attention(
+            q, q_rope, cache, rope_cache, inputs.page_table, inputs.kv_lens,
+            q_offsets=inputs.q_offsets if max(case.q_lens) > 1 else None, scale=LATENT_SCALE,
+        )  # fmt: skip
+    return _paged(inputs, 0, len(case.kv_lens), tree=case.tree)
+
+
+def neve_without_tree(inputs: Inputs) -> Call:
+    return _paged(inputs, 0, len(inputs.case.kv_lens))
+
+
+def neve_apart(inputs: Inputs) -> Call:
+    """A mixed batch as two calls: its decoding requests, which come first, and then its prompts."""
+    decoding = inputs.case.q_lens.index(max(inputs.case.q_lens))
+    out = torch.empty_like(inputs.q)
+    parts = _paged(inputs, 0, decoding, out=out), _paged(inputs, decoding, len(inputs.case.q_lens), out=out)
+
+    def both() -> Tensor:
+        for part in parts:
+            part()
+        return out
+
+    return both
+
+
+def _paged(inputs: Inputs, first: int, end: int, *, tree: bool = False, out: Tensor | None = None) -> Call:
+    q_lens = inputs.case.q_lens
+    tokens, longest = slice(sum(q_lens[:first]), sum(q_lens[:end])), max(q_lens[first:end])
+    q, (k_cache, v_cache) = inputs.q[tokens], inputs.pool.unbind(1)
+    page_table, kv_lens = inputs.page_table[first:end], inputs.kv_lens[first:end]
+    q_offsets = inputs.q_offsets[first : end + 1] - tokens.start if longest > 1 else None
+    # A chain costs what any tree does, and gives a result that can be compared.
+    chain = torch.ones(longest, longest, dtype=torch.bool, device=q.device).tril().repeat(end, 1) if tree else None
+    own_out = None if out is None else out[tokens]
+    return lambda: neve.paged_attention(
+        q, k_cache, v_cache, page_table, kv_lens, q_offsets=q_offsets, max_q_len=longest, tree_mask=chain, out=own_out
+    )

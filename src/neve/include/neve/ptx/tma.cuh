@@ -1,0 +1,43 @@
+// The tensor memory accelerator, from 9.0. tensor_map.cuh describes tensors to it.
+#pragma once
+
+#include <cuda.h>
+
+#include <neve/ptx/memory.cuh>
+
+namespace neve {
+
+__device__ inline void prefetch_tensormap(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// True in one lane of a whole warp. Under this condition, unlike a test of the lane, a copy needs no loop over lanes.
+__device__ inline bool elect_sync() {
+  uint32_t elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+// Copies the box at these coordinates, the innermost first, and credits the barrier with all its bytes.
+__device__ inline void cp_async_bulk_tensor(uint32_t to, const CUtensorMap& map, int4 at, uint64_t& barrier,
+                                            CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(&barrier)), "l"(policy.bits)
+      : "memory");
+}
+
+__device__ inline void cp_async_bulk_prefetch_tensor(const CUtensorMap& map, int4 at, CachePolicy policy) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;" ::"l"(&map),
+               "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "l"(policy.bits));
+}
+
+// Goes between ordinary writes to shared memory, cp.async's too, and their use by wgmma or TMA.
+__device__ inline void fence_proxy_async() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
+}  // namespace neve

@@ -1,0 +1,43 @@
+// A matrix of 16-bit values in shared memory, in the one layout that TMA, wgmma and ldmatrix all take:
+// slabs of 64 columns, in which the 16-byte chunks of a row are permuted by the row's number.
+#pragma once
+
+#include <neve/ptx/memory.cuh>
+#include <neve/ptx/wgmma.cuh>
+
+namespace neve {
+
+constexpr int kSlabColumns = 64;
+
+template <int kRows, int kColumns>
+struct alignas(1024) SwizzledTile {
+  static_assert(kRows % 8 == 0 && kColumns % kSlabColumns == 0);
+  static constexpr int kSlabs = kColumns / kSlabColumns, kSlabBytes = kRows * 128;
+
+  char bytes[kSlabs * kSlabBytes];
+
+  __device__ static uint32_t offset(uint32_t row, uint32_t column) {
+    return column / kSlabColumns * kSlabBytes + row * 128 + (column % kSlabColumns * 2 ^ row % 8 * 16);
+  }
+  __device__ uint32_t address(int row, int column) const { return shared_address(bytes) + offset(row, column); }
+
+  template <class T>
+  __device__ T& at(int row, int column) {
+    return *reinterpret_cast<T*>(bytes + offset(row, column));
+  }
+
+  // For a product that sums over 16 columns from `column`, of the rows from `row`, a multiple of 8.
+  __device__ Descriptor<false> rows_from(int row, int column) const { return {describe(row, column, 16)}; }
+
+  // For a product that sums over 16 rows from `row`, of the columns from `column`, a multiple of 64.
+  __device__ Descriptor<true> columns_from(int row, int column) const { return {describe(row, column, kSlabBytes)}; }
+
+ private:
+  __device__ uint64_t describe(uint32_t row, uint32_t column, uint32_t leading_bytes) const {
+    constexpr uint64_t kSwizzle128 = uint64_t{1} << 62, kEightRows = uint64_t{1024 / 16} << 32;
+    const uint32_t start = (shared_address(bytes) / 16 & 0x3FFF) + row * 8;
+    return kSwizzle128 | kEightRows | (start + offset(0, column) / 16 + (leading_bytes / 16 << 16));
+  }
+};
+
+}  // namespace neve

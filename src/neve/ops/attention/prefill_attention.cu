@@ -1,0 +1,115 @@
+// Attention for many queries: out = softmax(cap(scale q K^T) + bias + mask) V, over dense, ragged or paged keys.
+//
+// Layouts   q and out are [requests, tokens, heads, width], or packed without the first axis; batch.cuh has the keys'.
+//           A row is a (token, head of a KV head's group), so a group reads its keys once.
+// Roofline  A step of 128 rows and 128 keys at width 128 keeps an SM's tensor cores busy for 2,048 cycles, and its
+//           exponentials take 1,024 on other units. The aim is that the tensor cores never wait: not for the
+//           softmax, not for a load, and not between items. With few rows, memory bounds it instead.
+// Schedule  A persistent grid. A small kernel in front orders the items from the lengths (prefill_schedule.cuh).
+// Warps     Four producers fill separate rings of keys and of values (prefill_loads.cuh). Consumers hold 16 rows
+//           each, and multiply with wgmma (prefill_wgmma.cuh) or mma.sync (prefill_mma.cuh).
+// Options   All are run-time branches, in the producers or outside a plain step (prefill_logits.cuh).
+#include <neve/launch.cuh>
+#include <neve/tensor_map.cuh>
+#include <numeric>
+
+#include "prefill_loads.cuh"
+#if NEVE_HOPPER && QK_DIM == 576
+#include "prefill_latent.cuh"
+#elif NEVE_HOPPER
+#include "prefill_wgmma.cuh"
+#else
+#include "prefill_mma.cuh"
+#endif
+
+namespace neve::prefill {
+
+constexpr int kThreads = (kConsumers + kProducers) * 32;
+
+__global__ void __launch_bounds__(kThreads, 1) attention_kernel(const __grid_constant__ Problem p) {
+  extern __shared__ Shared shared_memory[];
+  Shared& shared = *static_cast<Shared*>(__cvta_shared_to_generic(uniform(shared_address(shared_memory))));
+  const uint32_t warp = uniform(threadIdx.x / 32);
+  shared.query_barriers.init(kProducers, kValuesInKeys ? kRowWarps : kConsumers);
+  shared.key_barriers.init(kProducers, kConsumers);
+  if (kValuesInKeys) shared.value_barriers.init(kRowWarps, kRowWarps);
+  else shared.value_barriers.init(kProducers, kConsumers);
+  shared.item_barriers.init(1, kConsumers + kProducers);
+  if constexpr (NEVE_HOPPER) {
+    if (threadIdx.x == 0 && p.box_rows) prefetch_tensormap(p.k.map), prefetch_tensormap((kLatent ? p.k_tail : p.v).map);
+    fence_proxy_async();
+  }
+  __syncthreads();
+  admit_next_kernel();
+  await_previous_kernel();
+
+  if (warp < kConsumers) {
+    consume(p, shared, WarpTile{warp});
+    if (p.q_offsets && p.fewest_queries == 1) zero_unowned_rows(p, p.out.inner(), p.plan->owned, kConsumers);
+  } else {
+    setmaxnreg_dec<kProducerRegisters>();
+    produce(p, shared, warp - kConsumers);
+  }
+}
+
+inline Format format_of(Tensor cache) {
+  if (cache.dtype().bits == 16) return Format::kPlain;
+  return cache.dtype().code == kDLFloat8_e4m3fn ? Format::kE4m3 : cache.dtype().code == kDLFloat8_e5m2 ? Format::kE5m2 : Format::kNvfp4;
+}
+
+// The most rows that one box can hold: it must stay within a page, and within a producer's keys.
+inline int box_rows_of(const Problem& p, Tensor k) {
+  if (!NEVE_HOPPER || !k || p.format != Format::kPlain || p.rotates) return 0;
+  int rows = std::gcd(kProducerKeys, kKeys);
+  if (p.layout == Layout::kPaged) rows = std::gcd(rows, p.page_size.value);
+  if (p.layout == Layout::kPaged && p.window_left < kMaxKeys) rows = std::gcd(rows, kWindowAlignment);
+  return rows >= 8 ? rows : 0;
+}
+
+inline Cache describe_cache(const Problem& p, Tensor tensor, Tensor block_scales) {
+  Cache cache{{}, Rows<const char, 3>(tensor)};
+  const auto [page_stride, row_stride, head_stride] = cache.rows.strides;
+  if (p.box_rows) {
+    cache.map = slab_map(tensor.data(), {cache.rows.width, tensor.size(tensor.rank() - 3), p.kv_heads, p.pages},
+                         {row_stride, head_stride, page_stride}, p.box_rows);
+  }
+  for (int64_t& stride : cache.rows.strides) stride *= tensor.dtype().bits / 8;
+  if (p.format == Format::kNvfp4) cache.rows.width *= 2, cache.block_scales = Rows<const float8_e4m3fn, 3>(block_scales);
+  const int chunk_bytes = p.format == Format::kNvfp4 ? 4 : tensor.dtype().bits;
+  require(!tensor || tensor.rows_aligned(chunk_bytes), "keys and values: every row must start on a multiple of 8 elements");
+  return cache;
+}
+
+void prefill_attention(Tensor q, Tensor k, Tensor v, Tensor page_table, Tensor kv_lens, Tensor q_offsets,
+                       Tensor page_offsets, Tensor sinks, Tensor k_scales, Tensor v_scales, Tensor mask,
+                       Tensor mask_offsets, Tensor alibi_slopes, Tensor q_tail, Tensor k_tail, Tensor k_block_scales,
+                       Tensor v_block_scales, Tensor out, Tensor lse, Tensor plan, Tensor partials, double scale,
+                       double softcap, double k_scale, double v_scale, int64_t window_left, int64_t window_right,
+                       bool batch_invariant, double rope_theta, double rope_scale, int64_t fewest_queries,
+                       int64_t blocks) {
+  Problem p{Batch({q, k, page_table, kv_lens, q_offsets, page_offsets, sinks, k_scales, v_scales, lse, scale, softcap,
+                   k_scale, v_scale, window_left, window_right, batch_invariant})};
+  p.q = Rows<const Element, 3>(q);
+  p.mask = Mask(mask, mask_offsets);
+  p.alibi_slopes = PerHead(alibi_slopes, 0);
+  p.out = Rows<Element, 3>(out);
+  p.plan = plan.data<Plan>();
+  p.slots = partials.data<Slot>();
+  p.slot_count = partials.elements() / sizeof(Slot);
+  p.blocks = blocks;
+  p.fewest_queries = fewest_queries;
+  p.format = format_of(k);
+  p.rotates = rope_theta != 0, p.rope_theta = rope_theta, p.rope_scale = rope_scale;
+  p.box_rows = box_rows_of(p, k);
+  p.k = describe_cache(p, k, k_block_scales), p.v = describe_cache(p, v, v_block_scales);
+  if (kLatent) p.q_tail = Rows<const Element, 3>(q_tail), p.k_tail = describe_cache(p, k_tail, Tensor(nullptr));
+  require(plan.elements() >= sizeof(Plan) + p.requests * sizeof(PlannedRequest), "plan is too small");
+
+  const Launcher launcher(q);
+  launcher.launch<plan_kernel>(1, kPlanThreads, p);
+  launcher.launch<attention_kernel, sizeof(Shared)>(blocks, kThreads, p);
+}
+
+}  // namespace neve::prefill
+
+NEVE_EXPORT(prefill_attention, neve::prefill::prefill_attention)

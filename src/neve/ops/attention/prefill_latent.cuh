@@ -1,0 +1,129 @@
+// The consumers of MLA on Hopper. The values are the keys' first 512 columns, so a stage serves both products.
+//
+// An output of 64 x 512 takes the registers of two warpgroups. The first also computes the weights, and each of its
+// warps hands them to the warp of the second that has the same rows. Shared memory holds the queries and only two
+// stages, so a step runs from start to end while the other stage loads.
+#pragma once
+
+#include "prefill_logits.cuh"
+#include "prefill_output.cuh"
+
+namespace neve::prefill {
+
+// At this width Q K^T needs all the bandwidth of shared memory, so registers hold as much of Q as they can.
+#ifdef TUNE_HELD
+constexpr int kHeldSteps = TUNE_HELD;
+#else
+constexpr int kHeldSteps = 12;
+#endif
+
+__device__ inline void add_values(Output& output, Weights& weights, const KeyTile& keys, WarpTile tile) {
+  pin(output), pin(weights);
+  wgmma_fence();
+#pragma unroll
+  for (int k = 0; k < kKeys / 16; ++k) wgmma<Element>(output, weights[k], keys.columns_from(16 * k, tile.first_column()), true);
+  wgmma_commit();
+  wgmma_wait<0>();
+  pin(output), pin(weights);
+}
+
+__device__ inline void lead(const Problem& p, Shared& shared, WarpTile tile) {
+  Ring queries(shared.query_barriers);
+  Ring keys(shared.key_barriers);
+  Ring handovers(shared.value_barriers);
+  Handover& handover = shared.values[0];
+  for_each_item(p, shared, tile, [&](const Item& item, int steps, Output& output) {
+    clear(output);
+    StepRules rules(p, item);
+    OnlineSoftmax softmax;
+    uint32_t held[kHeldSteps][4];
+    queries.await_full();
+    fence_proxy_async();
+#pragma unroll
+    for (int k = 0; k < kHeldSteps; ++k) tile.load_queries(held[k], shared.queries, 16 * k);
+
+#pragma unroll 1
+    for (int left = steps; left > 0; --left, keys.release()) {
+      await_tile(p, keys);
+      const KeyTile& stage = shared.keys[keys.stage()];
+      Scores scores;
+      pin(held);
+      wgmma_fence();
+#pragma unroll
+      for (int k = 0; k < kQkDim / 16; ++k) {
+        if (k < kHeldSteps) wgmma<Element>(scores, held[k], stage.rows_from(0, 16 * k), k > 0);
+        else wgmma<Element>(scores, shared.queries.rows_from(0, 16 * k), stage.rows_from(0, 16 * k), true);
+      }
+      wgmma_commit();
+      const Presence presence = shared.presence[keys.stage()];
+      const bool plain = rules.is_plain(presence) && left < steps;
+      handovers.await_empty();
+      wgmma_wait<0>();
+      pin(scores);
+      if (left == 1) queries.release();
+
+      Weights weights;
+      Decay decay{};
+      if (!plain || !rules.try_weigh(scores, softmax, weights)) [[unlikely]] {
+        decay = rules.weigh(p, item, tile, presence, scores, softmax, weights);
+      }
+#pragma unroll
+      for (int k = 0; k < kKeys / 16; ++k) handover.weights[k][threadIdx.x] = bit_cast<uint4>(weights[k]);
+      handover.notes[threadIdx.x].decay = decay;
+      handovers.commit();
+      decay.apply(output);
+      add_values(output, weights, stage, tile);
+    }
+
+    const Masses masses = softmax.masses();
+    handovers.await_empty();
+    handover.notes[threadIdx.x].masses = masses;
+    handovers.commit();
+    return masses;
+  });
+}
+
+__device__ inline void follow(const Problem& p, Shared& shared, WarpTile tile) {
+  Ring keys(shared.key_barriers);
+  Ring handovers(shared.value_barriers);
+  const Handover& handover = shared.values[0];
+  const int leader = threadIdx.x % 128;
+  for_each_item(p, shared, tile, [&](const Item&, int steps, Output& output) {
+    clear(output);
+#pragma unroll 1
+    for (; steps > 0; --steps, keys.release()) {
+      await_tile(p, keys);
+      handovers.await_full();
+      Weights weights;
+#pragma unroll
+      for (int k = 0; k < kKeys / 16; ++k) {
+        const uint4 pairs = handover.weights[k][leader];
+        memcpy(weights[k], &pairs, sizeof pairs);
+      }
+      Decay decay = handover.notes[leader].decay;
+      handovers.release();
+      decay.needed = __any_sync(kAllLanes, decay.needed);
+      decay.apply(output);
+      add_values(output, weights, shared.keys[keys.stage()], tile);
+    }
+
+    handovers.await_full();
+    const Masses masses = handover.notes[leader].masses;
+    handovers.release();
+    return masses;
+  });
+}
+
+constexpr int kProducerRegisters = 56;
+
+__device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) {
+  if (tile.warp < kRowWarps) {
+    setmaxnreg_inc<256>();
+    lead(p, shared, tile);
+  } else {
+    setmaxnreg_inc<192>();
+    follow(p, shared, tile);
+  }
+}
+
+}  // namespace neve::prefill

@@ -1,0 +1,131 @@
+// The consumers on Hopper. A warpgroup starts one step's Q K^T together with the P V of the step before, and then
+// works on its softmax while another warpgroup's products run. The tensor cores stay busy if all that a warpgroup
+// does between its products takes no longer than they do, so plain steps have a loop with nothing else in it.
+#pragma once
+
+#include "prefill_logits.cuh"
+#include "prefill_output.cuh"
+
+namespace neve::prefill {
+
+constexpr int kWarpgroups = kConsumers / 4;
+#ifdef TUNE_REGS
+constexpr int kConsumerRegisters = TUNE_REGS;
+#else
+constexpr int kConsumerRegisters = kTiling.queries_in_registers && kQkDim > 64 ? 232 : 224;
+#endif
+constexpr int kProducerRegisters = kConsumers == 12 ? 512 - 3 * kConsumerRegisters : 504 - 2 * kConsumerRegisters;
+
+class Turns {
+ public:
+  __device__ explicit Turns(int warpgroup) : own_(1 + warpgroup), next_(1 + (warpgroup + 1) % kWarpgroups) {
+    if (warpgroup == kWarpgroups - 1) pass();
+  }
+#ifdef TUNE_NO_TURNS
+  __device__ void await() const {}
+  __device__ void pass() const {}
+#else
+  __device__ void await() const { bar_sync<256>(own_); }
+  __device__ void pass() const { bar_arrive<256>(next_); }
+#endif
+
+ private:
+  int own_, next_;
+};
+
+__device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) {
+  setmaxnreg_inc<kConsumerRegisters>();
+  Ring queries(shared.query_barriers);
+  Ring keys(shared.key_barriers);
+  Ring values(shared.value_barriers);
+  const Turns turns(tile.warp / 4);
+
+  for_each_item(p, shared, tile, [&](const Item& item, int steps_left, Output& output) {
+    StepRules rules(p, item);
+    OnlineSoftmax softmax;
+    uint32_t held_queries[kTiling.queries_in_registers ? kQkDim / 16 : 1][4];
+    Scores scores;
+    Weights weights;
+    Presence presence;
+    bool has_output = false;
+
+    const auto start_scores = [&] {
+      // The stage is always 0. Were that known, all the descriptors would be computed once, and spilled.
+      const QueryTile& query_tile = (&shared.queries)[queries.stage()];
+      wgmma_fence();
+#pragma unroll
+      for (int k = 0; k < kQkDim / 16; ++k) {
+        const auto right = shared.keys[keys.stage()].rows_from(0, 16 * k);
+        if constexpr (kTiling.queries_in_registers) wgmma<Element>(scores, held_queries[k], right, k > 0);
+        else wgmma<Element>(scores, query_tile.rows_from(tile.first_row() & -64, 16 * k), right, k > 0);
+      }
+      wgmma_commit();
+      presence = shared.presence[keys.stage()];
+    };
+    const auto take_scores = [&] {
+      pin(scores);
+      keys.release();
+      if (!kTiling.queries_in_registers && steps_left == 1) queries.release();
+    };
+    const auto start_values = [&] {
+      await_tile(p, values);
+      pin(output), pin(weights);
+      wgmma_fence();
+#pragma unroll
+      for (int k = 0; k < kKeys / 16; ++k) {
+        const auto right = shared.values[values.stage()].columns_from(16 * k, tile.first_column());
+        wgmma<Element>(output, weights[k], right, k > 0 || has_output);
+      }
+      wgmma_commit();
+      has_output = true;
+    };
+    const auto finish_values = [&] {
+      wgmma_wait<0>();
+      pin(output), pin(weights);
+      values.release();
+    };
+
+    queries.await_full();
+    if constexpr (kTiling.queries_in_registers) {
+#pragma unroll
+      for (int k = 0; k < kQkDim / 16; ++k) tile.load_queries(held_queries[k], shared.queries, 16 * k);
+      queries.release();
+      pin(held_queries);
+    } else {
+      fence_proxy_async();
+    }
+    await_tile(p, keys);
+    start_scores();
+    wgmma_wait<0>();
+    take_scores();
+
+#pragma unroll 1
+    while (steps_left > 0) {
+      const Decay decay = rules.weigh(p, item, tile, presence, scores, softmax, weights);
+      if (has_output) decay.apply(output);
+#pragma unroll 1
+      while (--steps_left > 0) {
+        await_tile(p, keys);
+        turns.await();
+        start_scores();
+#ifdef TUNE_EARLY_PASS
+        turns.pass();
+        start_values();
+#else
+        start_values();
+        turns.pass();
+#endif
+        wgmma_wait<1>();
+        take_scores();
+        const bool plain = rules.is_plain(presence);
+        finish_values();
+        if (!plain || !rules.try_weigh(scores, softmax, weights)) break;
+      }
+    }
+    start_values();
+    finish_values();
+    return softmax.masses();
+  });
+}
+
+}  // namespace neve::prefill

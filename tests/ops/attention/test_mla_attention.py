@@ -1,0 +1,94 @@
+"""Latent attention, against plain attention with one KV head."""
+
+import pytest
+import torch
+
+import neve
+from tests.support.batches import Batch, attend
+from tests.support.memory import as_bytes, assert_same_bits, needs_gpu_memory
+
+SCALE = 192**-0.5
+MIXED = {"kv_lens": [1, 63, 64, 65, 700, 0, 130, 300], "q_lens": [1, 1, 1, 2, 1, 1, 0, 5]}
+
+
+def latent_batch(device, kv_lens, q_lens=None, heads=16, **options):
+    batch = Batch.random(device, kv_lens, q_lens, heads=(heads, 1), width=576, v_width=8, **options)
+    return Batch(batch.q, batch.k, [k[..., :512] for k in batch.k])
+
+
+def mla(q, k_cache, v_cache, *, causal, separate=False, **options):
+    parts = (*q.split(512, -1), *k_cache[:, :, 0].split(512, -1))
+    return neve.mla_attention(*(x.contiguous() if separate else x for x in parts), scale=SCALE, **options)
+
+
+def check(batch, arguments=None, **options):
+    results = attend(arguments or batch.paged(64), mla, **options)
+    batch.assert_matches(*results, scale=SCALE)
+    return results
+
+
+@pytest.mark.curated
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("heads", [1, 16, 20, 32, 64, 128])
+def test_any_number_of_heads(device, heads, dtype):
+    check(latent_batch(device, **MIXED, heads=heads, dtype=dtype))
+
+
+@pytest.mark.curated
+@pytest.mark.parametrize("page_size", [1, 8, 16, 100, 256])
+def test_the_layout_does_not_change_a_bit(device, page_size):
+    batch = latent_batch(device, **MIXED)
+    assert_same_bits(attend(batch.paged(page_size, flat=True), mla, separate=True), check(batch))
+
+
+def test_a_page_out_of_range_is_masked(device):
+    batch = latent_batch(device, [300])
+    arguments, present = batch.paged(64), torch.arange(300, device=device) // 64 != 2
+    arguments["page_table"][0, 2] = -1
+    batch.assert_matches(*attend(arguments, mla), masks=[present], scale=SCALE)
+
+
+@pytest.mark.parametrize("rise", [0.01, 0.2])
+def test_logits_that_rise_along_the_keys(device, rise):
+    batch = latent_batch(device, [900], heads=64)
+    batch.q[0][..., -1] = 16
+    batch.k[0][..., -1] = rise * torch.arange(900, device=device)[:, None]
+    check(batch, batch_invariant=True)
+
+
+def test_batch_invariant_bits_do_not_depend_on_the_batch(device):
+    batch = latent_batch(device, [3000, *range(3, 600, 30)], [2] + [1] * 20)
+    alone = check(batch.select([0]), batch_invariant=True)
+    last = attend(batch.select([*range(1, 21), 0]).paged(64), mla, batch_invariant=True)
+    assert_same_bits([x[-2:] for x in last], alone)
+
+
+@pytest.mark.gpu
+@pytest.mark.curated
+@pytest.mark.parametrize("heads", [16, 128])
+@pytest.mark.parametrize(
+    "kv_lens", [[6000], [5000, *[130] * 30], [i * 37 % 200 for i in range(300)]], ids=["long", "skewed", "many"]
+)
+def test_schedules(gpu, kv_lens, heads):
+    check(latent_batch(gpu, kv_lens, heads=heads))
+
+
+@pytest.mark.gpu
+@pytest.mark.no_memcheck
+@pytest.mark.parametrize("heads", [16, 128])
+def test_200_repeats_give_the_same_bits(heads):
+    arguments = latent_batch("cuda", [100 + i * 1571 % 4000 for i in range(90)], heads=heads).paged(64)
+    first = as_bytes(mla(**arguments, causal=True))
+    assert all(torch.equal(as_bytes(mla(**arguments, causal=True)), first) for _ in range(200))
+
+
+@pytest.mark.gpu
+@pytest.mark.no_memcheck
+def test_pages_past_four_billion_elements():
+    needs_gpu_memory(10)
+    batch = latent_batch("cuda", [100])
+    arguments = batch.paged(64)
+    pool = torch.zeros(116600, 64, 1, 576, dtype=torch.bfloat16, device="cuda")
+    table = torch.tensor([[58255, 116509]], device="cuda")
+    pool[table[0]] = arguments["k_cache"][arguments["page_table"][0].long()]
+    assert_same_bits(attend({**arguments, "k_cache": pool, "page_table": table}, mla), check(batch, arguments))
