@@ -34,7 +34,7 @@ def registered():
 
 
 def build(name, device, settings=None, auto=transformers.AutoModelForCausalLM):
-    """With neve; and with eager attention in float64 and in neve's type. All have the same weights."""
+    """With neve; and with eager attention in float32 and in neve's type. All have the same weights."""
     torch.manual_seed(0)
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
     config = transformers.AutoConfig.for_model(name, **(settings or CONFIGS[name]))
@@ -46,7 +46,7 @@ def build(name, device, settings=None, auto=transformers.AutoModelForCausalLM):
         if key.endswith("sinks"):
             parameter.normal_(2, 1)
     plain.load_state_dict(ours.state_dict())
-    return ours, copy.deepcopy(plain).double(), plain
+    return ours, copy.deepcopy(plain).float(), plain
 
 
 def tokens(device):
@@ -64,7 +64,7 @@ def assert_agree(models, run):
     if ours.dtype == torch.float32:
         torch.testing.assert_close(ours, plain, atol=2e-4, rtol=0)
     else:
-        assert_within_bound(ours, exact, plain)
+        assert_within_bound(ours, exact.double(), plain)
 
 
 @pytest.mark.parametrize("side", [None, "left", "right"])

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <neve/numeric.cuh>
+#include <neve/ptx/memory.cuh>
 #include <neve/reduce.cuh>
 
 namespace neve::attention {
@@ -34,7 +35,7 @@ __device__ inline void store_fragment_row(T* to, int columns, const float (&frag
       pairs[i] = pack<T>(fragments[first + i][2 * row] * factor, fragments[first + i][2 * row + 1] * factor);
     }
     transpose_quad(pairs);
-    if (first * 8 < columns - own_column) store(reinterpret_cast<uint32_t*>(to + own_column + first * 8), pairs);
+    if (first * 8 < columns - own_column) st_global(to + own_column + first * 8, bit_cast<uint4>(pairs));
   }
 }
 

@@ -15,13 +15,20 @@ __device__ inline uint32_t range_bits(int first, int end) {
 __device__ constexpr int own_key(int i) { return i / 2 * 8 + i % 2; }
 __device__ inline int first_own_key() { return threadIdx.x % 4 * 2; }
 
-// Sets to -inf the row's logits whose bits are clear, in up to four fragments from `first`.
-template <int kFragments>
-__device__ inline void hide_logits(float (&logits)[kFragments][4], int first, int row, uint32_t visible) {
-  const uint32_t own = visible >> first_own_key();
+// Sets to -inf the row's logits whose bits are clear.
+template <int kFragments, int kWords>
+__device__ inline void hide_logits(float (&logits)[kFragments][4], int row, const uint32_t (&visible)[kWords]) {
+  static_assert(kFragments <= 4 * kWords && kWords <= 4);
+  // One instruction makes predicates of a byte's bits, so the lane's own are brought together.
+  uint32_t own = 0;
 #pragma unroll
-  for (int i = 0; i < 8 && first + i / 2 < kFragments; ++i) {
-    if (!(own & 1u << own_key(i))) logits[first + i / 2][2 * row + i % 2] = -kInfinity;
+  for (int word = 0; word < kWords; ++word) own |= (visible[word] >> first_own_key() & 0x03030303) << 2 * word;
+#pragma unroll
+  for (int byte = 0; byte < 4; ++byte) {
+#pragma unroll
+    for (int bit = 0; bit < 8 && bit / 2 * 4 + byte < kFragments; ++bit) {
+      if (!(own & 1u << (8 * byte + bit))) logits[bit / 2 * 4 + byte][2 * row + bit % 2] = -kInfinity;
+    }
   }
 }
 

@@ -76,7 +76,7 @@ class WarpAttention {
         float& logit = logits[i / 2][2 * row + i % 2];
         logit = __fmul_rn(logit, factor);
       }
-      hide_logits(logits, 0, row, visible[row]);
+      hide_logits(logits, row, {visible[row]});
     }
     softmax_.weigh(logits, 1).apply(output_);
     multiply_values<kTileKeys>(tile, logits);

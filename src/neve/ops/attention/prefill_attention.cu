@@ -5,7 +5,7 @@
 // Roofline  A step of 128 rows and 128 keys at width 128 keeps an SM's tensor cores busy for 2,048 cycles, and its
 //           exponentials take 1,024 on other units. The aim is that the tensor cores never wait: not for the
 //           softmax, not for a load, and not between items. With few rows, memory bounds it instead.
-// Schedule  A persistent grid. A small kernel in front orders the items from the lengths (prefill_schedule.cuh).
+// Schedule  A persistent grid. A small kernel in front orders the items from the lengths (prefill_plan.cuh).
 // Warps     Four producers fill separate rings of keys and of values (prefill_loads.cuh). Consumers hold 16 rows
 //           each, and multiply with wgmma (prefill_wgmma.cuh) or mma.sync (prefill_mma.cuh).
 // Options   All are run-time branches, in the producers or outside a plain step (prefill_logits.cuh).
@@ -14,6 +14,7 @@
 #include <numeric>
 
 #include "prefill_loads.cuh"
+#include "prefill_plan.cuh"
 #if NEVE_HOPPER && QK_DIM == 576
 #include "prefill_latent.cuh"
 #elif NEVE_HOPPER

@@ -15,17 +15,28 @@ struct WarpRows {
   Tile& tile;
   int first, count;
 
+  // A lane reads for so many of its rows before it writes for any, as shared memory is slow under the products.
+  static constexpr int kBatch = kProducerKeys < 16 || Tile::kSlabs > 4 ? 1 : Tile::kSlabs > 2 ? 2 : 4;
+  __device__ static int own_row(int i) { return 4 * i + threadIdx.x % 32 / 8; }
+  __device__ static int own_column(int slab) { return slab * kSlabColumns + threadIdx.x % 8 * 8; }
+
   // Eight lanes share a row of a slab. Calls `visit(row, source, column)` for each run of 8 columns of the lane's.
   template <int kFirstSlab = 0, int kEndSlab = Tile::kSlabs, class Source, class Visit>
   __device__ void for_own_chunks(const Source* own_source, Visit visit) const {
-    const int lane = threadIdx.x % 32;
 #pragma unroll 1
-    for (int first_owner = 0; first_owner < count; first_owner += 4) {
-      const int owner = first_owner + lane / 8;
-      const auto source =
-          reinterpret_cast<const Source*>(__shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own_source), owner));
+    for (int batch = 0; batch < count; batch += 4 * kBatch) {
+      uint64_t sources[kBatch];
 #pragma unroll
-      for (int slab = kFirstSlab; slab < kEndSlab; ++slab) visit(first + owner, source, slab * kSlabColumns + lane % 8 * 8);
+      for (int i = 0; i < kBatch; ++i) {
+        sources[i] = __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own_source), batch + own_row(i));
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+#pragma unroll
+        for (int slab = kFirstSlab; slab < kEndSlab; ++slab) {
+          visit(first + batch + own_row(i), reinterpret_cast<const Source*>(sources[i]), own_column(slab));
+        }
+      }
     }
   }
 
@@ -33,9 +44,9 @@ struct WarpRows {
   template <int kChunkBytes, int kFirstSlab = 0, int kEndSlab = Tile::kSlabs>
   __device__ void gather(const void* own_source, int width) const {
     for_own_chunks<kFirstSlab, kEndSlab>(static_cast<const char*>(own_source), [&](int row, auto source, uint32_t column) {
-      const uint32_t own_column = column - kFirstSlab * kSlabColumns;
-      const bool wanted = source && own_column < width;
-      cp_async<kChunkBytes>(tile.address(row, column), source + own_column / 8 * kChunkBytes, wanted);
+      const uint32_t in_source = column - kFirstSlab * kSlabColumns;
+      const bool wanted = source && in_source < width;
+      cp_async<kChunkBytes>(tile.address(row, column), source + in_source / 8 * kChunkBytes, wanted);
     });
   }
 
@@ -50,11 +61,20 @@ struct WarpRows {
       const float2 pair = unpack<float16>(halves);
       return std::is_same_v<Element, float16> ? halves : __byte_perm(__float_as_uint(pair.x), __float_as_uint(pair.y), 0x7632);
     };
-    for_own_chunks(static_cast<const char*>(nullptr), [&](int row, auto, int column) {
-      const uint2 codes = tile.template at<uint2>(row, column);
-      const uint2 low = neve::widen_fp8<Narrow>(codes.x), high = neve::widen_fp8<Narrow>(codes.y);
-      tile.template at<uint4>(row, column) = {as_element(low.x), as_element(low.y), as_element(high.x), as_element(high.y)};
-    });
+#pragma unroll 1
+    for (int batch = first; batch < first + count; batch += 4 * kBatch) {
+      const auto chunk = [&](int i) {
+        return &tile.template at<uint4>(batch + own_row(i / Tile::kSlabs), own_column(i % Tile::kSlabs));
+      };
+      uint2 codes[kBatch * Tile::kSlabs];
+#pragma unroll
+      for (int i = 0; i < kBatch * Tile::kSlabs; ++i) codes[i] = *reinterpret_cast<const uint2*>(chunk(i));
+#pragma unroll
+      for (int i = 0; i < kBatch * Tile::kSlabs; ++i) {
+        const uint2 low = neve::widen_fp8<Narrow>(codes[i].x), high = neve::widen_fp8<Narrow>(codes[i].y);
+        *chunk(i) = {as_element(low.x), as_element(low.y), as_element(high.x), as_element(high.y)};
+      }
+    }
   }
 
   // Either 16-bit type holds a code times its scale exactly.
@@ -98,6 +118,11 @@ struct KeyPlace {
   __device__ int row(const Problem& p, const Item& item) const {
     return p.layout == Layout::kPaged ? p.page_size.divide(key).remainder : item.request.first_page + key;
   }
+
+  template <class T>
+  __device__ T* in(const Rows<T, 3>& cache, const Problem& p, const Item& item) const {
+    return page < 0 ? nullptr : cache.row(page, row(p, item), item.kv_head);
+  }
 };
 
 __device__ inline KeyPlace find_key(const Problem& p, const Item& item, int key) {
@@ -107,10 +132,9 @@ __device__ inline KeyPlace find_key(const Problem& p, const Item& item, int key)
   return {key, page < p.pages ? page : -1};
 }
 
-// One lane calls `visit(destination, map, coordinates, policy)` for each box of the warp's rows.
-template <class Tile, class Visit>
-__device__ inline void for_each_box(const Problem& p, const Item& item, const Cache& cache, WarpRows<Tile> rows,
-                                    KeyPlace place, Visit visit) {
+template <class Tile>
+__device__ inline void load_boxes(const Problem& p, const Item& item, const Cache& cache, WarpRows<Tile> rows,
+                                  KeyPlace place, uint64_t& barrier) {
   const int own_row = place.row(p, item), head = uniform(item.kv_head);
   const CachePolicy policy = item.cache_policy(p);
 #pragma unroll 1
@@ -120,46 +144,52 @@ __device__ inline void for_each_box(const Problem& p, const Item& item, const Ca
 #pragma unroll
     for (int column = 0; column < Tile::kSlabs * kSlabColumns; column += kSlabColumns) {
       const bool tail = kLatent && column == kValueDim;
-      visit(rows.tile.address(0, column) + (rows.first + box) * 128, (tail ? p.k_tail : cache).map,
-            int4{tail ? 0 : column, row, head, page}, policy);
+      cp_async_bulk_tensor(rows.tile.address(0, column) + (rows.first + box) * 128, (tail ? p.k_tail : cache).map,
+                           {tail ? 0 : column, row, head, page}, barrier, policy);
     }
   }
 }
 
-// Fills the warp's rows of a stage, and commits them.
+// Starts to fill the warp's rows of a stage. Returns whether that was all; otherwise `finish_rows` must follow.
 template <bool kOfKeys, class Tile, int kStages>
-__device__ inline void load_rows(const Problem& p, const Item& item, WarpRows<Tile> rows, Ring<kStages>& ring,
-                                 KeyPlace place, bool by_tma) {
+__device__ inline bool start_rows(const Problem& p, const Item& item, WarpRows<Tile> rows, Ring<kStages>& ring,
+                                  KeyPlace place, bool by_tma) {
   const Cache& cache = kOfKeys ? p.k : p.v;
-  const int row = place.row(p, item), width = cache.rows.width;
   if constexpr (NEVE_HOPPER) {
     if (by_tma) {
-      for_each_box(p, item, cache, rows, place, [&](uint32_t to, const CUtensorMap& map, int4 at, CachePolicy policy) {
-        cp_async_bulk_tensor(to, map, at, ring.full_barrier(), policy);
-      });
-      return ring.commit_bytes(rows.count * Tile::kSlabs * 128);
+      load_boxes(p, item, cache, rows, place, ring.full_barrier());
+      ring.commit_bytes(rows.count * Tile::kSlabs * 128);
+      return true;
     }
   }
-
-  const auto source = [&](const auto& from) { return place.page < 0 ? nullptr : from.row(place.page, row, item.kv_head); };
-  const bool rotates = kOfKeys && !kLatent && p.rotates;
+  const char* source = place.in(cache.rows, p, item);
+  const int width = cache.rows.width;
   if (kLatent || p.format == Format::kPlain) {
-    if constexpr (kOfKeys) rows.gather_with_tail(source(cache.rows), width, source(p.k_tail.rows), p.k_tail.rows.width);
-    else rows.template gather<16>(source(cache.rows), width);
-    if (!rotates && !p.box_rows) return ring.commit_copies();
-    cp_async_wait_all();
+    if constexpr (kOfKeys) rows.gather_with_tail(source, width, place.in(p.k_tail.rows, p, item), p.k_tail.rows.width);
+    else rows.template gather<16>(source, width);
+    if (!p.rotates && !p.box_rows) return ring.commit_copies(), true;
   } else if (p.format == Format::kNvfp4) {
-    rows.template gather<4>(source(cache.rows), width);
-    cp_async_wait_all();
-    rows.widen_nvfp4(source(cache.block_scales), width);
+    rows.template gather<4>(source, width);
   } else {
-    rows.template gather<8>(source(cache.rows), width);
-    cp_async_wait_all();
-    if (p.format == Format::kE4m3) rows.template widen_fp8<float8_e4m3fn>();
-    else rows.template widen_fp8<float8_e5m2>();
+    rows.template gather<8>(source, width);
   }
-  if (rotates) rows.rotate(p, place.key);
-  if (NEVE_HOPPER && p.box_rows) fence_proxy_async();
+  cp_async_commit_group();
+  return false;
+}
+
+// The keys are finished while the values are still on their way.
+template <bool kOfKeys, class Tile, int kStages>
+__device__ inline void finish_rows(const Problem& p, const Item& item, WarpRows<Tile> rows, Ring<kStages>& ring,
+                                   KeyPlace place) {
+  cp_async_wait_group<kOfKeys && !kValuesInKeys>();
+  if constexpr (!kLatent) {
+    const Cache& cache = kOfKeys ? p.k : p.v;
+    if (p.format == Format::kNvfp4) rows.widen_nvfp4(place.in(cache.block_scales, p, item), cache.rows.width);
+    else if (p.format == Format::kE4m3) rows.template widen_fp8<float8_e4m3fn>();
+    else if (p.format == Format::kE5m2) rows.template widen_fp8<float8_e5m2>();
+    if (kOfKeys && p.rotates) rows.rotate(p, place.key);
+  }
+  if (p.box_rows) fence_proxy_async();
   ring.commit();
 }
 
@@ -210,18 +240,10 @@ __device__ inline void produce(const Problem& p, Shared& shared, int producer) {
     for (int left = steps; left > 0; --left) {
       const uint32_t present = __ballot_sync(kAllLanes, place.page >= 0 || lane >= count);
       const bool by_tma = p.box_rows && present == ~0u;
-#ifdef TUNE_PREFETCH
-      if constexpr (kValuesInKeys) {
-        // A stage has one step's time to load, which is enough from L2 but not from memory.
-        const auto prefetch = [](uint32_t, const CUtensorMap& map, int4 at, CachePolicy policy) {
-          cp_async_bulk_prefetch_tensor(map, at, policy);
-        };
-        if (by_tma) for_each_box(p, item, p.k, WarpRows{shared.keys[0], first, count}, place, prefetch);
-      }
-#endif
       keys.await_empty();
       if (lane == 0) shared.presence[keys.stage()].of_producer[producer] = present;
-      load_rows<true>(p, item, WarpRows{shared.keys[keys.stage()], first, count}, keys, place, by_tma);
+      const auto key_rows = [&] { return WarpRows{shared.keys[keys.stage()], first, count}; };
+      const bool committed = start_rows<true>(p, item, key_rows(), keys, place, by_tma);
 
       // The values' stage is freed half a step after the keys', which leaves time for these.
       if (left == steps) load_queries(p, item, shared.queries, queries, producer);
@@ -230,9 +252,15 @@ __device__ inline void produce(const Problem& p, Shared& shared, int producer) {
       if (left > 1) next = find_key(p, item, place.key + kKeys);
       else if (producer == 0) deal();
 
-      if constexpr (!kValuesInKeys) {
+      if constexpr (kValuesInKeys) {
+        if (!committed) finish_rows<true>(p, item, key_rows(), keys, place);
+      } else {
         values.await_empty();
-        load_rows<false>(p, item, WarpRows{shared.values[values.stage()], first, count}, values, place, by_tma);
+        const WarpRows value_rows{shared.values[values.stage()], first, count};
+        if (!start_rows<false>(p, item, value_rows, values, place, by_tma)) {
+          finish_rows<true>(p, item, key_rows(), keys, place);
+          finish_rows<false>(p, item, value_rows, values, place);
+        }
       }
       place = next;
     }

@@ -45,27 +45,26 @@ __device__ inline void mask_scores(const Problem& p, const Item& item, WarpTile 
                                    const Presence& presence, Scores& scores) {
   constexpr int kWords = ceil_div(kKeys, 32);
   const Request& r = item.request;
+  const Item::Place places[2] = {item.place(p, tile.own_row(0)), item.place(p, tile.own_row(1))};
+  uint32_t visible[2][kWords];
 #pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    const auto [query, head] = item.place(p, tile.own_row(row));
-    const int first = r.first_key(p, query) - step_key, end = r.end_key(p, query) - step_key;
-    uint32_t visible[kWords];
+  for (int i = 0; i < 2 * kWords; ++i) {
+    const int row = i % 2, word = i / 2, key = step_key + 32 * word, query = places[row].query;
+    visible[row][word] = presence.bits(32 * word) & range_bits(r.first_key(p, query) - key, r.end_key(p, query) - key);
+  }
+  if (p.mask.has_bits()) [[unlikely]] {
 #pragma unroll
-    for (int word = 0; word < kWords; ++word) {
-      visible[word] = presence.bits(32 * word) & range_bits(first - 32 * word, end - 32 * word);
-    }
-    if (p.mask.has_bits()) [[unlikely]] {
-      const Mask::Row entries = p.mask.row(r, query, head);
+    for (int row = 0; row < 2; ++row) {
+      const Mask::Row entries = p.mask.row(r, places[row].query, places[row].head);
 #pragma unroll 1
       for (int turn = 0; turn < kWords; ++turn) {
         const uint32_t shown = p.mask.shown_bits(entries, step_key + 32 * turn);
 #pragma unroll
-        for (int word = 0; word < kWords; ++word) visible[word] &= word == turn ? shown : ~0u;
+        for (int word = 0; word < kWords; ++word) visible[row][word] &= word == turn ? shown : ~0u;
       }
     }
-#pragma unroll
-    for (int word = 0; word < kWords; ++word) hide_logits(scores, 4 * word, row, visible[word]);
   }
+  hide_logits(scores, 0, visible[0]), hide_logits(scores, 1, visible[1]);
 }
 
 // What a consumer keeps of its item from step to step, all of it the same in every lane.
@@ -91,15 +90,19 @@ class StepRules {
   __device__ Decay weigh(const Problem& p, const Item& item, WarpTile tile, const Presence& presence, Scores& scores,
                          OnlineSoftmax& softmax, Weights& weights) {
     float remaining = factor_;
+    const bool masked = !shows_all(presence);
+    // A plain step comes here after `try_weigh` has failed. Under a bias the maxima may rise at every step.
+    bool worth_a_try = NEVE_HOPPER && (masked || reshapes_) && key_ != item.first_key;
     if (reshapes_) [[unlikely]] {
       if (p.softcap != 0) cap_scores(p, scores, factor_), remaining = p.softcap * kLog2E;
       if (p.alibi_slopes.data || p.mask.is_added() || !(remaining > 0)) {
         bias_scores(p, item, tile, key_, scores, remaining);
-        remaining = 1;
+        remaining = 1, worth_a_try = false;
       }
     }
-    if (!shows_all(presence)) mask_scores(p, item, tile, key_, presence, scores);
+    if (masked) mask_scores(p, item, tile, key_, presence, scores);
     key_ += kKeys;
+    if (uniform(worth_a_try) && softmax.try_weigh<Element>(scores, remaining, weights)) return {};
     const Decay decay = softmax.weigh(scores, remaining);
     pack_weights<Element>(weights, scores);
     return decay;

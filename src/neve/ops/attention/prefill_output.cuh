@@ -6,9 +6,9 @@
 
 namespace neve::prefill {
 
-__device__ inline void clear(Output& output) {
+__device__ inline void clear(Output& output, float zero = 0) {
 #pragma unroll
-  for (int i = 0; i < kWarpColumns / 2; ++i) output[i / 4][i % 4] = 0;
+  for (int i = 0; i < kWarpColumns / 2; ++i) output[i / 4][i % 4] = zero;
 }
 
 // Returns whether this was the last piece; `output` and `mass` are then the whole item's.
@@ -18,31 +18,36 @@ __device__ inline bool merge_pieces(const Problem& p, const Item& item, WarpTile
   const auto partial = [&](int piece) -> PartialRows& { return p.slots[item.first_slot + piece][tile.warp]; };
   PartialRows& own = partial(item.piece);
 #pragma unroll
-  for (int n = 0; n < kWarpColumns / 8; ++n) own.output[n][lane] = {output[n][0], output[n][1], output[n][2], output[n][3]};
+  for (int n = 0; n < kWarpColumns / 8; ++n) st_global(&own.output[n][lane], bit_cast<uint4>(output[n]));
   own.mass[lane] = mass;
-  __threadfence();
-  __syncwarp();
-  if (uniform(lane == 0 ? atomicAdd(&partial(0).finished_pieces, 1) : 0) + 1 < item.pieces) return false;
-  __threadfence();
+  if (atom_add_acq_rel(&partial(0).finished_pieces) + 1 < item.pieces) return false;
 
+  const Masses own_mass = mass;
   mass = {};
 #pragma unroll 4
   for (int piece = 0; piece < item.pieces; ++piece) {
     const Masses theirs = partial(piece).mass[lane];
     mass[0].merge(theirs[0]), mass[1].merge(theirs[1]);
   }
-  clear(output);
+  const auto weights_of = [&](const Masses& part) -> Vector<float, 2> {
+    return {{ex2(part[0].maximum - softmax_origin(mass[0].maximum)), ex2(part[1].maximum - softmax_origin(mass[1].maximum))}};
+  };
+  // The first two terms commute, as no product is fused with its sum. So either may start from its registers.
+  const bool kept = item.piece < 2;
+  if (!kept) clear(output, -0.f);
+  const Vector<float, 2> own_weights = weights_of(own_mass);
+#pragma unroll
+  for (int i = 0; i < kWarpColumns / 2; ++i) output[i / 4][i % 4] = __fmul_rn(output[i / 4][i % 4], own_weights[i % 4 / 2]);
 #pragma unroll 1
   for (int piece = 0; piece < item.pieces; ++piece) {
+    if (kept && piece == item.piece) continue;
     const PartialRows& theirs = partial(piece);
-    float weights[2];
-#pragma unroll
-    for (int row = 0; row < 2; ++row) weights[row] = ex2(theirs.mass[lane][row].maximum - softmax_origin(mass[row].maximum));
+    const Vector<float, 2> weights = weights_of(theirs.mass[lane]);
 #pragma unroll
     for (int n = 0; n < kWarpColumns / 8; ++n) {
       const Vector<float, 4> fragment = theirs.output[n][lane];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) output[n][i] = fmaf(fragment[i], weights[i / 2], output[n][i]);
+      for (int i = 0; i < 4; ++i) output[n][i] += __fmul_rn(fragment[i], weights[i / 2]);
     }
   }
   return true;
@@ -52,18 +57,22 @@ __device__ inline void write_item(const Problem& p, const Item& item, WarpTile t
   if (uniform(tile.first_row() >= item.rows || item.piece >= item.pieces)) return;
   if (uniform(item.pieces) > 1 && !merge_pieces(p, item, tile, output, mass)) return;
 
-  const Request& r = item.request;
+  const Request r = item.request;
+  const int rows = item.rows, column = tile.first_column();
+  const Item::Place places[2] = {item.place(p, tile.own_row(0)), item.place(p, tile.own_row(1))};
+  Finish finishes[2] = {Finish(p), Finish(p)};
+  if (Finish::varies(p)) finishes[0] = Finish(p, places[0].head), finishes[1] = Finish(p, places[1].head);
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    const bool exists = tile.own_row(row) < item.rows;
-    const auto [query, head] = item.place(p, tile.own_row(row));
-    const int token = r.first_token + query, column = tile.first_column();
-    const float factor = Finish(p, head).apply(mass[row]);
-    store_fragment_row(p.out.row(r.index, token, head) + column, exists ? p.out.width - column : 0, output, row, factor);
-    if (p.lse && exists && column + first_own_key() == 0) {
-      const int earlier_tokens = p.layout == Layout::kDense ? r.index * p.tokens : 0;
-      p.lse[(earlier_tokens + token) * p.q_heads.value + head] = mass[row].lse();
-    }
+    Element* to = p.out.row(r.index, r.first_token + places[row].query, places[row].head) + column;
+    store_fragment_row(to, tile.own_row(row) < rows ? p.out.width - column : 0, output, row, finishes[row].apply(mass[row]));
+  }
+  if (!p.lse || column + first_own_key() > 0) return;
+  const int first_token = p.layout == Layout::kDense ? r.index * p.tokens : r.first_token;
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    const auto [query, head] = places[row];
+    if (tile.own_row(row) < rows) p.lse[(first_token + query) * p.q_heads.value + head] = mass[row].lse();
   }
 }
 

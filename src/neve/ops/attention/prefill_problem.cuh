@@ -29,7 +29,7 @@ constexpr Tiling kTiling =
 #ifdef TUNE_TILING
     Tiling{TUNE_ROWS, TUNE_KEYS, TUNE_KS, TUNE_VS, 1, TUNE_QR};
 #elif NEVE_HOPPER
-    kQkDim == 64     ? Tiling{128, 128, 4, 4, 1, true}
+    kQkDim == 64     ? Tiling{192, 96, 4, 4, 1, true}
     : kQkDim == 128    ? Tiling{128, 128, 3, 3, 1, true}
     : kValueDim == 128 ? Tiling{128, 128, 2, 2, 1, false}
     : kQkDim == 192    ? Tiling{128, 96, 2, 2, 1, false}
@@ -114,6 +114,9 @@ struct alignas(16) Item {
 
   // With one tile of rows, no other item reads these keys.
   __device__ CachePolicy cache_policy(const Batch& b) const {
+#ifdef TUNE_NO_POLICY
+    return createpolicy(false);
+#endif
     return createpolicy(request.queries * b.group.value <= kRows);
   }
 

@@ -12,7 +12,7 @@ constexpr int kWarpgroups = kConsumers / 4;
 #ifdef TUNE_REGS
 constexpr int kConsumerRegisters = TUNE_REGS;
 #else
-constexpr int kConsumerRegisters = kTiling.queries_in_registers && kQkDim > 64 ? 232 : 224;
+constexpr int kConsumerRegisters = kWarpgroups == 3 ? 152 : kTiling.queries_in_registers ? 224 : 216;
 #endif
 constexpr int kProducerRegisters = kConsumers == 12 ? 512 - 3 * kConsumerRegisters : 504 - 2 * kConsumerRegisters;
 

@@ -44,7 +44,33 @@ __device__ inline void cp_async(uint32_t to, const void* from, bool wanted, Cach
   }
 }
 
+__device__ inline void cp_async_commit_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Until at most so many of the latest groups have not landed.
+template <int kPending>
+__device__ inline void cp_async_wait_group() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 __device__ inline void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// For where the compiler makes four stores of a plain assignment.
+__device__ inline void st_global(void* to, uint4 words) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words.x), "r"(words.y), "r"(words.z),
+               "r"(words.w)
+               : "memory");
+}
+
+// Counts a warp in, and returns how many came before. The warp then sees all that those had written.
+__device__ inline int atom_add_acq_rel(int* counter) {
+  int before = 0;
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) {
+    asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;" : "=r"(before) : "l"(counter) : "memory");
+  }
+  __syncwarp();
+  return __shfl_sync(~0u, before, 0);
+}
 
 constexpr int kLineBytes = 128;
 

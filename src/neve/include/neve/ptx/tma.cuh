@@ -28,11 +28,6 @@ __device__ inline void cp_async_bulk_tensor(uint32_t to, const CUtensorMap& map,
       : "memory");
 }
 
-__device__ inline void cp_async_bulk_prefetch_tensor(const CUtensorMap& map, int4 at, CachePolicy policy) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;" ::"l"(&map),
-               "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "l"(policy.bits));
-}
-
 // Goes between ordinary writes to shared memory, cp.async's too, and their use by wgmma or TMA.
 __device__ inline void fence_proxy_async() {
 #if __CUDA_ARCH__ >= 900
