@@ -72,6 +72,12 @@ def test_every_public_operator_has_a_sample_and_every_kernel_a_compile_check():
         neve.absent  # noqa: B018
 
 
+@pytest.mark.checkout
+def test_the_generated_header_is_current():
+    printed = subprocess.check_output([sys.executable, ROOT / "scripts/wgmma_operands.py"], text=True)
+    assert printed == (PACKAGE / "include/neve/ptx/wgmma_operands.cuh").read_text()
+
+
 def test_inline_ptx_stays_in_one_folder():
     with_ptx = {
         path.parent

@@ -25,6 +25,7 @@ def test_every_variant(device, dtype, width, v_width, causal):
     batch.check(batch.dense(), causal=causal)
     batch = Batch.random(device, **RAGGED, **shape)
     batch.check(batch.ragged(), causal=causal)
+    batch.check(batch.paged(), causal=causal)
 
 
 @pytest.mark.curated
@@ -164,6 +165,8 @@ def test_float32_on_the_cpu_agrees_with_torch(causal):
         pytest.param([2500], [2500], (1, 1), {"window": (900, 900), "causal": False}, id="longest-in-the-middle"),
         pytest.param([9000, *[130] * 50, 0, 700], [2, *[9] * 51, 300], (8, 2), {}, id="skewed"),
         pytest.param([i * 37 % 300 for i in range(600)], [i % 5 for i in range(600)], (4, 4), {}, id="many-short"),
+        pytest.param([1900] * 69, [1] * 69, (2, 2), {}, id="a-last-wave-in-pieces"),
+        pytest.param([100 + i * 1571 % 4000 for i in range(30)], [2] * 30, (4, 2), {}, id="pieces-of-two-sizes"),
         pytest.param([900, 1300], [900, 1300], (14, 7), {}, id="sections-of-heads"),
     ],
 )
@@ -226,6 +229,32 @@ def test_one_graph_serves_any_lengths():
         graph.replay()
         batch = Batch(static["q"].split(q_lens), static["k"].split(kv_lens), static["v"].split(kv_lens))
         batch.assert_matches(out, lse)
+
+
+@pytest.mark.gpu
+@pytest.mark.no_memcheck
+def test_split_calls_on_several_streams_share_the_gpu():
+    """A block waits for the other pieces of its item, while another grid may hold the SMs that its own lacks."""
+    batch = Batch.random("cuda", [30000], [40])
+    arguments = batch.dense()
+    expected = batch.check(arguments)
+
+    def forked():
+        main, results = torch.cuda.current_stream(), []
+        streams = [torch.cuda.Stream(priority=-i) for i in range(3)]
+        for stream in streams:
+            stream.wait_stream(main)
+            with torch.cuda.stream(stream):
+                results += [neve.attention(**arguments, causal=True, return_lse=True) for _ in range(10)]
+        for stream in streams:
+            main.wait_stream(stream)
+        return results
+
+    graph, results = capture(forked)
+    for _ in range(5):
+        graph.replay()
+    for result in results:
+        assert_same_bits([x.reshape(y.shape) for x, y in zip(result, expected, strict=True)], expected)
 
 
 @pytest.mark.gpu

@@ -86,6 +86,7 @@ def ancestors(nodes, seed):
     return rows
 
 
+@pytest.mark.usefixtures("both_kernels")
 @pytest.mark.parametrize("batch_invariant", [False, True])
 @pytest.mark.parametrize(
     ("width", "cache_dtype"), [(64, None), (128, torch.float8_e4m3fn), (128, None), (256, None)], ids=str
@@ -99,6 +100,7 @@ def test_draft_trees(device, width, cache_dtype, batch_invariant):
     batch.assert_matches(*attend(batch.paged(), tree_mask=tree_mask, batch_invariant=batch_invariant), masks=masks)
 
 
+@pytest.mark.usefixtures("both_kernels")
 def test_a_tree_mask_leaves_new_tokens_past_its_width_alone(device):
     batch = Batch.random(device, [100, 200, 2], [6, 90, 4])
     tree_mask = coins(100, 3, device=device)

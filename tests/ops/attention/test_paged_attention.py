@@ -10,6 +10,8 @@ import neve
 from tests.support.batches import Batch, attend
 from tests.support.memory import assert_same_bits
 
+pytestmark = pytest.mark.usefixtures("both_kernels")
+
 BF16, FP16, E4M3, E5M2 = torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2
 
 # Decoding at the tiles' edges, speculative steps, and prompts with and without a prefix.

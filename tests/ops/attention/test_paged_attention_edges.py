@@ -10,7 +10,7 @@ from tests.support.batches import Batch, assert_unattended, attend, offsets
 from tests.support.graphs import capture
 from tests.support.memory import Embedded, as_bytes, assert_same_bits, needs_gpu_memory, poisoned
 
-pytestmark = pytest.mark.curated
+pytestmark = [pytest.mark.curated, pytest.mark.usefixtures("both_kernels")]
 
 
 @pytest.mark.parametrize("batch_invariant", [False, True])

@@ -5,6 +5,19 @@
 
 namespace neve {
 
+template <class Done>
+__device__ inline void spin_until(Done done) {
+#ifdef NEVE_TRAP_ON_STALL
+  const long long deadline = clock64() + (1ll << 33);  // About four seconds.
+  while (!done()) {
+    if (clock64() > deadline) __trap();
+  }
+#else
+  while (!done()) {
+  }
+#endif
+}
+
 template <int kStages>
 struct RingBarriers {
   uint64_t full[kStages], empty[kStages];
@@ -48,15 +61,7 @@ class Ring {
 
  private:
   __device__ static void await(uint64_t& barrier, uint32_t parity) {
-#ifdef NEVE_TRAP_ON_STALL
-    const long long deadline = clock64() + (1ll << 33);  // About four seconds.
-    while (!mbarrier_try_wait(barrier, parity)) {
-      if (clock64() > deadline) __trap();
-    }
-#else
-    while (!mbarrier_try_wait(barrier, parity)) {
-    }
-#endif
+    spin_until([&] { return mbarrier_try_wait(barrier, parity); });
   }
 
   __device__ void arrive_and_advance(uint64_t& barrier) {

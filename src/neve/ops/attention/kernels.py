@@ -38,6 +38,7 @@ SAMPLES: tuple[tuple[Kernel, Variant], ...] = (
     (PAGED_ATTENTION, {"dtype": "bfloat16", "cache_dtype": "float8_e4m3fn", "head_dim": 256}),
     (PAGED_ATTENTION, {"dtype": "float16", "cache_dtype": "float8_e5m2", "head_dim": 64}),
     (PREFILL_ATTENTION, {"dtype": "bfloat16", "qk_dim": 128, "v_dim": 128}),
+    (PREFILL_ATTENTION, {"dtype": "float16", "qk_dim": LATENT_DIM + ROPE_DIM, "v_dim": LATENT_DIM}),
     (APPEND_KV, {"dtype": "bfloat16", "cache_dtype": "float8_e4m3fn"}),
     (MERGE_ATTENTION, {"dtype": "float16"}),
     (LIGHTNING_ATTENTION, {"dtype": "bfloat16"}),

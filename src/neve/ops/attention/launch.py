@@ -41,7 +41,12 @@ def _decode_queries(call: Call) -> int:
         return plan.ALL_QUERIES
     tokens, heads, _ = call.q.shape
     return plan.decode_queries(
-        tokens=tokens, group=heads // call.k.shape[2], max_q_len=call.max_q_len, batch_invariant=call.batch_invariant
+        requests=_requests(call),
+        tokens=tokens,
+        group=heads // call.k.shape[2],
+        fp8=call.k.element_size() == 1,
+        max_q_len=call.max_q_len,
+        batch_invariant=call.batch_invariant,
     )
 
 

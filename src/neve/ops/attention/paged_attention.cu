@@ -164,7 +164,8 @@ __device__ inline void write_piece(const Problem& p, Shared& shared, int stage, 
 
 // The part of a tree mask for the lane's row `i` of a tile. It is needed so rarely that nothing is kept for it.
 __device__ inline uint32_t tree_bits(const Problem& p, const Piece& piece, int row_tile, int i, int key) {
-  const int row = min(row_tile * kTileRows + i * 8 + static_cast<int>(threadIdx.x % 32 / 4), piece.rows.rows_per_head - 1);
+  const int lane_row = threadIdx.x % 32 / 4;
+  const int row = min(row_tile * kTileRows + i * 8 + lane_row, piece.rows.rows_per_head - 1);
   const int query = p.group.divide(piece.rows.first_row + row).quotient;
   return p.tree_mask.shown_bits(p.tree_mask.tree_row(piece.request, query), key);
 }

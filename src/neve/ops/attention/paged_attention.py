@@ -63,7 +63,7 @@ def paged_attention(
         page_offsets: `[requests + 1]`, where each request's pages start in a flat `page_table`.
         tree_mask: bool `[tokens, n]`. A query sees its request's j-th new token only where its row has True at j.
         k_scale, v_scale: what the cached values are multiplied by: a number, a scalar tensor or `[KV heads]`.
-        max_q_len: a hint that saves a launch when all requests are short. A wrong one costs speed only.
+        max_q_len: a hint, which keeps a batch of short requests on the decode kernel. A wrong one costs speed only.
 
     The other options are those of `attention`. Rows that see no key, or that no request owns, are zeros.
     """

@@ -16,16 +16,22 @@ _TASK_WORDS = 8
 
 # With more rows to a KV head, the decode kernel falls behind memory.
 _DECODE_ROWS = 32
+# Beside a prompt, so many decoding requests cost less in the prefill kernel than a launch of their own does.
+_FEW_REQUESTS = 128
 
 
-def decode_queries(*, tokens: int, group: int, max_q_len: int | None, batch_invariant: bool) -> int:
+def decode_queries(
+    *, requests: int, tokens: int, group: int, fp8: bool, max_q_len: int | None, batch_invariant: bool
+) -> int:
     """A paged request of up to so many queries goes to the decode kernel, and a longer one to the prefill kernel."""
     if batch_invariant:
         # Only the decode kernel can split a request the same way in every batch, so it takes more.
-        most, longest = max(1, min(_INVARIANT_SPLIT_QUERIES, _PIECE_ROWS // group)), tokens
-    else:
-        most, longest = max(1, _DECODE_ROWS // group), tokens if max_q_len is None else min(tokens, max_q_len)
-    return ALL_QUERIES if longest <= most else most
+        most = max(1, min(_INVARIANT_SPLIT_QUERIES, _PIECE_ROWS // group))
+        return ALL_QUERIES if tokens <= most else most
+    most = max(1, _DECODE_ROWS // group)
+    if tokens <= most or (max_q_len is not None and max_q_len <= most):
+        return ALL_QUERIES
+    return most if fp8 or requests > _FEW_REQUESTS else 0
 
 
 def decode_dim(qk_width: int, v_width: int) -> int | None:
@@ -71,5 +77,5 @@ def plan_prefill_launch(
     *, requests: int, qk_dim: int, v_dim: int, batch_invariant: bool, sm_count: int
 ) -> PrefillLaunch:
     """Upper bounds on the structures of prefill_problem.cuh, in either tier. The kernel uses the slots that fit."""
-    slot_bytes = 128 * (4 * min(v_dim, 256) + 40)
+    slot_bytes = (192 if v_dim == 64 else 128) * (4 * min(v_dim, 256) + 40) + 128
     return PrefillLaunch(16 + 4 * qk_dim + 48 * requests, 0 if batch_invariant else 3 * sm_count * slot_bytes)

@@ -5,7 +5,8 @@
 // Roofline  A step of 128 rows and 128 keys at width 128 keeps an SM's tensor cores busy for 2,048 cycles, and its
 //           exponentials take 1,024 on other units. The aim is that the tensor cores never wait: not for the
 //           softmax, not for a load, and not between items. With few rows, memory bounds it instead.
-// Schedule  A persistent grid. A small kernel in front orders the items from the lengths (prefill_plan.cuh).
+// Schedule  A persistent grid. A small kernel in front orders the items from the lengths (prefill_plan.cuh),
+//           and cuts long ones into pieces, which the grid merges at its end (prefill_merge.cuh).
 // Warps     Four producers fill separate rings of keys and of values (prefill_loads.cuh). Consumers hold 16 rows
 //           each, and multiply with wgmma (prefill_wgmma.cuh) or mma.sync (prefill_mma.cuh).
 // Options   All are run-time branches, in the producers or outside a plain step (prefill_logits.cuh).
@@ -14,6 +15,7 @@
 #include <numeric>
 
 #include "prefill_loads.cuh"
+#include "prefill_merge.cuh"
 #include "prefill_plan.cuh"
 #if NEVE_HOPPER && QK_DIM == 576
 #include "prefill_latent.cuh"
@@ -36,6 +38,7 @@ __global__ void __launch_bounds__(kThreads, 1) attention_kernel(const __grid_con
   if (kValuesInKeys) shared.value_barriers.init(kRowWarps, kRowWarps);
   else shared.value_barriers.init(kProducers, kConsumers);
   shared.item_barriers.init(1, kConsumers + kProducers);
+  if (threadIdx.x == 0) shared.last_slot = kNoSlot;
   if constexpr (NEVE_HOPPER) {
     if (threadIdx.x == 0 && p.box_rows) prefetch_tensormap(p.k.map), prefetch_tensormap((kLatent ? p.k_tail : p.v).map);
     fence_proxy_async();
@@ -46,6 +49,7 @@ __global__ void __launch_bounds__(kThreads, 1) attention_kernel(const __grid_con
 
   if (warp < kConsumers) {
     consume(p, shared, WarpTile{warp});
+    merge_pieces(p, shared.last_slot, warp);
     if (p.q_offsets && p.fewest_queries == 1) zero_unowned_rows(p, p.out.inner(), p.plan->owned, kConsumers);
   } else {
     setmaxnreg_dec<kProducerRegisters>();
@@ -55,7 +59,8 @@ __global__ void __launch_bounds__(kThreads, 1) attention_kernel(const __grid_con
 
 inline Format format_of(Tensor cache) {
   if (cache.dtype().bits == 16) return Format::kPlain;
-  return cache.dtype().code == kDLFloat8_e4m3fn ? Format::kE4m3 : cache.dtype().code == kDLFloat8_e5m2 ? Format::kE5m2 : Format::kNvfp4;
+  if (cache.dtype().code == kDLFloat8_e4m3fn) return Format::kE4m3;
+  return cache.dtype().code == kDLFloat8_e5m2 ? Format::kE5m2 : Format::kNvfp4;
 }
 
 // The most rows that one box can hold: it must stay within a page, and within a producer's keys.
@@ -75,9 +80,13 @@ inline Cache describe_cache(const Problem& p, Tensor tensor, Tensor block_scales
                          {row_stride, head_stride, page_stride}, p.box_rows);
   }
   for (int64_t& stride : cache.rows.strides) stride *= tensor.dtype().bits / 8;
-  if (p.format == Format::kNvfp4) cache.rows.width *= 2, cache.block_scales = Rows<const float8_e4m3fn, 3>(block_scales);
+  if (p.format == Format::kNvfp4) {
+    cache.rows.width *= 2;
+    cache.block_scales = Rows<const float8_e4m3fn, 3>(block_scales);
+  }
   const int chunk_bytes = p.format == Format::kNvfp4 ? 4 : tensor.dtype().bits;
-  require(!tensor || tensor.rows_aligned(chunk_bytes), "keys and values: every row must start on a multiple of 8 elements");
+  require(!tensor || tensor.rows_aligned(chunk_bytes),
+          "keys and values: every row must start on a multiple of 8 elements");
   return cache;
 }
 

@@ -10,18 +10,16 @@
 
 namespace neve::prefill {
 
-// At this width Q K^T needs all the bandwidth of shared memory, so registers hold as much of Q as they can.
-#ifdef TUNE_HELD
-constexpr int kHeldSteps = TUNE_HELD;
-#else
-constexpr int kHeldSteps = 12;
-#endif
+// At this width Q K^T needs all the bandwidth of shared memory, so registers hold a part of Q.
+constexpr int kHeldSteps = 8;
 
 __device__ inline void add_values(Output& output, Weights& weights, const KeyTile& keys, WarpTile tile) {
   pin(output), pin(weights);
   wgmma_fence();
 #pragma unroll
-  for (int k = 0; k < kKeys / 16; ++k) wgmma<Element>(output, weights[k], keys.columns_from(16 * k, tile.first_column()), true);
+  for (int k = 0; k < kKeys / 16; ++k) {
+    wgmma<Element>(output, weights[k], keys.columns_from(16 * k, tile.first_column()), true);
+  }
   wgmma_commit();
   wgmma_wait<0>();
   pin(output), pin(weights);

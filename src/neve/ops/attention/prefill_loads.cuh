@@ -42,8 +42,8 @@ struct WarpRows {
 
   // A null source gives zeros, as do the columns from `width`. Narrow values land at the start of their chunk.
   template <int kChunkBytes, int kFirstSlab = 0, int kEndSlab = Tile::kSlabs>
-  __device__ void gather(const void* own_source, int width) const {
-    for_own_chunks<kFirstSlab, kEndSlab>(static_cast<const char*>(own_source), [&](int row, auto source, uint32_t column) {
+  __device__ void gather(const char* own_source, int width) const {
+    for_own_chunks<kFirstSlab, kEndSlab>(own_source, [&](int row, auto source, uint32_t column) {
       const uint32_t in_source = column - kFirstSlab * kSlabColumns;
       const bool wanted = source && in_source < width;
       cp_async<kChunkBytes>(tile.address(row, column), source + in_source / 8 * kChunkBytes, wanted);
@@ -51,15 +51,15 @@ struct WarpRows {
   }
 
   __device__ void gather_with_tail(const void* own_source, int width, const void* own_tail, int tail_width) const {
-    gather<16, 0, Tile::kSlabs - kLatent>(own_source, width);
-    if constexpr (kLatent) gather<16, Tile::kSlabs - 1>(own_tail, tail_width);
+    gather<16, 0, Tile::kSlabs - kLatent>(static_cast<const char*>(own_source), width);
+    if constexpr (kLatent) gather<16, Tile::kSlabs - 1>(static_cast<const char*>(own_tail), tail_width);
   }
 
   template <class Narrow>
   __device__ void widen_fp8() const {
     const auto as_element = [](uint32_t halves) {
-      const float2 pair = unpack<float16>(halves);
-      return std::is_same_v<Element, float16> ? halves : __byte_perm(__float_as_uint(pair.x), __float_as_uint(pair.y), 0x7632);
+      const uint2 wide = bit_cast<uint2>(unpack<float16>(halves));
+      return std::is_same_v<Element, float16> ? halves : __byte_perm(wide.x, wide.y, 0x7632);
     };
 #pragma unroll 1
     for (int batch = first; batch < first + count; batch += 4 * kBatch) {
@@ -223,13 +223,17 @@ __device__ inline void produce(const Problem& p, Shared& shared, int producer) {
   Dealer dealer;
   const auto deal = [&] {
     dealt.await_empty();
-    dealer.deal(p, shared.items[dealt.stage()]);
+    dealer.deal(p, shared.items[dealt.stage()], shared.last_slot);
     dealt.commit();
   };
   const int lane = threadIdx.x % 32, first = producer * kProducerKeys;
   const int count = kKeys == kProducers * kProducerKeys ? kProducerKeys : clamp(kKeys - first, 0, kProducerKeys);
 
-  if (producer == 0) deal();
+  if (producer == 0) {
+    prefetch_l1(&p.plan->requests[clamp(p.requests - 1, 0, lane)]);
+    dealer.draw(p);
+    deal();
+  }
   for (;; queue.release()) {
     queue.await_full();
     const Item& item = shared.items[queue.stage()];

@@ -30,11 +30,15 @@ __device__ inline void bias_scores(const Problem& p, const Item& item, WarpTile 
     const auto [query, head] = item.place(p, tile.own_row(row));
     const float slope = -kLog2E * p.alibi_slopes.at(item.request.index, head);
     const int position = item.request.position(query);
-    for_own_scores(scores, row, step_key, [&](float& score, int key) { score = fmaf(slope, abs(position - key), score * factor); });
+    for_own_scores(scores, row, step_key, [&](float& score, int key) {
+      score = fmaf(slope, abs(position - key), score * factor);
+    });
     if (!p.mask.is_added()) continue;
     const Mask::Row entries = p.mask.dense_row(item.request, query, head);
     const auto add = [&]<class T>(T) {
-      for_own_scores(scores, row, step_key, [&](float& score, int key) { score = fmaf(p.mask.added<T>(entries, key), kLog2E, score); });
+      for_own_scores(scores, row, step_key, [&](float& score, int key) {
+        score = fmaf(p.mask.added<T>(entries, key), kLog2E, score);
+      });
     };
     if (p.mask.kind == Mask::kAdded32) add(float());
     else add(Element());
@@ -53,15 +57,14 @@ __device__ inline void mask_scores(const Problem& p, const Item& item, WarpTile 
     visible[row][word] = presence.bits(32 * word) & range_bits(r.first_key(p, query) - key, r.end_key(p, query) - key);
   }
   if (p.mask.has_bits()) [[unlikely]] {
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const Mask::Row entries = p.mask.row(r, places[row].query, places[row].head);
+    const auto entries = [&](int row) { return p.mask.row(r, places[row].query, places[row].head); };
+    const Mask::Row rows[2] = {entries(0), entries(1)};
 #pragma unroll 1
-      for (int turn = 0; turn < kWords; ++turn) {
-        const uint32_t shown = p.mask.shown_bits(entries, step_key + 32 * turn);
+    for (int turn = 0; turn < kWords; ++turn) {
+      const int key = step_key + 32 * turn;
+      const uint32_t shown[2] = {p.mask.shown_bits(rows[0], key), p.mask.shown_bits(rows[1], key)};
 #pragma unroll
-        for (int word = 0; word < kWords; ++word) visible[row][word] &= word == turn ? shown : ~0u;
-      }
+      for (int i = 0; i < 2 * kWords; ++i) visible[i % 2][i / 2] &= i / 2 == turn ? shown[i % 2] : ~0u;
     }
   }
   hide_logits(scores, 0, visible[0]), hide_logits(scores, 1, visible[1]);

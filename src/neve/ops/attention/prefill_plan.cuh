@@ -1,8 +1,8 @@
 // The small kernel that orders a batch's items, on the device, and numbers them with tickets.
 //
-// Long requests come first. Where there are too few items to keep the blocks busy, the long ones are cut into
-// pieces. The cuts follow from the lengths alone, so which block takes which ticket changes no bit. With
-// `batch_invariant` there are none.
+// Long requests come first. Items are cut into pieces where they exceed a block's share, and where they would leave
+// most blocks idle in the last wave. The cuts follow from the lengths alone, so which block takes which ticket
+// changes no bit. With `batch_invariant` there are none.
 #pragma once
 
 #include <neve/ptx/grid.cuh>
@@ -19,12 +19,42 @@ struct Work {
   float steps;
 };
 
+// A request's place in the order, what the requests before it take, and what all take.
+struct Claims {
+  int rank, earlier_tickets, earlier_slots, tickets, slots;
+};
+
+__device__ inline Claims claim(int requests, Work work, int splits) {
+  struct alignas(16) Claim {
+    int longest, tickets, slots;
+  };
+  __shared__ Claim claims[kPlanThreads];
+  claims[threadIdx.x] = {work.longest, work.items * splits, splits > 1 ? work.items * splits : 0};
+  __syncthreads();
+  Claims sums{};
+#pragma unroll 4
+  for (int i = 0; i < requests; ++i) {
+    const Claim other = claims[i];
+    if (other.longest + (i < threadIdx.x) > work.longest) {
+      ++sums.rank, sums.earlier_tickets += other.tickets, sums.earlier_slots += other.slots;
+    }
+    sums.tickets += other.tickets, sums.slots += other.slots;
+  }
+  __syncthreads();
+  return sums;
+}
+
 // Of 32 ways to cut the longest item, each lane estimates one's time, in steps. Returns the best one's longest piece.
-__device__ inline int choose_piece_steps(const Problem& p, const Work* works, int longest) {
+__device__ inline int choose_piece_steps(const Problem& p, Work own, int free_slots) {
   // What an item costs beside its steps, and a piece's partial results when they are written and when merged.
-  constexpr float kItemSteps = 0.5f, kWriteSteps = 1, kMergeSteps = 0.75f;
+  constexpr float kItemSteps = 0.5f, kWriteSteps = 1, kMergeSteps = 0.08f;
+  __shared__ Work works[kPlanThreads];
+  __shared__ int scratch[kPlanWarps];
   __shared__ float sums[kPlanWarps][3][32];
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, piece_steps = ceil_div<uint32_t>(longest, lane + 1);
+  works[threadIdx.x] = own;
+  const int longest = max(block_scan(own.longest, scratch, Max()).total, 1);
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const int ways = lane + 1 + max(lane - 19, 0) * 8, piece_steps = ceil_div<uint32_t>(longest, ways);
   float steps = 0, pieces = 0, slots = 0;
 #pragma unroll 1
   for (int i = warp; i < p.requests; i += kPlanWarps) {
@@ -41,8 +71,23 @@ __device__ inline int choose_piece_steps(const Problem& p, const Work* works, in
   const float waves = ceilf(__fdividef(pieces - 0.5f, p.blocks));
   float time = fmaxf(waves * mean, piece_steps + kItemSteps + (lane ? kWriteSteps : 0));
   // A cut must gain more than the estimate's error.
-  if (lane) time = slots <= p.slot_count ? 1.05f * time + kMergeSteps * (lane + 1) : kInfinity;
+  if (lane) time = slots <= free_slots ? 1.05f * time + kWriteSteps + kMergeSteps * ways : kInfinity;
   return __shfl_sync(kAllLanes, piece_steps, __reduce_min_sync(kAllLanes, (__float_as_uint(time) & ~31u) | lane) % 32);
+}
+
+// Into how many pieces each item of the thread's request is cut.
+__device__ inline int choose_splits(const Problem& p, Work work) {
+  __shared__ float step_scratch[kPlanWarps];
+  __shared__ int slot_scratch[kPlanWarps];
+  const auto splits_for = [&](int piece_steps) { return max(ceil_div<uint32_t>(work.longest, piece_steps), 1u); };
+  // A little more than a share, as a second wave has its cost.
+  const int splits = splits_for(__fdividef(1.1f * block_scan(work.steps, step_scratch, Sum()).total, p.blocks) + 3);
+  const Claims claims = claim(p.requests, work, splits);
+  const int tickets = work.items * splits, whole_waves = claims.tickets - claims.tickets % p.blocks;
+  const bool settled = claims.earlier_tickets + tickets <= whole_waves && claims.slots <= p.slot_count;
+  const int taken_slots = block_scan(settled && splits > 1 ? tickets : 0, slot_scratch, Sum()).total;
+  const int last_piece_steps = choose_piece_steps(p, settled ? Work{} : work, p.slot_count - taken_slots);
+  return settled ? splits : splits_for(last_piece_steps);
 }
 
 __device__ inline void plan_rope(const Problem& p) {
@@ -63,23 +108,17 @@ struct Placed {
 
 // Sorts the run of requests from `first`, a thread each. A batch of more than one run is never cut.
 __device__ inline Placed place_requests(const Problem& p, int first, Lengths lengths, OwnedTokens owned, int tickets) {
-  struct alignas(16) Claim {
-    int longest, tickets, slots;
-  };
-  __shared__ Work works[kPlanThreads];
-  __shared__ Claim claims[kPlanThreads];
-  __shared__ int scan_scratch[2][kPlanWarps];
-
-  const int count = min(p.requests - first, kPlanThreads), index = first + threadIdx.x;
+  __shared__ int scratch[kPlanWarps];
+  const int index = first + threadIdx.x;
   Request r{index, 0, p.tokens, lengths.keys, lengths.first_page};
   if (p.layout != Layout::kDense) {
-    const Scanned<int> offsets = block_scan(lengths.end_token, scan_scratch[0], Max());
+    const Scanned<int> offsets = block_scan(lengths.end_token, scratch, Max());
     r.first_token = max(offsets.before, owned.end);
     r.queries = max(lengths.end_token - r.first_token, 0);
     owned.end = max(offsets.total, owned.end);
   }
 
-  PlannedRequest planned{r, tickets};
+  PlannedRequest planned{r};
   Work work{};
   if (index < p.requests && r.queries >= p.fewest_queries) {
     planned.row_tiles = ceil_div<uint32_t>(r.queries * p.group.value, kRows);
@@ -89,28 +128,13 @@ __device__ inline Placed place_requests(const Problem& p, int first, Lengths len
     const int section_heads = top == bottom ? 1 : ceil_div<uint32_t>(2 * p.blocks, planned.row_tiles);
     planned.section_heads = min(section_heads, p.kv_heads);
   }
-  planned.splits = 1;
-  if (p.slot_count > 0 && p.requests <= kPlanThreads) {
-    works[threadIdx.x] = work;
-    const int longest = max(block_scan(work.longest, scan_scratch[1], Max()).total, 1);
-    planned.splits = max(ceil_div<uint32_t>(work.longest, choose_piece_steps(p, works, longest)), 1u);
-  }
+  planned.splits = p.slot_count > 0 && p.requests <= kPlanThreads ? choose_splits(p, work) : 1;
   planned.piece_steps = ceil_div<uint32_t>(work.longest, planned.splits);
 
-  const int own_tickets = work.items * planned.splits;
-  claims[threadIdx.x] = {work.longest, own_tickets, planned.splits > 1 ? own_tickets : 0};
-  __syncthreads();
-  int rank = 0, slots = 0;
-  for (int i = 0; i < count; ++i) {
-    const Claim other = claims[i];
-    if (other.longest + (i < threadIdx.x) > work.longest) {
-      ++rank, planned.first_ticket += other.tickets, planned.first_slot += other.slots;
-    }
-    tickets += other.tickets, slots += other.slots;
-  }
-  planned.end_ticket = planned.first_ticket + own_tickets;
-  __syncthreads();
-  return {planned, rank, owned, tickets, slots};
+  const Claims claims = claim(min(p.requests - first, kPlanThreads), work, planned.splits);
+  planned.first_ticket = tickets + claims.earlier_tickets, planned.first_slot = claims.earlier_slots;
+  planned.end_ticket = planned.first_ticket + work.items * planned.splits;
+  return {planned, claims.rank, owned, tickets + claims.tickets, claims.slots};
 }
 
 // One block. The first run is placed while the previous kernel runs, and again only if that changed the lengths.
@@ -135,8 +159,10 @@ __global__ void __launch_bounds__(kPlanThreads) plan_kernel(const __grid_constan
     earlier = placed;
     first += kPlanThreads;
   }
-  for (int i = threadIdx.x; i < earlier.slots * kConsumers; i += kPlanThreads) p.slots[0][i].finished_pieces = 0;
-  if (threadIdx.x == 0) p.plan->next_ticket = p.blocks, p.plan->owned = earlier.owned;
+  for (int i = threadIdx.x; i < earlier.slots * kConsumers; i += kPlanThreads) {
+    p.slots[i / kConsumers].of_warp[i % kConsumers].finished_pieces = 0;
+  }
+  if (threadIdx.x == 0) p.plan->next_ticket = 0, p.plan->owned = earlier.owned;
   if (p.rotates) plan_rope(p);
 }
 

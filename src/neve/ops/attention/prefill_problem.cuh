@@ -26,10 +26,8 @@ struct Tiling {
 };
 
 constexpr Tiling kTiling =
-#ifdef TUNE_TILING
-    Tiling{TUNE_ROWS, TUNE_KEYS, TUNE_KS, TUNE_VS, 1, TUNE_QR};
-#elif NEVE_HOPPER
-    kQkDim == 64     ? Tiling{192, 96, 4, 4, 1, true}
+#if NEVE_HOPPER
+    kQkDim == 64       ? Tiling{192, 96, 4, 4, 1, true}
     : kQkDim == 128    ? Tiling{128, 128, 3, 3, 1, true}
     : kValueDim == 128 ? Tiling{128, 128, 2, 2, 1, false}
     : kQkDim == 192    ? Tiling{128, 96, 2, 2, 1, false}
@@ -37,11 +35,11 @@ constexpr Tiling kTiling =
     : kLatent          ? Tiling{64, 64, 2, 1, 2, false}
                        : Tiling{64, 32, 2, 2, 2, false};
 #else
-    kQkDim == 64    ? Tiling{128, 64, 4, 4, 1, false}
-    : kQkDim == 128 ? Tiling{128, 64, 2, 2, 1, false}
+    kQkDim == 64       ? Tiling{128, 64, 4, 4, 1, false}
+    : kQkDim == 128    ? Tiling{128, 64, 2, 2, 1, false}
     : kValueDim == 128 ? Tiling{128, 32, 2, 2, 1, false}
-    : kQkDim <= 256 ? Tiling{64, 32, 2, 2, 1, false}
-                    : Tiling{32, 16, 2, kLatent ? 1 : 2, 2, false};
+    : kQkDim <= 256    ? Tiling{64, 32, 2, 2, 1, false}
+                       : Tiling{32, 16, 2, kLatent ? 1 : 2, 2, false};
 #endif
 
 constexpr int kRows = kTiling.rows, kKeys = kTiling.keys;
@@ -62,15 +60,9 @@ struct Cache {
   Rows<const float8_e4m3fn, 3> block_scales;  // One for 16 values of NVFP4.
 };
 
-// What a consumer warp leaves of a piece of a split item, as its lanes hold it.
-struct alignas(128) PartialRows {
-  Vector<float, 4> output[kWarpColumns / 8][32];
-  Masses mass[32];
-  int finished_pieces;  // Counted in the item's first slot.
-};
-using Slot = PartialRows[kConsumers];
+struct Slot;
 
-// A request's items, and their tickets (prefill_schedule.cuh).
+// A request's items, and their tickets (prefill_plan.cuh).
 struct PlannedRequest {
   Request request;
   int first_ticket, end_ticket;
@@ -114,9 +106,6 @@ struct alignas(16) Item {
 
   // With one tile of rows, no other item reads these keys.
   __device__ CachePolicy cache_policy(const Batch& b) const {
-#ifdef TUNE_NO_POLICY
-    return createpolicy(false);
-#endif
     return createpolicy(request.queries * b.group.value <= kRows);
   }
 
@@ -129,6 +118,21 @@ struct alignas(16) Item {
     const auto [query, head_in_group] = b.group.divide(first_row + min(row, rows - 1));
     return {query, kv_head * b.group.value + head_in_group};
   }
+};
+
+// What a consumer warp leaves of a piece of a split item, as its lanes hold it.
+struct alignas(128) PartialRows {
+  Vector<float, 4> output[kWarpColumns / 8][32];
+  Masses mass[32];
+  int finished_pieces;  // Counted in the item's first slot.
+};
+
+constexpr int kNoSlot = -1;
+
+struct Slot {
+  PartialRows of_warp[kConsumers];
+  Item item;
+  int earlier_slot;  // The one that the same block filled before.
 };
 
 constexpr int kQueuedItems = 4;
@@ -169,6 +173,7 @@ struct Shared {
   std::conditional_t<kValuesInKeys, Handover, ValueTile> values[kTiling.value_stages];
   Presence presence[kTiling.key_stages];
   Item items[kQueuedItems];
+  int last_slot;
   RingBarriers<1> query_barriers;
   RingBarriers<kTiling.key_stages> key_barriers;
   RingBarriers<kTiling.value_stages> value_barriers;

@@ -23,15 +23,25 @@ __device__ inline KeyRun keys_of_tile(const Problem& p, const Request& r, int ro
 // Turns one warp's tickets into items.
 class Dealer {
  public:
-  __device__ void draw(const Problem& p) { ticket_ = uniform(threadIdx.x % 32 ? 0 : atomicAdd(&p.plan->next_ticket, 1)); }
+  __device__ void draw(const Problem& p) {
+    ticket_ = uniform(threadIdx.x % 32 ? 0 : atomicAdd(&p.plan->next_ticket, 1));
+  }
 
-  __device__ void deal(const Problem& p, Item& item) {
+  // A piece of a split item also joins the block's list of slots.
+  __device__ void deal(const Problem& p, Item& item, int& last_slot) {
     for (int passed = 32; passed == 32; request_ += passed) {
       const int index = request_ + threadIdx.x % 32;
       passed = __popc(__ballot_sync(kAllLanes, index < p.requests && p.plan->requests[index].end_ticket <= ticket_));
     }
-    if (request_ < p.requests) describe(p, item);
-    else item.steps = 0;
+    if (threadIdx.x % 32) return;
+    Item dealt{};
+    if (request_ < p.requests) describe(p, dealt);
+    item = dealt;
+    if (dealt.pieces > 1 && dealt.piece < dealt.pieces) {
+      const int slot = dealt.first_slot + dealt.piece;
+      p.slots[slot].item = dealt, p.slots[slot].earlier_slot = last_slot;
+      last_slot = slot;
+    }
   }
 
  private:
@@ -65,7 +75,7 @@ class Dealer {
     item.end_plain_key = min(r.end_key(p, item.place(p, 0).query), p.mask.first_key_with_bits(r)) - kKeys + 1;
   }
 
-  int ticket_ = blockIdx.x, request_ = 0;
+  int ticket_, request_ = 0;
 };
 
 }  // namespace neve::prefill

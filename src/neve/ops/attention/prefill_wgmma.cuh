@@ -9,25 +9,16 @@
 namespace neve::prefill {
 
 constexpr int kWarpgroups = kConsumers / 4;
-#ifdef TUNE_REGS
-constexpr int kConsumerRegisters = TUNE_REGS;
-#else
 constexpr int kConsumerRegisters = kWarpgroups == 3 ? 152 : kTiling.queries_in_registers ? 224 : 216;
-#endif
-constexpr int kProducerRegisters = kConsumers == 12 ? 512 - 3 * kConsumerRegisters : 504 - 2 * kConsumerRegisters;
+constexpr int kProducerRegisters = kWarpgroups == 3 ? 56 : 504 - 2 * kConsumerRegisters;
 
 class Turns {
  public:
   __device__ explicit Turns(int warpgroup) : own_(1 + warpgroup), next_(1 + (warpgroup + 1) % kWarpgroups) {
     if (warpgroup == kWarpgroups - 1) pass();
   }
-#ifdef TUNE_NO_TURNS
-  __device__ void await() const {}
-  __device__ void pass() const {}
-#else
   __device__ void await() const { bar_sync<256>(own_); }
   __device__ void pass() const { bar_arrive<256>(next_); }
-#endif
 
  private:
   int own_, next_;
@@ -108,13 +99,8 @@ __device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) 
         await_tile(p, keys);
         turns.await();
         start_scores();
-#ifdef TUNE_EARLY_PASS
-        turns.pass();
-        start_values();
-#else
         start_values();
         turns.pass();
-#endif
         wgmma_wait<1>();
         take_scores();
         const bool plain = rules.is_plain(presence);

@@ -54,7 +54,9 @@ class OnlineSoftmax {
     for (int row = 0; row < 2; ++row) {
       float even = scores[0][2 * row], odd = scores[0][2 * row + 1];
 #pragma unroll
-      for (int n = 1; n < kFragments; ++n) even = fmaxf(even, scores[n][2 * row]), odd = fmaxf(odd, scores[n][2 * row + 1]);
+      for (int n = 1; n < kFragments; ++n) {
+        even = fmaxf(even, scores[n][2 * row]), odd = fmaxf(odd, scores[n][2 * row + 1]);
+      }
       largest[row] = __fmul_rn(fmaxf(even, odd), factor);
       origin[row] = maximum_[row];
       settled &= largest[row] <= maximum_[row] + kSlack & fabsf(maximum_[row]) <= kLargestFused;

@@ -61,19 +61,20 @@ __device__ inline void st_global(void* to, uint4 words) {
                : "memory");
 }
 
-// Counts a warp in, and returns how many came before. The warp then sees all that those had written.
-__device__ inline int atom_add_acq_rel(int* counter) {
-  int before = 0;
-  __syncwarp();
-  if (threadIdx.x % 32 == 0) {
-    asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;" : "=r"(before) : "l"(counter) : "memory");
-  }
-  __syncwarp();
-  return __shfl_sync(~0u, before, 0);
+// Whoever reads the new count with `ld_acquire` then sees all that was written before it was raised.
+__device__ inline void red_release_increment(int& count) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(&count) : "memory");
+}
+
+__device__ inline int ld_acquire(const int& count) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(&count) : "memory");
+  return value;
 }
 
 constexpr int kLineBytes = 128;
 
+__device__ inline void prefetch_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 __device__ inline void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // The address and the size are multiples of 16. Does nothing before 9.0.
