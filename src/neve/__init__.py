@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from neve import transformers as transformers
     from neve.build.errors import UnsupportedError as UnsupportedError
     from neve.build.version import __version__ as __version__
+    from neve.ops.activation.activation import activation as activation
     from neve.ops.attention.append_kv import append_kv_ as append_kv_
     from neve.ops.attention.attention import attention as attention
     from neve.ops.attention.lightning_attention import lightning_attention_ as lightning_attention_
@@ -15,6 +16,14 @@ if TYPE_CHECKING:
     from neve.ops.attention.mla_attention import mla_attention as mla_attention
     from neve.ops.attention.paged_attention import paged_attention as paged_attention
     from neve.ops.attention.ragged_attention import ragged_attention as ragged_attention
+    from neve.ops.norm.rms_norm import add_rms_norm_ as add_rms_norm_
+    from neve.ops.norm.rms_norm import rms_norm as rms_norm
+    from neve.ops.norm.rms_norm import rms_norm_rope as rms_norm_rope
+    from neve.ops.quant.dequantize import dequantize as dequantize
+    from neve.ops.quant.quantize import quantize as quantize
+    from neve.ops.quant.quantized import Quantized as Quantized
+    from neve.ops.rope.rope import rope_ as rope_
+    from neve.ops.rope.rope import rope_append_kv_ as rope_append_kv_
 
 _HOMES = {
     "__version__": "neve.build.version",
@@ -26,18 +35,36 @@ _HOMES = {
     "mla_attention": "neve.ops.attention.mla_attention",
     "paged_attention": "neve.ops.attention.paged_attention",
     "ragged_attention": "neve.ops.attention.ragged_attention",
+    "activation": "neve.ops.activation.activation",
+    "rms_norm": "neve.ops.norm.rms_norm",
+    "add_rms_norm_": "neve.ops.norm.rms_norm",
+    "rms_norm_rope": "neve.ops.norm.rms_norm",
+    "rope_": "neve.ops.rope.rope",
+    "rope_append_kv_": "neve.ops.rope.rope",
+    "quantize": "neve.ops.quant.quantize",
+    "dequantize": "neve.ops.quant.dequantize",
+    "Quantized": "neve.ops.quant.quantized",
 }
 _SUBMODULES = ("build", "transformers")
 
 __all__ = [
+    "Quantized",
     "UnsupportedError",
+    "activation",
+    "add_rms_norm_",
     "append_kv_",
     "attention",
+    "dequantize",
     "lightning_attention_",
     "merge_attention",
     "mla_attention",
     "paged_attention",
+    "quantize",
     "ragged_attention",
+    "rms_norm",
+    "rms_norm_rope",
+    "rope_",
+    "rope_append_kv_",
 ]
 
 if not TYPE_CHECKING:

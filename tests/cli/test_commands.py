@@ -4,7 +4,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from neve.bench import attention, cases, peers
+from neve.bench import attention, attention_cases, cases, peers
 from neve.bench.results import Results, file_name
 from neve.cli import main
 
@@ -70,7 +70,7 @@ def test_bench_times_the_peers_that_give_the_same_result(tmp_path, monkeypatch):
         raise RuntimeError("not this shape")
 
     adapters = {"same": attention.neve_call, "wrong": lambda inputs: inputs.q.clone, "refuses": refuses}
-    monkeypatch.setitem(cases.SUITES, "decode", [cases.Case("small", [4096, 9000])])
+    monkeypatch.setitem(cases.SUITES, "decode", [attention_cases.AttentionCase("small", [4096, 9000])])
     monkeypatch.setattr(peers, "installed_versions", lambda: {"peer": "1.0"})
     monkeypatch.setattr(peers, "PEERS", {name: peers.Peer("peer", call, bool) for name, call in adapters.items()})
     result = neve("bench", "decode", "--out", tmp_path)

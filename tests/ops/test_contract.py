@@ -1,5 +1,7 @@
 """What every operator owes. An operator joins with an entry in tests/support/samples.py."""
 
+import re
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -28,7 +30,7 @@ def assert_agrees_with_the_cpu(sample, arguments):
     for actual, reference in zip(results, expected, strict=True):
         # Two roundings of the same value; accuracy has its own tests.
         unit = torch.finfo(actual.dtype).eps
-        torch.testing.assert_close(actual.cpu(), reference, rtol=4 * unit, atol=4 * unit)
+        torch.testing.assert_close(actual.cpu().float(), reference.float(), rtol=4 * unit, atol=4 * unit)
 
 
 @gpu
@@ -66,8 +68,9 @@ def test_a_second_run_gives_the_same_bits(sample, device):
 
 
 def test_strided_views_give_the_same_bits(sample, device):
-    embedded = {name: Embedded(tensor) for name, tensor in sample.arguments(device).items()}
-    results = sample.run({name: tensor.view for name, tensor in embedded.items()})
+    arguments = sample.arguments(device)
+    embedded = {name: Embedded(tensor) for name, tensor in arguments.items() if name not in sample.vectors}
+    results = sample.run(arguments | {name: tensor.view for name, tensor in embedded.items()})
     assert_same_bits(results, sample.run(sample.arguments(device)))
     for tensor in embedded.values():
         tensor.assert_guards_intact()
@@ -80,7 +83,7 @@ def test_a_strided_last_dimension_matches_or_is_refused(sample, device):
         try:
             assert_same_bits(sample.run({**sample.arguments(device), name: every_other}), expected)
         except ValueError as error:
-            assert f"last dimension of {name} must be contiguous" in str(error)
+            assert re.search(rf"last dimension of (x\.)?{name} must be contiguous", str(error))
 
 
 def test_int64_indices_give_the_same_bits(sample, device):
@@ -94,6 +97,8 @@ def test_offsets_past_32_bits(sample):
     needs_gpu_memory(9)
     expected = sample.run(sample.arguments("cuda"))
     for name, tensor in sample.arguments("cuda").items():
+        if name in sample.vectors:
+            continue
         stride = (2**31 // (len(tensor) - 1) // 64 + 1) * 64
         spread = tensor.new_empty_strided(tensor.shape, (stride, *tensor.stride()[1:])).copy_(tensor)
         assert_same_bits(sample.run({**sample.arguments("cuda"), name: spread}), expected)
@@ -156,7 +161,8 @@ def test_a_bad_argument_is_named_and_nothing_is_written(sample, device):
     arguments = sample.arguments(device)
     for name, tensor in arguments.items():
         elsewhere = "meta" if device == "cpu" else "cpu"
-        for bad in ("text", tensor.to(torch.int8), tensor[None, None], tensor.to(elsewhere)):
+        wrong_rank = tensor.flatten()[0] if sample.any_rank else tensor[None, None]
+        for bad in ("text", tensor.to(torch.int8), wrong_rank, *[tensor.to(elsewhere)] * (len(arguments) > 1)):
             with pytest.raises((TypeError, ValueError), match=rf"\b{name}\b"):
                 sample.run({**arguments, name: bad})
     assert_same_bits(arguments.values(), sample.arguments(device).values())
@@ -195,7 +201,10 @@ def test_the_op_passes_opcheck_and_marks_exactly_what_it_writes(sample, device):
     recorded.op(*recorded.args)
     changed = {name for name, tensor in tensors.items() if not torch.equal(as_bytes(tensor), before[name])}
     assert changed == {spec.name for spec in recorded.op._schema.arguments if spec.is_write} & tensors.keys()
-    torch.library.opcheck(recorded.op, tuple(recorded.args))
+    # The schema's test cannot take FP8, and has just been made on bytes.
+    checks = ("test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic")
+    has_fp8 = any(tensor.itemsize == 1 and tensor.is_floating_point() for tensor in tensors.values())
+    torch.library.opcheck(recorded.op, tuple(recorded.args), test_utils=checks if has_fp8 else (*checks, "test_schema"))
 
 
 @no_memcheck

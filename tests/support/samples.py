@@ -15,6 +15,12 @@ class Sample:
     """From a number of tokens to the call's tensors, on the CPU. Their shapes depend on that number alone."""
     written: tuple[str, ...] = ()
     constants: dict = field(default_factory=dict)
+    vectors: tuple[str, ...] = ()
+    """One-dimensional tensors that are a row, and so must be contiguous."""
+    any_rank: bool = False
+    """Whether the first tensor may have more dimensions, whatever the others have."""
+    call: Callable | None = None
+    """In place of the operator, where that does not take the tensors themselves."""
 
     def arguments(self, device, tokens=7, seed=0):
         torch.manual_seed(seed)
@@ -22,7 +28,9 @@ class Sample:
 
     def run(self, arguments):
         """What the call returns, then what it updates."""
-        returned = getattr(neve, self.operator)(**arguments, **self.constants)
+        returned = (self.call or getattr(neve, self.operator))(**arguments, **self.constants)
+        if isinstance(returned, neve.Quantized):
+            returned = returned.data, returned.scale
         returned = () if returned is None else (returned,) if isinstance(returned, torch.Tensor) else returned
         return (*returned, *(arguments[name] for name in self.written))
 
@@ -115,6 +123,44 @@ def _merge_attention(tokens):
     }
 
 
+def _rows(tokens):
+    return {"x": _randn(tokens, 640)}
+
+
+def _rms_norm(tokens):
+    return {**_rows(tokens), "weight": _randn(640)}
+
+
+def _add_rms_norm(tokens):
+    return {**_rms_norm(tokens), **{name: _randn(tokens, 640) for name in ("residual", "gate", "scale", "shift")}}
+
+
+def _rms_norm_rope(tokens):
+    return {**_rms_norm(tokens), "cos": torch.rand(tokens, 5, 64), "sin": torch.rand(tokens, 5, 64)}
+
+
+def _rope(tokens):
+    return {
+        "q": _randn(tokens, 9, 128),
+        "k": _randn(tokens, 3, 128),
+        "cos": torch.rand(50, 32),
+        "sin": torch.rand(50, 32),
+        "positions": torch.randint(50, (tokens,), dtype=torch.int32),
+    }
+
+
+def _rope_append_kv(tokens):
+    return {**_rope(tokens), **_append_kv(tokens), "q_weight": _randn(128), "k_weight": _randn(128)}
+
+
+def _dequantize(tokens):
+    return {"data": _randn(tokens, 640).to(torch.float8_e4m3fn), "scale": torch.rand(tokens, 5)}
+
+
+def _dequantize_blocks(data, scale):
+    return neve.dequantize(neve.Quantized(data, scale, format="fp8", block=(1, 128)))
+
+
 SAMPLES = [
     Sample("attention", _attention),
     Sample("ragged_attention", _ragged_attention),
@@ -123,4 +169,17 @@ SAMPLES = [
     Sample("lightning_attention_", _lightning_attention, written=("state",)),
     Sample("append_kv_", _append_kv, written=("k_cache", "v_cache")),
     Sample("merge_attention", _merge_attention),
+    Sample("rms_norm", _rms_norm, vectors=("weight",), any_rank=True),
+    Sample("add_rms_norm_", _add_rms_norm, written=("residual",), vectors=("weight",)),
+    Sample("rms_norm_rope", _rms_norm_rope, vectors=("weight",)),
+    Sample(
+        "activation",
+        _rows,
+        constants={"kind": "silu", "gated": True, "quant": "fp8", "quant_block": (1, -1)},
+        any_rank=True,
+    ),
+    Sample("rope_", _rope, written=("q", "k")),
+    Sample("rope_append_kv_", _rope_append_kv, ("q", "k", "k_cache", "v_cache"), vectors=("q_weight", "k_weight")),
+    Sample("quantize", _rows, constants={"format": "fp8", "block": (1, 128)}, any_rank=True),
+    Sample("dequantize", _dequantize, call=_dequantize_blocks),
 ]

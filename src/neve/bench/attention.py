@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import neve
-from neve.bench.cases import Case
+from neve.bench.attention_cases import AttentionCase
 from neve.bench.timing import Call
 from neve.ops.attention.kernels import LATENT_DIM
 
@@ -17,7 +17,7 @@ LATENT_SCALE = 192**-0.5
 
 @dataclass(frozen=True)
 class Inputs:
-    case: Case
+    case: AttentionCase
     q: Tensor
     """[tokens, heads, head dim]"""
     pool: Tensor
@@ -42,7 +42,7 @@ class Inputs:
         return torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int(), self.page_table[owned]
 
 
-def draw_inputs(case: Case, device: str = "cuda") -> Inputs:
+def draw_inputs(case: AttentionCase, device: str = "cuda") -> Inputs:
     """Random bfloat16 values in shuffled pages."""
     page_size = case.kv_lens[0] if case.kind == "dense" else case.page_size
     counts = [-(-length // page_size) for length in case.kv_lens]

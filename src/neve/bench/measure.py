@@ -2,12 +2,14 @@
 
 import statistics
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 
-from neve.bench.attention import Inputs, draw_inputs, neve_call
+from neve.bench import attention, rows
 from neve.bench.cases import Case
 from neve.bench.peers import Adapter, Peer
+from neve.bench.row_cases import RowCase
 from neve.bench.timing import Call, Timer, input_sets
 
 _PASSES = 3
@@ -17,15 +19,21 @@ _AGREEMENT = 0.1
 
 def measure(case: Case, peers: Mapping[str, Peer], left_out: Callable[[str, str], None]) -> dict[str, float]:
     """Microseconds per call, by implementation. `left_out` hears of each peer that cannot serve the case."""
-    torch.manual_seed(0)
-    sets = [draw_inputs(case) for _ in range(case.input_sets or input_sets(case.bytes))]
-    timers = {"neve": _timer(neve_call, sets)}
-    ours = neve_call(sets[0])().float()
+    family: Any = rows if isinstance(case, RowCase) else attention
+
+    def result_of(adapter: Adapter) -> torch.Tensor:
+        """On inputs of its own, as some calls change theirs."""
+        torch.manual_seed(0)
+        return adapter(family.draw_inputs(case))().float().flatten()
+
+    ours = result_of(family.neve_call)
+    sets = [family.draw_inputs(case) for _ in range(case.input_sets or input_sets(case.bytes))]
+    timers = {"neve": _timer(family.neve_call, sets)}
     for name, (_, adapter, serves) in peers.items():
         if not serves(case):
             continue
         try:
-            difference = (adapter(sets[0])().reshape_as(ours) - ours).norm() / ours.norm()
+            difference = (result_of(adapter) - ours).norm() / ours.norm()
             if not difference < _AGREEMENT:
                 raise ValueError(f"its result differs from neve's by {difference:.0%}")
             timers[name] = _timer(adapter, sets)
@@ -36,7 +44,7 @@ def measure(case: Case, peers: Mapping[str, Peer], left_out: Callable[[str, str]
     return {name: statistics.median(times[name] for times in passes) for name in timers}
 
 
-def _timer(adapter: Adapter, sets: list[Inputs]) -> Timer:
+def _timer(adapter: Adapter, sets: list[Any]) -> Timer:
     return Timer([_after_plain_kernel(adapter(x)) if x.case.after_plain_kernel else adapter(x) for x in sets])
 
 

@@ -1,106 +1,17 @@
-"""The peers' calls on the same inputs as neve's. None of them is a dependency."""
+"""Which peers are timed on which cases. None of them is a dependency."""
 
 import functools
 import importlib.metadata
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-
-from neve.bench.attention import LATENT_SCALE, Inputs, neve_apart, neve_without_tree
+from neve.bench import attention, attention_peers, row_peers
+from neve.bench.attention_cases import AttentionCase
 from neve.bench.cases import Case
+from neve.bench.row_cases import RowCase
 from neve.bench.timing import Call
 
-Adapter = Callable[[Inputs], Call]
-
-_WORKSPACE_BYTES = 256 << 20
-
-
-def _workspace() -> Tensor:
-    return torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device="cuda")
-
-
-def _flashinfer_plan(inputs: Inputs) -> tuple[object, ...]:
-    """The arguments that its paged plans share. Plans are left out of the time."""
-    case = inputs.case
-    last_page_lens = (inputs.kv_lens - 1) % case.page_size + 1
-    return *inputs.flat_pages(), last_page_lens, case.heads, case.kv_heads, case.head_dim, case.page_size
-
-
-def _flashinfer_decode(inputs: Inputs, *, tensor_cores: bool) -> Call:
-    import flashinfer
-
-    wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(_workspace(), "NHD", use_tensor_cores=tensor_cores)
-    types = {"q_data_type": inputs.q.dtype, "kv_data_type": inputs.pool.dtype}
-    wrapper.plan(*_flashinfer_plan(inputs), q_len_per_req=inputs.case.q_lens[0], **types)
-    return lambda: wrapper.run(inputs.q, inputs.pool)
-
-
-def _flashinfer_prefill(inputs: Inputs) -> Call:
-    import flashinfer
-
-    wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(_workspace(), "NHD")
-    types = {"q_data_type": inputs.q.dtype, "kv_data_type": inputs.pool.dtype}
-    wrapper.plan(inputs.q_offsets, *_flashinfer_plan(inputs), causal=inputs.case.causal, **types)
-    return lambda: wrapper.run(inputs.q, inputs.pool)
-
-
-def _flashinfer_mla(inputs: Inputs) -> Call:
-    import flashinfer
-
-    case, parts, dtype = inputs.case, inputs.latent(), inputs.q.dtype
-    wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(_workspace(), backend="fa3")
-    widths, causal = [part.shape[-1] for part in parts[:2]], max(case.q_lens) > 1
-    indices = inputs.q_offsets, *inputs.flat_pages(), inputs.kv_lens
-    wrapper.plan(*indices, case.heads, *widths, case.page_size, causal, LATENT_SCALE, dtype, dtype)
-    return lambda: wrapper.run(*parts)
-
-
-def _flashinfer_xqa(inputs: Inputs) -> Call:
-    import flashinfer
-
-    case, queries, mask = inputs.case, inputs.case.q_lens[0], None
-    if queries > 1:
-        # Each query's row of the causal mask, as the bits of one 32-bit word.
-        rows = (2 << torch.arange(queries, device="cuda")) - 1
-        mask = rows.int().repeat(len(case.kv_lens), 1)[..., None].view(torch.uint16)
-    return functools.partial(
-        flashinfer.decode.xqa_batch_decode_with_kv_cache,
-        inputs.q,
-        inputs.pool,
-        _workspace(),
-        inputs.page_table,
-        inputs.kv_lens,
-        max(case.kv_lens),
-        case.head_dim**-0.5,
-        q_len_per_req=queries,
-        mask=mask,
-    )
-
-
-def _fa3(inputs: Inputs) -> Call:
-    from fa3_fwd_interface import flash_attn_func
-
-    case = inputs.case
-    window = (-1 if case.window is None else case.window, -1)
-    return functools.partial(
-        flash_attn_func, *inputs.dense(), causal=case.causal, window_size=window, softcap=case.softcap
-    )
-
-
-def _cudnn(inputs: Inputs) -> Call:
-    q, k, v = (x.transpose(1, 2) for x in inputs.dense())
-
-    def call() -> Tensor:
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            out = torch.nn.functional.scaled_dot_product_attention(
-                q, k, v, is_causal=inputs.case.causal, enable_gqa=True
-            )
-        return out.transpose(1, 2)
-
-    return call
+Adapter = Callable[[Any], Call]
 
 
 class Peer(NamedTuple):
@@ -111,20 +22,36 @@ class Peer(NamedTuple):
 
 
 def _of_kind(kind: str) -> Callable[[Case], bool]:
-    return lambda case: case.kind == kind and not case.tree
+    return lambda case: isinstance(case, AttentionCase) and case.kind == kind and not case.tree
+
+
+def _cudnn_serves(case: Case) -> bool:
+    return isinstance(case, AttentionCase) and case.kind == "dense" and case.window is None and not case.softcap
+
+
+def _flashinfer(adapter: Callable[..., Call], kind: str, **options: Any) -> Peer:
+    return Peer(_FLASHINFER, functools.partial(adapter, **options), _of_kind(kind))
 
 
 _FLASHINFER = "flashinfer-python"
 PEERS = {
-    "flashinfer-cuda": Peer(_FLASHINFER, functools.partial(_flashinfer_decode, tensor_cores=False), _of_kind("decode")),
-    "flashinfer-tc": Peer(_FLASHINFER, functools.partial(_flashinfer_decode, tensor_cores=True), _of_kind("decode")),
-    "flashinfer-xqa": Peer(_FLASHINFER, _flashinfer_xqa, _of_kind("decode")),
-    "flashinfer-paged": Peer(_FLASHINFER, _flashinfer_prefill, _of_kind("paged")),
-    "flashinfer-mla": Peer(_FLASHINFER, _flashinfer_mla, _of_kind("latent")),
-    "fa3": Peer("fa3-fwd", _fa3, _of_kind("dense")),
-    "cudnn": Peer("torch", _cudnn, lambda case: case.kind == "dense" and case.window is None and not case.softcap),
-    "neve-apart": Peer(None, neve_apart, _of_kind("mixed")),
-    "neve-without-tree": Peer(None, neve_without_tree, lambda case: case.tree),
+    "flashinfer-cuda": _flashinfer(attention_peers.flashinfer_decode, "decode", tensor_cores=False),
+    "flashinfer-tc": _flashinfer(attention_peers.flashinfer_decode, "decode", tensor_cores=True),
+    "flashinfer-xqa": _flashinfer(attention_peers.flashinfer_xqa, "decode"),
+    "flashinfer-paged": _flashinfer(attention_peers.flashinfer_prefill, "paged"),
+    "flashinfer-mla": _flashinfer(attention_peers.flashinfer_mla, "latent"),
+    "fa3": Peer("fa3-fwd", attention_peers.fa3, _of_kind("dense")),
+    "cudnn": Peer("torch", attention_peers.cudnn, _cudnn_serves),
+    "neve-apart": Peer(None, attention.neve_apart, _of_kind("mixed")),
+    "neve-without-tree": Peer(
+        None, attention.neve_without_tree, lambda case: isinstance(case, AttentionCase) and case.tree
+    ),
+    "flashinfer": Peer(
+        _FLASHINFER,
+        row_peers.flashinfer_call,
+        lambda case: isinstance(case, RowCase) and row_peers.flashinfer_serves(case),
+    ),
+    "torch-compiled": Peer("torch", row_peers.compiled_call, lambda case: isinstance(case, RowCase)),
 }
 
 

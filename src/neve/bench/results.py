@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from neve.bench.attention_cases import AttentionCase
 from neve.bench.cases import SUITES
 from neve.build.cache import write_atomically
 
@@ -48,8 +49,9 @@ class Results:
             if row.suite == suite:
                 times.setdefault(row.case, {})[row.impl] = row.us
         cases = SUITES.get(suite, ())
-        if any(case.kind in ("dense", "paged") for case in cases):
-            unit, sizes = "TFLOP/s", {case.name: case.flops / 1e6 for case in cases}
+        products = [case for case in cases if isinstance(case, AttentionCase) and case.kind in ("dense", "paged")]
+        if products:
+            unit, sizes = "TFLOP/s", {case.name: case.flops / 1e6 for case in products}
         else:
             unit, sizes = "GB/s", {case.name: case.bytes / 1e3 for case in cases}
         peers = sorted({impl for impls in times.values() for impl in impls} - {"neve"})

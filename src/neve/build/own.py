@@ -5,6 +5,9 @@ from pathlib import Path
 
 from neve.build.kernel import Kernel, Variant
 
+HALF = ("bfloat16", "float16")
+SERVED_FLOATS = (*HALF, "float32")
+
 
 def own_kernel(source: Path, variants: Iterable[Variant]) -> Kernel:
     """A kernel that is named, like its export, after its file. It holds no undefined symbol, and logs its registers."""

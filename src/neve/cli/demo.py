@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from neve.bench.cases import Case
+from neve.bench.attention_cases import AttentionCase
 from neve.build.arch import HOPPER
 from neve.build.driver import current_gpu
 from neve.build.target import choose_target
@@ -13,8 +13,8 @@ from neve.ops.attention.kernels import PAGED_ATTENTION
 if TYPE_CHECKING:
     from neve.bench.attention import Inputs
 
-_ON_GPU = Case("demo", [16384, *range(37, 8000, 257)])
-_ON_CPU = Case("demo", [700, *range(1, 300, 43)])
+_ON_GPU = AttentionCase("demo", [16384, *range(37, 8000, 257)])
+_ON_CPU = AttentionCase("demo", [700, *range(1, 300, 43)])
 
 
 @click.command()

@@ -1,7 +1,7 @@
 """Argument rules in terms of shapes and dtype names, so that they need no framework."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from neve.build.errors import UnsupportedError
@@ -10,6 +10,7 @@ FLOATS = ("bfloat16", "float16", "float32", "float64")
 INDICES = ("int32", "int64")
 INT32_MAX = 2**31 - 1
 FLOAT32_MAX = 3.4e38
+SMALLEST_NORMAL = 2.0**-126
 
 
 class Array(NamedTuple):
@@ -18,6 +19,22 @@ class Array(NamedTuple):
     name: str
     shape: Sequence[int]
     dtype: str
+
+
+class Allocation(NamedTuple):
+    shape: Sequence[int]
+    dtype: str
+    strides: Sequence[int] | None = None
+
+
+class Plan(NamedTuple):
+    """What the rules make of a call: the op's outputs, None for one that is not wanted, and its scalars."""
+
+    outputs: Sequence[Allocation | None]
+    constants: tuple[Any, ...]
+
+
+Arrays = Mapping[str, Array]
 
 
 def check_dtype(array: Array, allowed: Sequence[str]) -> None:
@@ -53,6 +70,12 @@ def as_float(name: str, value: Any, low: float = -FLOAT32_MAX) -> float:
         bound = "" if low == -FLOAT32_MAX else f" and at least {low}"
         raise ValueError(f"{name} must be finite in float32{bound}, not {value}")
     return number
+
+
+def as_choice(name: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return value
 
 
 def as_count(name: str, value: Any) -> int:

@@ -11,13 +11,13 @@ from neve.runtime.rules import Array
 VECTOR = 8
 """Kernels move rows in runs of this many elements."""
 
-_DTYPE_NAMES = {
+DTYPE_NAMES = {
     dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)
 }
 
 
 def dtype_name(tensor: torch.Tensor) -> str:
-    return _DTYPE_NAMES[tensor.dtype]
+    return DTYPE_NAMES[tensor.dtype]
 
 
 def describe(required: Mapping[str, Any], optional: Mapping[str, Any]) -> dict[str, Array]:

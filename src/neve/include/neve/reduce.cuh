@@ -29,6 +29,27 @@ __device__ inline T quad_reduce(T value, Op op) {
   return op(value, __shfl_xor_sync(kAllLanes, value, 2));
 }
 
+// Over each run of `lanes` lanes, a power of two; over the warp if that is more.
+template <class Op>
+__device__ inline float lanes_reduce(float value, int lanes, Op op) {
+#pragma unroll
+  for (int distance = 1; distance < 32 && distance < lanes; distance *= 2) {
+    value = op(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+  return value;
+}
+
+// A block calls it at most once with each `Op`, of which zero must be an identity.
+template <class Op>
+__device__ inline float block_reduce(float value, int warps, Op op) {
+  __shared__ float of_warp[32];
+  const int lane = threadIdx.x % 32;
+  value = lanes_reduce(value, 32, op);
+  if (lane == 0) of_warp[threadIdx.x / 32] = value;
+  __syncthreads();
+  return lanes_reduce(lane < warps ? of_warp[lane] : 0, 32, op);
+}
+
 template <class T>
 struct Scanned {
   T before, total;

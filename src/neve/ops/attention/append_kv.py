@@ -44,7 +44,7 @@ def append_kv_(
     _OP(k, v, slots, k_scales.tensor, v_scales.tensor, k_cache, v_cache, k_scales.constant, v_scales.constant)
 
 
-def _reference(
+def append_reference(
     k: Tensor, v: Tensor, slots: Tensor, k_scales: Tensor | None, v_scales: Tensor | None,
     k_cache: Tensor, v_cache: Tensor, k_scale: float, v_scale: float,
 ) -> None:  # fmt: skip
@@ -78,6 +78,6 @@ def _launch(
 _OP = define_op(
     "append_kv(Tensor k, Tensor v, Tensor slots, Tensor? k_scales, Tensor? v_scales, "
     "Tensor(a!) k_cache, Tensor(b!) v_cache, float k_scale, float v_scale) -> ()",
-    cpu=_reference,
+    cpu=append_reference,
     cuda=_launch,
 )

@@ -13,7 +13,7 @@ from neve.ops.attention.launch import launch
 from neve.ops.attention.reference import attend_batch
 from neve.runtime import tensors
 from neve.runtime.library import define_op
-from neve.runtime.rules import as_count, as_float
+from neve.runtime.rules import Arrays, as_count, as_float
 
 Result = Tensor | tuple[Tensor, Tensor]
 
@@ -49,7 +49,7 @@ _WITH_ROWS = frozenset(("q", "k", "v", "q_tail", "k_tail", "mask", "k_block_scal
 
 
 class Operator:
-    def __init__(self, name: str, check: Callable[[rules.Arrays, bool], None]) -> None:
+    def __init__(self, name: str, check: Callable[[Arrays, bool], None]) -> None:
         self._check = check
         self._op = define_op(
             name + SCHEMA,

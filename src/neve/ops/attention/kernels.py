@@ -3,9 +3,8 @@
 from pathlib import Path
 
 from neve.build.kernel import Kernel, Variant
-from neve.build.own import own_kernel
+from neve.build.own import HALF, SERVED_FLOATS, own_kernel
 
-HALF = ("bfloat16", "float16")
 FP8 = ("float8_e4m3fn", "float8_e5m2")
 DECODE_DIMS = (64, 128, 192, 256)
 WIDEST_HEAD = 512
@@ -15,7 +14,6 @@ PREFILL_DIMS = (
     (64, 64), (128, 128), (192, 128), (192, 192), (256, 256), (WIDEST_HEAD, WIDEST_HEAD),
     (LATENT_DIM + ROPE_DIM, LATENT_DIM),
 )  # fmt: skip
-SERVED_FLOATS = (*HALF, "float32")
 
 _HERE = Path(__file__).parent
 _CACHE_FORMATS: list[Variant] = [{"dtype": dtype, "cache_dtype": cache} for dtype in HALF for cache in (dtype, *FP8)]

@@ -1,15 +1,17 @@
 """The attention operators' argument rules. Needs no framework."""
 
 import math
-from collections.abc import Mapping
 
 from neve.build.errors import UnsupportedError
-from neve.ops.attention.kernels import FP8, HALF, LATENT_DIM, ROPE_DIM, SERVED_FLOATS, WIDEST_HEAD
+from neve.build.own import HALF, SERVED_FLOATS
+from neve.ops.attention.kernels import FP8, LATENT_DIM, ROPE_DIM, WIDEST_HEAD
 from neve.runtime.rules import (
     FLOATS,
     INDICES,
     INT32_MAX,
+    SMALLEST_NORMAL,
     Array,
+    Arrays,
     as_count,
     as_float,
     check_axes,
@@ -19,12 +21,10 @@ from neve.runtime.rules import (
     check_shape,
 )
 
-Arrays = Mapping[str, Array]
 Window = tuple[int | None, int | None]
 
 OPEN_WINDOW = 2**30 - 1
 MAX_QUERY_ROWS = 2**28
-_SMALLEST_NORMAL = 1.2e-38
 
 
 def check_attention(arrays: Arrays, kernel: bool) -> None:
@@ -285,14 +285,14 @@ def _check_per_head_dtype(array: Array, kernel: bool) -> None:
 
 
 def kv_scale_constant(name: str, scale: float | None) -> float:
-    return 1.0 if scale is None else as_float(name, scale, low=_SMALLEST_NORMAL)
+    return 1.0 if scale is None else as_float(name, scale, low=SMALLEST_NORMAL)
 
 
 def softcap_constant(softcap: float | None) -> float:
     """0 stands for none, as it does in models' configurations."""
     if softcap is None or as_float("softcap", softcap, low=0) == 0:
         return 0.0
-    return as_float("softcap", softcap, low=_SMALLEST_NORMAL)
+    return as_float("softcap", softcap, low=SMALLEST_NORMAL)
 
 
 def window_sides(window: Window | None, causal: bool) -> tuple[int, int]:
@@ -311,4 +311,4 @@ def rope_constants(theta: float | None, scale: float, width: int) -> tuple[float
         return 0.0, 1.0
     if width % 2 != 0:
         raise ValueError(f"q has head dim {width}; with rope_theta it must be even")
-    return as_float("rope_theta", theta, low=1), as_float("rope_scale", scale, low=_SMALLEST_NORMAL)
+    return as_float("rope_theta", theta, low=1), as_float("rope_scale", scale, low=SMALLEST_NORMAL)

@@ -37,6 +37,25 @@ __device__ inline float rcp(float x) {
   return x;
 }
 
+// Unlike fminf and fmaxf, these give NaN if either side is.
+__device__ inline float min_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+__device__ inline float max_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+// Four int8, the first in the low byte. It rounds to nearest even, and NaN gives 0.
+__device__ inline uint32_t cvt_pack_sat_s8(float a, float b, float c, float d) {
+  uint32_t packed;
+  asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, 0;" : "=r"(packed) : "r"(__float2int_rn(d)), "r"(__float2int_rn(c)));
+  asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;" : "+r"(packed) : "r"(__float2int_rn(b)), "r"(__float2int_rn(a)));
+  return packed;
+}
+
 __device__ inline int cvt_sat_s32(int64_t wide) {
   int narrow;
   asm("cvt.sat.s32.s64 %0, %1;" : "=r"(narrow) : "l"(wide));

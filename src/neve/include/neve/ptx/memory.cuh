@@ -61,6 +61,10 @@ __device__ inline void st_global(void* to, uint4 words) {
                : "memory");
 }
 
+__device__ inline void st_global(void* to, uint2 words) {
+  asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(words.x), "r"(words.y) : "memory");
+}
+
 // Whoever reads the new count with `ld_acquire` then sees all that was written before it was raised.
 __device__ inline void red_release_increment(int& count) {
   asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(&count) : "memory");

@@ -1,0 +1,147 @@
+"""The row operators in FlashInfer, and their references under torch.compile."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from neve.bench.row_cases import HEAD_DIM, RowCase
+from neve.bench.rows import PAGE_SIZE, Inputs
+from neve.bench.timing import Call
+from neve.ops.activation.activation import reference as activation_reference
+from neve.ops.activation.rules import KINDS
+from neve.ops.norm.rms_norm import reference as norm_reference
+from neve.ops.quant import formats
+from neve.ops.quant import reference as quant_reference
+from neve.ops.quant.for_peers import awq_reference
+from neve.ops.rope.reference import rotate
+
+Results = tuple[Any, ...]
+
+
+def flashinfer_serves(case: RowCase) -> bool:
+    if case.operator == "activation":
+        return case.options == {"kind": "silu", "gated": True} and case.width % 8 == 0
+    is_norm = case.operator in ("rms_norm", "add_rms_norm_") and case.operands == ("weight",)
+    return (is_norm and "quant" not in case.options) or case.operator.startswith("rope")
+
+
+def flashinfer_call(inputs: Inputs) -> Call:
+    import flashinfer
+
+    given, operator = inputs.arguments, inputs.case.operator
+    if operator == "rms_norm":
+        return lambda: flashinfer.norm.rmsnorm(given["x"], given["weight"])
+    if operator == "activation":
+        return lambda: flashinfer.activation.silu_and_mul(given["x"])
+    if operator == "add_rms_norm_":
+        return lambda: flashinfer.norm.fused_add_rmsnorm(given["x"], given["residual"], given["weight"]) or given["x"]
+
+    q, k, positions = given["q"], given["k"], given["positions"].int()
+    pages = torch.arange(len(q) // PAGE_SIZE, dtype=torch.int32, device=q.device)
+    one_request = torch.zeros_like(positions), positions
+    page_list = pages, pages.new_tensor([0, len(pages)]), pages.new_tensor([PAGE_SIZE])
+
+    def separate_calls() -> Any:
+        for x, name in ((q, "q_weight"), (k, "k_weight")):
+            if name in given:
+                flashinfer.norm.rmsnorm(x, given[name], out=x)
+        flashinfer.rope.apply_rope_with_cos_sin_cache_inplace(
+            positions, q.flatten(1), k.flatten(1), HEAD_DIM, inputs.table
+        )
+        if operator == "rope_":
+            return k
+        caches = given["k_cache"], given["v_cache"]
+        rows = k.to(caches[0].dtype), given["v"].to(caches[1].dtype)
+        flashinfer.page.append_paged_kv_cache(*rows, *one_request, caches, *page_list)
+        return caches[0]
+
+    return separate_calls
+
+
+def compiled_call(inputs: Inputs) -> Call:
+    """Results that neve writes in place are returned, as a copy into an input could cost another pass."""
+    compiled = _compiled(inputs.case.operator, inputs.case.name)
+    return lambda: compiled(**inputs.arguments)[0]
+
+
+@functools.lru_cache(maxsize=1)
+def _compiled(operator: str, case_name: str) -> Callable[..., Any]:
+    """Anew for each case, so that it is made for that shape."""
+    torch.compiler.reset()
+    return torch.compile(_REFERENCES[operator], dynamic=False, fullgraph=True)
+
+
+def _quantize(x: Tensor, format: str, block: Any = None, scale: Any = None, scale_layout: str = "row") -> Results:
+    (code, dtype, _), block = formats.FORMATS[format], formats.as_block("block", block, format)
+    given = None if scale is None else x.new_full((), scale, dtype=torch.float32)
+    sides = formats.block_sides(x.shape, block, False)
+    codes, scales, _ = quant_reference.quantize(x, given, code, *sides, getattr(torch, dtype), block is None, False)
+    return codes, quant_reference.swizzle(scales) if scale_layout == "swizzled" else scales
+
+
+def _output(values: Tensor, quant: Any = None, quant_block: Any = None, quant_scale: Any = None) -> Results:
+    return (values.bfloat16(),) if quant is None else _quantize(values, quant, quant_block, quant_scale)
+
+
+def _norm(x: Tensor, residual: Any = None, gate: Any = None, **arguments: Any) -> Results:
+    output = {name: value for name, value in arguments.items() if name.startswith("quant")}
+    own = {name: value for name, value in arguments.items() if name not in output}
+    if residual is None:
+        return _output(norm_reference(x, **own), **output)
+    sums = residual.float() + (x if gate is None else x.float() * gate)
+    return *_output(norm_reference(sums, **own), **output), sums.bfloat16()
+
+
+def _activation(
+    x: Tensor, kind: str = "silu", gate_logits: Any = None, gated: bool = False, interleaved: bool = False,
+    limit: float = 0.0, **output: Any,
+) -> Results:  # fmt: skip
+    return _output(activation_reference(x, gate_logits, KINDS.index(kind), gated, interleaved, limit), **output)
+
+
+def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, **rest: Any) -> Results:
+    def turned(x: Tensor, weight: Any) -> Tensor:
+        x = x.float() if weight is None else norm_reference(x, weight)
+        return rotate(x, cos[positions, None], sin[positions, None], False).bfloat16()
+
+    q, k = turned(q, rest.get("q_weight")), turned(k, rest.get("k_weight"))
+    if "slots" not in rest:
+        return k, q
+    page, row = rest["slots"] // PAGE_SIZE, rest["slots"] % PAGE_SIZE
+    for cache, rows in ((rest["k_cache"], k), (rest["v_cache"], rest["v"])):
+        cache[page, row] = rows.to(cache.dtype)
+    return rest["k_cache"], q, k
+
+
+def _dequantize(x: Any) -> Results:
+    code, sides = formats.FORMATS[x.format].code, formats.block_sides(x.shape, x.block, False)
+    return (quant_reference.dequantize(x.data, x.scale, x.global_scale, code, *sides, torch.bfloat16),)
+
+
+def _awq(qweight: Tensor, scales: Tensor, qzeros: Tensor) -> Results:
+    awq_reference(qweight, scales, qzeros, out := scales.new_empty(len(qweight), scales.shape[1]))
+    return (out,)
+
+
+def _packbits(x: Tensor) -> Results:
+    return ((x.view(-1, 8) << torch.arange(7, -1, -1, device=x.device, dtype=torch.uint8)).sum(1, dtype=torch.uint8),)
+
+
+_REFERENCES: dict[str, Callable[..., Results]] = {
+    "rms_norm": _norm,
+    "add_rms_norm_": _norm,
+    "rms_norm_rope": _norm,
+    "activation": _activation,
+    "gate_heads": _activation,
+    "rope_": _rope,
+    "rope_append_kv_": _rope,
+    "quantize": _quantize,
+    "dequantize": _dequantize,
+    "awq_dequantize": _awq,
+    "pack_fp6": lambda x: (quant_reference.pack_fp6(x),),
+    "unpack_fp6": lambda x: (quant_reference.unpack_fp6(x),),
+    "packbits": _packbits,
+}

@@ -1,0 +1,127 @@
+// The last stage of a row operator: it rounds the values to the rows' type, or quantises them.
+#pragma once
+
+#include <neve/rows/scales.cuh>
+
+namespace neve::rows {
+
+// What the exports with such a stage all take.
+struct OutputArguments {
+  Tensor given_scale, out, scale, global_scale;
+  int64_t code, block_rows, block_columns;
+  bool swizzled, pow2;
+  double given_constant;  // Counts without `given_scale`, unless it is 0.
+};
+
+template <class T>
+struct PlainOutput {
+  static constexpr bool kQuantizes = false;
+  Operand<T> out;
+  bool aligned;
+
+  explicit PlainOutput(Tensor out) : out(out), aligned(in_whole_runs({out})) {}
+  PlainOutput(const OutputArguments& a, const Shape&) : PlainOutput(a.out) {}
+
+  bool needs_whole_rows() const { return false; }
+  bool writes_without_rows() const { return false; }
+  int fewest_lanes() const { return 1; }
+};
+
+class QuantizedOutput {
+ public:
+  static constexpr bool kQuantizes = true;
+  // Where a block's scale comes from: the caller, the lanes that hold the block, or the team that holds the row.
+  // Any other block is left to a kernel of its own.
+  enum Source { kGiven, kLanes, kTeam, kOther };
+
+  Blocks blocks;
+  Source source;
+  bool aligned;
+
+  QuantizedOutput(const OutputArguments& a, const Shape& shape)
+      : blocks(a.block_rows, a.block_columns),
+        out_(a.out),
+        scales_(a.scale, a.swizzled),
+        given_(a.given_scale, false),
+        code_(static_cast<Code>(a.code)),
+        largest_(largest_of(code_)),
+        given_constant_(a.given_constant),
+        pow2_(a.pow2 || scales_.type() == Scales::kE8m0) {
+    const bool is_nvfp4 = a.global_scale.data(), is_scalar = a.scale.rank() == 0;
+    const bool in_lanes = std::has_single_bit<uint64_t>(a.block_columns) && a.block_columns % kUnit == 0 && a.block_columns <= 32 * kUnit;
+    source = (a.given_scale || a.given_constant != 0) && !is_nvfp4 ? kGiven
+             : a.block_rows > 1 || is_scalar                       ? kOther
+             : in_lanes                                            ? kLanes
+             : a.block_columns >= shape.width                      ? kTeam
+                                                                   : kOther;
+    aligned = is_aligned(code_, a.out, kUnit);
+    lanes_ = source == kLanes ? a.block_columns / kUnit : 1;
+    tensor_scale_ = is_nvfp4 ? a.global_scale.data<float>() : is_scalar ? a.scale.data<float>() : nullptr;
+    if (a.swizzled && a.scale) {
+      const int rank = a.scale.rank();
+      padded_ = {static_cast<int>(a.scale.size(rank - 1)), static_cast<int>(a.scale.size(rank - 2))};
+    }
+  }
+
+  bool needs_whole_rows() const { return source == kTeam; }
+  bool writes_without_rows() const { return tensor_scale_; }
+  __host__ __device__ int fewest_lanes() const { return lanes_; }
+
+  // The scale that the caller gave for this unit, or NVFP4's global one.
+  __device__ float given(Place place, int column, int count) const {
+    if (!given_) return given_constant_;
+    if (tensor_scale_) return given_.scalar();
+    const BlockPlace block(blocks, place, column);
+    return count > 0 ? __uint_as_float(given_.load(given_.offset(block.place, block.column))) : 1;
+  }
+
+  // `magnitude` is the largest in the unit's block, or with a given scale in the unit.
+  template <bool kAligned>
+  __device__ void write(Place place, int column, int count, Unit& unit, float magnitude, float given) const {
+    float divisor = given;
+    uint32_t stored = __float_as_uint(given);
+    if (scales_.type() == Scales::kE4m3) {
+      stored = encode_fp8<float8_e4m3fn>(magnitude / largest_ / given, 0);
+      divisor = decode_e4m3(stored) * given;
+      if (divisor == 0) unit[0] = unit[1] = {}, divisor = 1;
+    } else if (source != kGiven) {
+      divisor = scale_for(magnitude, largest_);
+      if (pow2_) divisor = ceil_pow2(divisor);
+      stored = __float_as_uint(divisor) >> (scales_.type() == Scales::kE8m0 ? 23 : 0);
+    }
+    divide(unit, magnitude, divisor);
+    store_codes<kAligned>(code_, out_.row(place), column, count, unit);
+    if (tensor_scale_ && scales_.type() == Scales::kFloat32) return;
+    const BlockPlace block(blocks, place, column);
+    if (block.first && count > 0) scales_.store(scales_.offset(block.place, block.column), stored);
+  }
+
+  // Writes what belongs to no unit: a scale for the whole tensor, and the padding of swizzled scales.
+  __device__ void finish(const Shape& shape) const {
+    if (padded_.x == 0 && blockIdx.x > 0) return;
+    const int64_t thread = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+    if (thread == 0 && tensor_scale_ && (given_ || given_constant_ != 0)) *tensor_scale_ = given({}, 0, 0);
+    if (padded_.x == 0) return;
+    const uint32_t rows = shape.matrix_rows(), columns = ceil_div(shape.width, blocks.columns.value);
+    const uint32_t below = (padded_.y - rows) * columns, padding = below + padded_.y * (padded_.x - columns);
+    for (int64_t i = thread; i < int64_t{padding} * (shape.rows / rows); i += int64_t{gridDim.x} * blockDim.x) {
+      const uint32_t matrix = static_cast<uint32_t>(i) / padding, entry = i - matrix * padding;
+      const uint32_t height = entry < below ? padded_.y - rows : padded_.y, own = entry < below ? entry : entry - below;
+      Place place = shape.place(matrix * rows);
+      place.row = padded_.y - 1 - own % height;
+      scales_.store(scales_.offset(place, own / height + (entry < below ? 0 : columns)), 0);
+    }
+  }
+
+ private:
+  Operand<uint8_t> out_;
+  Scales scales_, given_;
+  Code code_;
+  float largest_, given_constant_;
+  bool pow2_;
+  int lanes_;
+  float* tensor_scale_;
+  int2 padded_{};  // The columns and rows of swizzled scales.
+};
+
+}  // namespace neve::rows

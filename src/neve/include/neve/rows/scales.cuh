@@ -1,0 +1,115 @@
+// The scales of a quantised tensor: one for each block of rows and columns of each matrix.
+#pragma once
+
+#include <neve/rows/codes.cuh>
+
+namespace neve::rows {
+
+constexpr float kSmallestScale = 0x1p-126f, kLargestFloat = 0x1.fffffep127f;
+
+// The scale under which `magnitude` is `largest`. It is finite and positive, whatever the magnitude.
+__device__ inline float scale_for(float magnitude, float largest) {
+  return fminf(fmaxf(fminf(magnitude, kLargestFloat) / largest, kSmallestScale), kLargestFloat);
+}
+
+__device__ inline float ceil_pow2(float scale) {
+  return __uint_as_float(min((__float_as_uint(scale) + 0x7FFFFF) & 0x7F800000, 0x7F000000u));
+}
+
+// NaN is passed over.
+__device__ inline float largest_magnitude(const Unit& unit) {
+  float largest[2] = {0, 0};
+#pragma unroll
+  for (int i = 0; i < kUnit; ++i) largest[i % 2] = fmaxf(largest[i % 2], fabsf(unit[i % 2][i / 2]));
+  return fmaxf(largest[0], largest[1]);
+}
+
+// Correctly rounded wherever that can change a code, at a third of a division's cost.
+__device__ inline void divide(Unit& unit, float magnitude, float divisor) {
+  if (divisor >= 0x1p-60f && fmaxf(divisor, magnitude) <= 0x1p60f) {
+    const float rough = rcp(divisor), inverse = fmaf(fmaf(-divisor, rough, 1), rough, rough);
+#pragma unroll
+    for (int i = 0; i < kUnit; ++i) {
+      float& value = unit[i / kRun][i % kRun];
+      const float quotient = __fmul_rn(value, inverse);
+      value = fmaf(-fmaf(quotient, divisor, -value), inverse, quotient);
+    }
+    return;
+  }
+#pragma unroll 1
+  for (int turn = 0; turn < kUnit; ++turn) push(unit[0], push(unit[1], unit[0][0] / divisor));
+}
+
+struct Blocks {
+  Divisor rows, columns;
+
+  Blocks(int64_t rows, int64_t columns) : rows(rows), columns(columns) {}
+};
+
+class Scales {
+ public:
+  enum Type { kFloat32, kE4m3, kE8m0 };
+
+  // A scalar stands for every block.
+  Scales(Tensor tensor, bool swizzled) : data_(tensor ? tensor.data<uint8_t>() : nullptr), strides_(tensor) {
+    if (!tensor || tensor.rank() == 0) return;
+    type_ = tensor.dtype().bits == 32 ? kFloat32 : tensor.dtype().code == kDLFloat8_e4m3fn ? kE4m3 : kE8m0;
+    column_stride_ = tensor.stride(tensor.rank() - 1);
+    if (!swizzled) return;
+    swizzled_columns_ = tensor.size(tensor.rank() - 1);
+    require(column_stride_ == 1 && strides_.of_axis[kAxes - 1] == swizzled_columns_, "swizzled scales must be contiguous");
+    strides_.of_axis[kAxes - 1] = 0;
+  }
+
+  __host__ __device__ explicit operator bool() const { return data_; }
+  __host__ __device__ Type type() const { return type_; }
+
+  // Of the block at `place` and `column`, both counted in blocks.
+  __device__ int64_t offset(Place place, uint32_t column) const {
+    const int64_t start = strides_(place);
+    if (!swizzled_columns_) return start + column * column_stride_;
+    // Tiles of 128 x 4, in which the rows that are 32 apart lie together.
+    const uint32_t row = place.row;
+    const int64_t tile = int64_t{row / 128} * (swizzled_columns_ / 4) + column / 4;
+    return start + tile * 512 + row % 32 * 16 + row % 128 / 32 * 4 + column % 4;
+  }
+
+  __device__ float scalar() const { return *reinterpret_cast<const float*>(data_); }
+
+  // A float32's bits, or a code.
+  __device__ uint32_t load(int64_t offset) const {
+    return type_ == kFloat32 ? reinterpret_cast<const uint32_t*>(data_)[offset] : data_[offset];
+  }
+
+  __device__ void store(int64_t offset, uint32_t stored) const {
+    if (type_ == kFloat32) reinterpret_cast<uint32_t*>(data_)[offset] = stored;
+    else data_[offset] = stored;
+  }
+
+  __device__ float value(uint32_t stored) const {
+    if (type_ == kE4m3) return decode_e4m3(stored);
+    if (type_ == kE8m0) stored = stored == 0 ? 1 << 22 : stored == 255 ? ~0u : stored << 23;
+    return __uint_as_float(stored);
+  }
+
+ private:
+  uint8_t* data_;
+  Strides strides_;
+  Type type_ = kFloat32;
+  int64_t column_stride_ = 0;
+  uint32_t swizzled_columns_ = 0;
+};
+
+// Where an element's scale is.
+struct BlockPlace {
+  Place place;
+  int column;
+  bool first;  // Whether the element is its block's first.
+
+  __device__ BlockPlace(const Blocks& blocks, Place row, int element) : place(row) {
+    const auto down = blocks.rows.divide(row.row), across = blocks.columns.divide(element);
+    place.row = down.quotient, column = across.quotient, first = (down.remainder | across.remainder) == 0;
+  }
+};
+
+}  // namespace neve::rows

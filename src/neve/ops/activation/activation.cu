@@ -1,0 +1,116 @@
+// Activations, as a source for the row loop (neve/rows/loop.cuh): f(x), f(gate) up, or x 2 sigmoid(its head's logit).
+#include <neve/rows/loop.cuh>
+
+namespace neve::activation {
+
+using namespace rows;
+using Element = DTYPE;
+
+// In the order of KINDS in rules.py.
+enum class Kind { kSilu, kGelu, kGeluTanh, kGeluSigmoid, kGptOss };
+
+// x sigmoid(t), for a `power` of -t in base 2.
+__device__ inline float times_sigmoid(float x, float power) {
+  if constexpr (sizeof(Element) == 4) return x / (1 + exp2f(power));
+  else return x * rcp(1 + ex2(power));
+}
+
+template <int kHeld>
+__device__ inline void activate(Kind kind, Run (&values)[kHeld]) {
+  const auto apply = [&](auto function) {
+#pragma unroll
+    for (int i = 0; i < kHeld * kRun; ++i) values[i / kRun][i % kRun] = function(values[i / kRun][i % kRun]);
+  };
+  if (kind == Kind::kGelu) {
+    apply([](float x) { return fmaf(0.5f * x, erff(x * 0.70710678f), 0.5f * x); });
+  } else if (kind == Kind::kGeluTanh) {
+    // 1 + tanh(t) is 2 sigmoid(2 t).
+    constexpr float kLinear = -2 * 0.79788456f * kLog2E;
+    apply([](float x) { return times_sigmoid(x, x * fmaf(x * x, 0.044715f * kLinear, kLinear)); });
+  } else {
+    const float slope = kind == Kind::kSilu ? -kLog2E : -1.702f * kLog2E;
+    apply([&](float x) { return times_sigmoid(x, x * slope); });
+  }
+}
+
+struct Plain {
+  static constexpr bool kNormalizes = false;
+  Operand<const Element> x, head_logits;
+  Divisor head_dim;
+  Kind kind;
+
+  template <class Share>
+  __device__ void read(const Share& share, typename Share::Values& values, bool) const {
+    share.load_all(x.row(share.place), values);
+    if (!head_logits.data) return activate(kind, values);
+    constexpr int kCount = Share::kAligned ? kRun : 1;
+    const int64_t first = head_logits.strides(share.place);
+#pragma unroll
+    for (int i = 0; i < Share::kHeld * kRun; i += kCount) {
+      const int64_t offset = first + head_dim.divide(share.column(i / kRun) + i % kRun).quotient;
+      const float logit = load_floats<Element, 1, true>(head_logits.data, offset, head_logits.wide, share.count(i / kRun) - i % kRun)[0];
+      const float factor = times_sigmoid(2, -kLog2E * logit);
+#pragma unroll
+      for (int j = 0; j < kCount; ++j) values[i / kRun][i % kRun + j] *= factor;
+    }
+  }
+};
+
+struct Gated {
+  static constexpr bool kNormalizes = false;
+  Operand<const Element> x;
+  Kind kind;
+  bool interleaved;
+  float limit;
+
+  template <class Share>
+  __device__ void read(const Share& share, typename Share::Values& gates, bool) const {
+    decltype(share.load(x.data, 0)) first[Share::kHeld], second[Share::kHeld];
+    const Element* row = x.row(share.place);
+#pragma unroll
+    for (int i = 0; i < Share::kHeld; ++i) {
+      const Element* from = row + (share.column(i) << interleaved);
+      const int count = clamp(share.count(i), 0, kRun) << interleaved;
+      first[i] = load_run<kRun, Share::kAligned>(from, count);
+      second[i] = load_run<kRun, Share::kAligned>(from + (interleaved ? kRun : share.width), interleaved ? count - kRun : count);
+    }
+    Run ups[Share::kHeld];
+#pragma unroll
+    for (int i = 0; i < Share::kHeld; ++i) {
+      if (interleaved) deinterleave<Element>(first[i], second[i]);
+      gates[i] = to_floats<Element>(first[i]), ups[i] = to_floats<Element>(second[i]);
+    }
+    if (limit < kInfinity || kind == Kind::kGptOss) {
+#pragma unroll
+      for (int i = 0; i < Share::kHeld * kRun; ++i) {
+        float &gate = gates[i / kRun][i % kRun], &up = ups[i / kRun][i % kRun];
+        gate = min_nan(gate, limit), up = max_nan(min_nan(up, limit), -limit);
+        if (kind == Kind::kGptOss) up += 1;
+      }
+    }
+    activate(kind, gates);
+#pragma unroll
+    for (int i = 0; i < Share::kHeld; ++i) combine(gates[i], ups[i], Product());
+  }
+};
+
+void activation(Tensor x, Tensor head_logits, Tensor given_scale, Tensor out, Tensor out_scale, Tensor global_scale,
+                int64_t kind, bool gated, bool interleaved, double limit, int64_t code, int64_t block_rows,
+                int64_t block_columns, bool swizzled, bool pow2, double given_constant) {
+  const Shape shape(x, x.size(x.rank() - 1) >> gated);
+  const OutputStage<Element, QUANTIZED> output(
+      {given_scale, out, out_scale, global_scale, code, block_rows, block_columns, swizzled, pow2, given_constant}, shape);
+  const Operand<const Element> input(x);
+  const Launcher launcher(x);
+  if (gated) {
+    const Gated source{input, static_cast<Kind>(kind), interleaved, limit == 0 ? kInfinity : static_cast<float>(limit)};
+    return launch_rows(launcher, shape, source, output, in_whole_runs({x}));
+  }
+  const Divisor head_dim(head_logits ? shape.width / head_logits.size(head_logits.rank() - 1) : kRun);
+  const Plain source{input, Operand<const Element>(head_logits), head_dim, static_cast<Kind>(kind)};
+  launch_rows(launcher, shape, source, output, in_whole_runs({x}) && head_dim.value % kRun == 0);
+}
+
+}  // namespace neve::activation
+
+NEVE_EXPORT(activation, neve::activation::activation)

@@ -1,0 +1,172 @@
+"""RMSNorm, alone and fused with what comes before and after it."""
+
+from collections.abc import Sequence
+from typing import Any, TypedDict, Unpack, overload
+
+import torch
+from torch import Tensor
+
+from neve.ops.norm.kernels import RMS_NORM
+from neve.ops.norm.rules import plan_rms_norm
+from neve.ops.quant.output import PlainOptions, QuantOptions, RowOperator
+from neve.ops.quant.quantized import Quantized
+from neve.ops.rope.reference import rotate
+
+
+class _Options(TypedDict, total=False):
+    eps: float
+    weight_offset: float
+    scale: Tensor | None
+    shift: Tensor | None
+
+
+class _Plain(_Options, PlainOptions): ...
+
+
+class _Quant(_Options, QuantOptions): ...
+
+
+@overload
+def rms_norm(x: Tensor, weight: Tensor | None = None, **options: Unpack[_Plain]) -> Tensor: ...
+@overload
+def rms_norm(x: Tensor, weight: Tensor | None = None, *, quant: str, **options: Unpack[_Quant]) -> Quantized: ...
+def rms_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    *,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    quant: str | None = None,
+    quant_block: Sequence[int] | None = None,
+    quant_scale: float | Tensor | None = None,
+    out: Tensor | Quantized | None = None,
+) -> Tensor | Quantized:
+    """`x / sqrt(mean(x ** 2) + eps) * (weight + weight_offset) * (1 + scale) + shift` over the last dimension.
+
+    Args:
+        weight: `[width]`. It, `scale` and `shift` are in x's dtype or float32.
+        weight_offset: 1 for Gemma.
+        scale, shift: broadcast to x.
+        quant, quant_block, quant_scale: return a `Quantized`, as `quantize` does with this format, block and scale.
+        out: where to write; it may be x.
+    """
+    return _NORM(
+        (x, weight, None, scale, shift, None, None), (None,), (eps, weight_offset, False),
+        quant, quant_block, quant_scale, out,
+    )  # fmt: skip
+
+
+@overload
+def add_rms_norm_(
+    x: Tensor, residual: Tensor, weight: Tensor | None = None, *, gate: Tensor | None = None, **options: Unpack[_Plain]
+) -> Tensor: ...
+@overload
+def add_rms_norm_(
+    x: Tensor, residual: Tensor, weight: Tensor | None = None,
+    *, gate: Tensor | None = None, quant: str, **options: Unpack[_Quant],
+) -> Quantized: ...  # fmt: skip
+def add_rms_norm_(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    *,
+    gate: Tensor | None = None,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    quant: str | None = None,
+    quant_block: Sequence[int] | None = None,
+    quant_scale: float | Tensor | None = None,
+    out: Tensor | Quantized | None = None,
+) -> Tensor | Quantized:
+    """Adds `x * gate` to `residual`, and returns `rms_norm` of that sum before it was rounded. `gate` broadcasts."""
+    return _ADD_NORM(
+        (x, weight, gate, scale, shift, None, None), (residual,), (eps, weight_offset, False),
+        quant, quant_block, quant_scale, out,
+    )  # fmt: skip
+
+
+@overload
+def rms_norm_rope(
+    x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor,
+    *, eps: float = 1e-6, interleaved: bool = False, **options: Unpack[PlainOptions],
+) -> Tensor: ...  # fmt: skip
+@overload
+def rms_norm_rope(
+    x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor,
+    *, eps: float = 1e-6, interleaved: bool = False, quant: str, **options: Unpack[QuantOptions],
+) -> Quantized: ...  # fmt: skip
+def rms_norm_rope(
+    x: Tensor,
+    weight: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    eps: float = 1e-6,
+    interleaved: bool = False,
+    quant: str | None = None,
+    quant_block: Sequence[int] | None = None,
+    quant_scale: float | Tensor | None = None,
+    out: Tensor | Quantized | None = None,
+) -> Tensor | Quantized:
+    """`rms_norm` over a whole row of heads, and then the rotation of each head.
+
+    Args:
+        x: `[..., heads * head dim]`.
+        cos, sin: `[..., heads or 1, head dim / 2]`, with one dimension more than x. If `interleaved` they may
+            instead be shaped like x, with a value for each element.
+        interleaved: pair adjacent columns, not the two halves of a head.
+    """
+    return _NORM_ROPE(
+        (x, weight, None, None, None, cos, sin), (None,), (eps, 0.0, interleaved), quant, quant_block, quant_scale, out
+    )
+
+
+def reference(
+    x: Tensor, weight: Tensor | None = None, gate: Tensor | None = None, scale: Tensor | None = None,
+    shift: Tensor | None = None, cos: Tensor | None = None, sin: Tensor | None = None, residual: Tensor | None = None,
+    eps: float = 1e-6, weight_offset: float = 0.0, interleaved: bool = False,
+) -> Tensor:  # fmt: skip
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    if residual is not None:
+        x = residual + (x if gate is None else x * gate)
+        residual.copy_(x)
+    mean = x.square().mean(-1, keepdim=True) + eps
+    x = x * mean.rsqrt().masked_fill(mean == 0, 0)
+    if weight is not None:
+        x = x * (weight.to(x.dtype) + weight_offset)
+    if scale is not None:
+        x = x * (1 + scale.to(x.dtype))
+    if cos is not None and sin is not None:
+        if cos.dim() == x.dim():
+            x = x * cos + torch.stack([-x[..., 1::2], x[..., 0::2]], -1).flatten(-2) * sin
+        else:
+            head_dim = 2 * cos.shape[-1]
+            x = rotate(x.unflatten(-1, (x.shape[-1] // head_dim, head_dim)), cos, sin, interleaved).flatten(-2)
+    return x if shift is None else x + shift
+
+
+def _variant(x: Tensor, weight: Tensor | None, *others: Any) -> dict[str, int]:
+    return {"extras": int((weight is not None and weight.dtype != x.dtype) or any(y is not None for y in others))}
+
+
+def _operator(name: str, *required: str) -> RowOperator:
+    return RowOperator(
+        name,
+        RMS_NORM,
+        inputs=("x", "weight", "gate", "scale", "shift", "cos", "sin"),
+        updated=("residual",),
+        required=("x", *required),
+        constants="float eps, float weight_offset, bool interleaved",
+        plan=plan_rms_norm,
+        reference=reference,
+        variant=_variant,
+    )
+
+
+_NORM = _operator("rms_norm")
+_ADD_NORM = _operator("add_rms_norm", "residual")
+_NORM_ROPE = _operator("rms_norm_rope", "cos", "sin")

@@ -1,0 +1,1 @@
+"""Quantised tensors, and the output stage of the row operators."""

@@ -1,0 +1,50 @@
+// Codes times their scales, as a source for the row loop (neve/rows/loop.cuh).
+#include <neve/rows/loop.cuh>
+
+namespace neve::dequant {
+
+using namespace rows;
+using Element = DTYPE;
+constexpr float kLargest = sizeof(Element) == 4 ? kLargestFloat : std::is_same_v<Element, float16> ? 65504 : 0x1.fep127f;
+
+struct Source {
+  static constexpr bool kNormalizes = false;
+  Operand<const uint8_t> data;
+  Scales scales;
+  Blocks blocks;
+  const float* global_scale;
+  Code code;
+
+  template <class Share>
+  __device__ void read(const Share& share, typename Share::Values& values, bool) const {
+    Words<8> codes[Share::kHeld];
+    uint32_t stored[Share::kHeld] = {};
+    const float global = global_scale ? *global_scale : 1;
+    const uint8_t* row = data.row(share.place);
+#pragma unroll
+    for (int i = 0; i < Share::kHeld; ++i) {
+      const BlockPlace block(blocks, share.place, share.column(i));
+      if (share.count(i) > 0) stored[i] = scales.load(scales.offset(block.place, block.column));
+      codes[i] = load_codes<Share::kAligned>(code, row, share.column(i), share.count(i));
+    }
+#pragma unroll
+    for (int i = 0; i < Share::kHeld; ++i) {
+      const float scale = scales.value(stored[i]) * global;
+      values[i] = decode(code, codes[i]);
+#pragma unroll
+      for (float& value : values[i].values) value = max_nan(min_nan(value * scale, kLargest), -kLargest);
+    }
+  }
+};
+
+void dequantize(Tensor data, Tensor scale, Tensor global_scale, Tensor out, int64_t code, int64_t block_rows,
+                int64_t block_columns, bool swizzled) {
+  const Shape shape(out, out.size(out.rank() - 1));
+  const Source source{Operand<const uint8_t>(data), Scales(scale, swizzled), Blocks(block_rows, block_columns),
+                      global_scale.data<const float>(), static_cast<Code>(code)};
+  launch_rows(Launcher(out), shape, source, PlainOutput<Element>(out), is_aligned(source.code, data, kRun));
+}
+
+}  // namespace neve::dequant
+
+NEVE_EXPORT(dequantize, neve::dequant::dequantize)

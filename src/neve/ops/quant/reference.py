@@ -1,0 +1,147 @@
+"""Quantisation in plain PyTorch. The kernels give the same bits."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from neve.ops.quant.formats import CODES, E2M1, E4M3, FP6, INT8, SWIZZLE_TILE, ceil_div
+from neve.runtime.rules import SMALLEST_NORMAL
+
+_LARGEST_FLOAT = torch.finfo(torch.float32).max
+_NAN_CODE = 0x7F
+
+
+def encode(values: Tensor, code: int) -> Tensor:
+    """Rounds to nearest even, and saturates. Where there is no code for NaN, it becomes 0."""
+    largest = CODES[code].largest
+    if code == INT8:
+        return values.nan_to_num(0).round().clamp(-128, 127).to(torch.int8)
+    if code == FP6:
+        return pack_fp6(encode(values.nan_to_num(0).clamp(-largest, largest), E4M3).view(torch.uint8))
+    if code == E2M1:
+        size = values.abs()
+        past = size > 0.25, size >= 0.75, size > 1.25, size >= 1.75, size > 2.5, size >= 3.5, size > 5
+        nibbles = 8 * (values.signbit() & ~values.isnan()).to(torch.uint8) + sum(x.to(torch.uint8) for x in past)
+        return nibbles[..., 0::2] | nibbles[..., 1::2] << 4
+    dtype = getattr(torch, CODES[code].dtype)
+    codes = values.clamp(-largest, largest).to(dtype).view(torch.uint8)
+    return codes.masked_fill(values.isnan(), _NAN_CODE).view(dtype)
+
+
+def decode(data: Tensor, code: int) -> Tensor:
+    if code == FP6:
+        return unpack_fp6(data).view(torch.float8_e4m3fn).float()
+    if code == E2M1:
+        nibbles = torch.stack([data & 15, data >> 4], -1).flatten(-2)
+        magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=data.device)[(nibbles & 7).long()]
+        return torch.where(nibbles > 7, -magnitudes, magnitudes)
+    return data.float()
+
+
+def pack_fp6(fp8: Tensor) -> Tensor:
+    a, b, c, d = (fp8 >> 2 & 0x20 | fp8 & 0x1F).unflatten(-1, (fp8.shape[-1] // 4, 4)).unbind(-1)
+    return torch.stack([a << 2 | b >> 4, b << 4 | c >> 2, c << 6 | d], -1).flatten(-2)
+
+
+def unpack_fp6(packed: Tensor) -> Tensor:
+    a, b, c = packed.unflatten(-1, (packed.shape[-1] // 3, 3)).unbind(-1)
+    codes = torch.stack([a >> 2, a << 4 | b >> 4, b << 2 | c >> 6, c], -1).flatten(-2)
+    return (codes & 0x20) << 2 | codes & 0x1F
+
+
+def quantize(
+    x: Tensor, given: Tensor | None, code: int, rows: int, columns: int, scale_dtype: torch.dtype, whole: bool,
+    pow2: bool,
+) -> tuple[Tensor, Tensor, Tensor | None]:  # fmt: skip
+    """The codes, the scales and NVFP4's global scale. With `whole`, one scale covers the tensor."""
+    blocks, largest, global_scale = _in_blocks(x.float(), rows, columns), CODES[code].largest, None
+    magnitudes = blocks.abs().nan_to_num(0, torch.inf).amax((-3, -1), keepdim=True)
+    if scale_dtype == torch.float8_e4m3fn:
+        global_scale = _scale_for(_largest(magnitudes), largest * 448, False) if given is None else given.reshape(())
+        scales = encode(magnitudes / magnitudes.new_tensor(largest) / global_scale, E4M3)
+        divisors = scales.float() * global_scale
+        quotients = (blocks / divisors).masked_fill(divisors == 0, 0)
+    else:
+        if given is None:
+            pow2 = pow2 or scale_dtype != torch.float32
+            scales = _scale_for(_largest(magnitudes) if whole else magnitudes, largest, pow2)
+        else:
+            scales = given.reshape(()) if given.numel() == 1 else given.reshape(magnitudes.shape)
+        quotients = blocks / scales
+        if scale_dtype != torch.float32:
+            scales = (scales.view(torch.int32) >> 23).to(torch.uint8).view(scale_dtype)
+    if not whole:
+        scales = scales.expand(magnitudes.shape).squeeze((-3, -1))
+    return (
+        encode(_from_blocks(quotients, x.shape), code),
+        scales[0] if x.dim() == 1 and not whole else scales,
+        global_scale,
+    )
+
+
+def dequantize(
+    data: Tensor, scales: Tensor, global_scale: Tensor | None, code: int, rows: int, columns: int, dtype: torch.dtype
+) -> Tensor:
+    values = decode(data, code)
+    blocks, scales = _in_blocks(values, rows, columns), scales.float()
+    if global_scale is not None:
+        scales = scales * global_scale.reshape(())
+    if scales.dim() > 0:
+        scales = torch.atleast_2d(scales)[..., :, None, :, None]
+    largest = min(torch.finfo(dtype).max, _LARGEST_FLOAT)
+    return _from_blocks(blocks * scales, values.shape).clamp(-largest, largest).to(dtype)
+
+
+def swizzle(scales: Tensor) -> Tensor:
+    tall, wide = SWIZZLE_TILE
+    padded = F.pad(scales.view(torch.uint8), (0, -scales.shape[-1] % wide, 0, -scales.shape[-2] % tall))
+    *outer, rows, columns = padded.shape
+    tiles = padded.reshape(*outer, rows // tall, tall // 32, 32, columns // wide, wide)
+    return tiles.transpose(-4, -2).reshape(padded.shape).view(scales.dtype)
+
+
+def unswizzle(scales: Tensor, rows: int, columns: int) -> Tensor:
+    (tall, wide), (*outer, padded_rows, padded_columns) = SWIZZLE_TILE, scales.shape
+    tiles = scales.view(torch.uint8).reshape(*outer, padded_rows // tall, padded_columns // wide, 32, tall // 32, wide)
+    return tiles.transpose(-4, -2).reshape(scales.shape)[..., :rows, :columns].view(scales.dtype)
+
+
+def write_output(
+    values: Tensor, given: Tensor | None, out: Tensor, scale: Tensor | None, global_scale: Tensor | None, code: int,
+    rows: int, columns: int, swizzled: bool, pow2: bool, given_constant: float,
+) -> None:  # fmt: skip
+    """The output stage."""
+    if scale is None:
+        out.copy_(values)
+        return
+    if given is None and given_constant:
+        given = values.new_tensor(given_constant, dtype=torch.float32)
+    codes, scales, found = quantize(values, given, code, rows, columns, scale.dtype, scale.dim() == 0, pow2)
+    out.copy_(codes)
+    scale.copy_(swizzle(scales) if swizzled else scales)
+    if global_scale is not None and found is not None:
+        global_scale.copy_(found)
+
+
+def _in_blocks(x: Tensor, rows: int, columns: int) -> Tensor:
+    """[..., blocks down, rows, blocks across, columns]"""
+    *outer, height, width = torch.atleast_2d(x).shape
+    rows, columns = min(rows, max(height, 1)), min(columns, width)
+    padded = F.pad(torch.atleast_2d(x), (0, -width % columns, 0, -height % rows))
+    return padded.reshape(*outer, ceil_div(height, rows), rows, ceil_div(width, columns), columns)
+
+
+def _from_blocks(blocks: Tensor, shape: torch.Size) -> Tensor:
+    height = shape[-2] if len(shape) > 1 else 1
+    return blocks.flatten(-2).flatten(-3, -2)[..., :height, : shape[-1]].reshape(shape)
+
+
+def _largest(magnitudes: Tensor) -> Tensor:
+    return magnitudes.amax() if magnitudes.numel() else magnitudes.new_zeros(())
+
+
+def _scale_for(magnitudes: Tensor, largest: float, pow2: bool) -> Tensor:
+    # By a tensor, as CUDA would multiply by a number's reciprocal.
+    scales = magnitudes.clamp(max=_LARGEST_FLOAT) / magnitudes.new_tensor(largest)
+    scales = scales.clamp(SMALLEST_NORMAL, 2.0**127 if pow2 else _LARGEST_FLOAT)
+    return (scales.view(torch.int32) + 0x7FFFFF & 0x7F800000).view(torch.float32) if pow2 else scales
