@@ -42,7 +42,8 @@ FUSED_FORMATS = [
     {"quant": "fp8"},
     {"quant": "fp8", "quant_block": (128, 128)},
     {"quant": "int8", "quant_block": (1, -1)},
-    {"quant": "mxfp8"},
+    {"quant": "fp8_e5m2", "quant_block": (1, 32)},
+    {"quant": "fp8", "quant_block": (1, 128), "quant_scale": 0.05},
 ]
 
 
@@ -52,8 +53,8 @@ def assert_quantizes(operator, exact, *, quant, quant_block=None, quant_scale=No
         ours = operator(quant=quant, quant_block=quant_block, quant_scale=quant_scale)
     expected = neve.quantize(exact.float().cpu(), quant, block=quant_block, scale=quant_scale)
     assert (ours.format, ours.block, ours.shape) == (expected.format, expected.block, exact.shape)
-    # A scale for more than a row is found from the rounded result.
-    is_fused = quant_scale is not None or (expected.block or (0,))[0] == 1
+    # Otherwise the result is rounded first.
+    is_fused = quant_block is None if quant_scale else quant_block is not None and quant_block[0] == 1
     torch.testing.assert_close(
         ours.scale.cpu().float(), expected.scale.float(), atol=0, rtol=1e-5 if is_fused else 2**-8
     )

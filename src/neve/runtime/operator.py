@@ -4,8 +4,8 @@ Small kernels take less time than their checks, so an eager call whose signature
 to the compiled function.
 """
 
-import functools
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -20,11 +20,19 @@ Function = Callable[..., None]
 _MOST_SIGNATURES = 4096
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
 _is_compiling, _dispatch_modes = torch.compiler.is_compiling, torch._C._len_torch_dispatch_stack
+_is_grad_enabled, _is_deterministic = torch.is_grad_enabled, torch._C._get_deterministic_algorithms
+# What Inductor's code calls, at a third of the cost of `torch.empty`. It fills nothing in deterministic mode.
+_empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+
+
+# An output's position, shape, strides and dtype.
+_Missing = tuple[int, tuple[int, ...], tuple[int, ...], torch.dtype]
 
 
 class _Shortcut(NamedTuple):
+    device: int
     function: Function
-    allocators: Sequence[tuple[int, Callable[[], Tensor]]]
+    missing: Sequence[_Missing]
     constants: tuple[Any, ...]
 
 
@@ -56,6 +64,7 @@ class Operator:
     ) -> None:
         self._names, self._required, self._strided = (*inputs, *updated, *outputs), required, strided
         self._first_written, self._first_output = len(inputs), len(inputs) + len(updated)
+        self._exported = itemgetter(*range(self._first_output), *range(self._first_written, len(self._names)))
         self._plan, self._find = plan, find
         self._shortcuts: dict[object, _Shortcut] = {}
         arguments = [
@@ -67,31 +76,27 @@ class Operator:
 
     def __call__(self, given: list[Any], options: tuple[Any, ...] = ()) -> list[Any]:
         """Returns `given`, with the outputs that it lacked."""
-        if _is_compiling() or _dispatch_modes():
+        if _is_compiling() or _dispatch_modes() or _is_deterministic():
             return self._check_and_run(given, options, None)
+        parts: list[Any] = [options, _is_grad_enabled()]
         signature: object
         try:
-            signature = (
-                options,
-                torch.is_grad_enabled(),
-                *[
-                    x if x is None else (x.shape, x.stride(), x.dtype, x.device, x.requires_grad, type(x))
-                    for x in given
-                ],
-            )
-            shortcut = self._shortcuts.get(signature)
+            for position, x in enumerate(given):
+                if x is not None:
+                    parts += position, x.shape, x.stride(), x.dtype, x.device, x.requires_grad, type(x)
+            shortcut = self._shortcuts.get(signature := tuple(parts))
         except (AttributeError, TypeError):  # The checks will say what is wrong, if anything is.
             signature = shortcut = None
-        if shortcut is None:
+        if shortcut is None or shortcut.device != torch._C._cuda_getDevice():
             return self._check_and_run(given, options, signature)
-        function, allocators, constants = shortcut
-        for position, allocate in allocators:
-            given[position] = allocate()
-        function(*given[: self._first_output], *given[self._first_written :], *constants)
+        _, function, missing, constants = shortcut
+        for position, shape, strides, dtype in missing:
+            given[position] = _empty_on_current_gpu(shape, strides, dtype)
+        function(*self._exported(given) + constants)
         return given
 
     def _launch(self, *arguments: Any) -> None:
-        self._find(*arguments)(*arguments[: self._first_output], *arguments[self._first_written :])
+        self._find(*arguments)(*self._exported(arguments), *arguments[len(self._names) :])
 
     def _check_and_run(self, given: list[Any], options: tuple[Any, ...], signature: object) -> list[Any]:
         named = dict(zip(self._names, given, strict=True))
@@ -105,22 +110,23 @@ class Operator:
         tensors.check_writable(**{name: named[name] for name in self._names[self._first_written :]})
 
         missing = self._missing_outputs(arrays, outputs)
-        for position, output in missing:
-            given[position] = _allocator(output, first.device)()
+        for position, shape, strides, dtype in missing:
+            given[position] = torch.empty_strided(shape, strides, dtype=dtype, device=first.device)
         self._op(*given, *constants)
         if signature is not None and first.is_cuda and all(type(x) in _PLAIN_TYPES for x in given):
             if len(self._shortcuts) >= _MOST_SIGNATURES:
                 self._shortcuts.clear()
-            allocators = [(position, _allocator(output, first.device)) for position, output in missing]
-            self._shortcuts[signature] = _Shortcut(self._find(*given, *constants), allocators, constants)
+            function = self._find(*given, *constants)
+            self._shortcuts[signature] = _Shortcut(first.get_device(), function, missing, constants)
         return given
 
-    def _missing_outputs(self, arrays: Arrays, outputs: Sequence[Allocation | None]) -> list[tuple[int, Allocation]]:
+    def _missing_outputs(self, arrays: Arrays, outputs: Sequence[Allocation | None]) -> list[_Missing]:
         missing = []
         for position, output in enumerate(outputs, self._first_output):
             name = self._names[position]
             if name not in arrays:
-                missing += [] if output is None else [(position, output)]
+                if output is not None:
+                    missing.append((position, tuple(output.shape), _strides(output), getattr(torch, output.dtype)))
             elif output is None:
                 raise ValueError(f"{name} must be None, as this call has no such result")
             else:
@@ -129,11 +135,10 @@ class Operator:
         return missing
 
 
-def _allocator(output: Allocation, device: torch.device) -> Callable[[], Tensor]:
-    strides = output.strides
-    if strides is None:
-        strides = [1] * len(output.shape)
-        for axis in range(len(strides) - 1, 0, -1):
-            strides[axis - 1] = strides[axis] * torch.sym_max(output.shape[axis], 1)
-    dtype = getattr(torch, output.dtype)
-    return functools.partial(torch.empty_strided, tuple(output.shape), tuple(strides), dtype=dtype, device=device)
+def _strides(output: Allocation) -> tuple[int, ...]:
+    if output.strides is not None:
+        return tuple(output.strides)
+    strides = [1] * len(output.shape)
+    for axis in range(len(strides) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * torch.sym_max(output.shape[axis], 1)
+    return tuple(strides)

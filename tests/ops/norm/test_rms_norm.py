@@ -94,7 +94,8 @@ def test_a_zero_row_gives_zeros_even_without_an_epsilon(device):
     out = neve.rms_norm(x, eps=0)
     assert (out[1] == 0).all()
     assert_matches(out[::2], lambda x: norm(x, eps=0.0), x[::2])
-    assert (neve.dequantize(neve.rms_norm(x, eps=0, quant="fp8", quant_block=(1, 128)))[1] == 0).all()
+    for eps in (0, 1e-6):
+        assert (neve.dequantize(neve.rms_norm(x, eps=eps, quant="fp8", quant_block=(1, 128)))[1] == 0).all()
 
 
 @pytest.mark.parametrize(("rows", "width"), [(70000, 128), (700, 4096)])
@@ -165,6 +166,17 @@ def test_the_diffusion_forms_in_fp8(device, dtype):
     exact = norm(x.double()) * (1 + scale.double()) + shift.double()
     assert_quantizes(
         lambda **o: neve.rms_norm(x, scale=scale, shift=shift, **o), exact, quant="fp8", quant_block=(1, 128)
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.no_memcheck
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp8", "fp6"])
+def test_other_formats_are_those_of_the_rounded_result(format):
+    x = Draw("cuda")(5, 512)
+    ours, expected = neve.rms_norm(x, quant=format), neve.quantize(neve.rms_norm(x), format)
+    assert_same_bits(
+        [ours.data, ours.scale, neve.dequantize(ours)], [expected.data, expected.scale, neve.dequantize(expected)]
     )
 
 

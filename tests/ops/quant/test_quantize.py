@@ -145,7 +145,7 @@ def test_scales_by_column_are_padded_for_tma(device):
 def test_powers_of_two_are_rounded_up(device):
     x = varied(device, (9, 256))
     exact, rounded = (quantize(x, "fp8", block=(1, 128), pow2=pow2).scale for pow2 in (False, True))
-    assert torch.equal(rounded.double(), 2 ** exact.double().log2().ceil())
+    assert (rounded.frexp().mantissa == 0.5).all() and (exact <= rounded).all() and (rounded < 2 * exact).all()
 
 
 @pytest.mark.parametrize("block", [None, (1, -1), (128, 128)], ids=str)

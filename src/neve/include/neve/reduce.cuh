@@ -1,6 +1,8 @@
 // Reductions and scans, in a fixed order.
 #pragma once
 
+#include <type_traits>
+
 namespace neve {
 
 constexpr unsigned kAllLanes = 0xFFFFFFFF;
@@ -39,15 +41,25 @@ __device__ inline float lanes_reduce(float value, int lanes, Op op) {
   return value;
 }
 
+// Of floats that are neither negative nor NaN, whose bits have their order.
+struct LargestMagnitude : Max {};
+
+template <class Op>
+__device__ inline float warp_reduce(float value, Op op) {
+  if constexpr (std::is_same_v<Op, LargestMagnitude>)
+    return __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(value)));
+  else return lanes_reduce(value, 32, op);
+}
+
 // A block calls it at most once with each `Op`, of which zero must be an identity.
 template <class Op>
 __device__ inline float block_reduce(float value, int warps, Op op) {
   __shared__ float of_warp[32];
   const int lane = threadIdx.x % 32;
-  value = lanes_reduce(value, 32, op);
+  value = warp_reduce(value, op);
   if (lane == 0) of_warp[threadIdx.x / 32] = value;
   __syncthreads();
-  return lanes_reduce(lane < warps ? of_warp[lane] : 0, 32, op);
+  return warp_reduce(lane < warps ? of_warp[lane] : 0, op);
 }
 
 template <class T>

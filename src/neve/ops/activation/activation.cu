@@ -41,19 +41,29 @@ struct Plain {
 
   template <class Share>
   __device__ void read(const Share& share, typename Share::Values& values, bool) const {
-    share.load_all(x.row(share.place), values);
-    if (!head_logits.data) return activate(kind, values);
-    constexpr int kCount = Share::kAligned ? kRun : 1;
+    if (!head_logits.data) return share.load_all(x.row(share.place), values), activate(kind, values);
+    // Aligned runs lie within a head.
+    constexpr int kCount = Share::kAligned ? kRun : 1, kLogits = kHeld * kRun / kCount;
     const int64_t first = head_logits.strides(share.place);
+    const auto load = [&](auto* row) {
+      using Logit = std::remove_cvref_t<decltype(*row)>;
+      Words<sizeof(Logit)> logits[kLogits];
 #pragma unroll
-    for (int i = 0; i < Share::kHeld * kRun; i += kCount) {
-      const int64_t offset = first + head_dim.divide(share.column(i / kRun) + i % kRun).quotient;
-      const float logit = load_floats<Element, 1, true>(head_logits.data, offset, head_logits.wide, share.count(i / kRun) - i % kRun)[0];
-      const float factor = times_sigmoid(2, -kLog2E * logit);
+      for (int i = 0; i < kLogits; ++i) {
+        const int run = i * kCount / kRun, own = i * kCount % kRun;
+        logits[i] = load_run<1, true>(row + head_dim.divide(share.column(run) + own).quotient, share.count(run) - own);
+      }
+      share.load_all(x.row(share.place), values);
 #pragma unroll
-      for (int j = 0; j < kCount; ++j) values[i / kRun][i % kRun + j] *= factor;
-    }
+      for (int i = 0; i < kHeld * kRun; ++i) {
+        values[i / kRun][i % kRun] *= times_sigmoid(2, -kLog2E * to_floats<Logit>(logits[i / kCount])[0]);
+      }
+    };
+    if (head_logits.wide) load(reinterpret_cast<const float*>(head_logits.data) + first);
+    else load(head_logits.data + first);
   }
+
+  __device__ void prefetch(Place place, int width) const { x.prefetch(place, width); }
 };
 
 struct Gated {
@@ -65,24 +75,25 @@ struct Gated {
 
   template <class Share>
   __device__ void read(const Share& share, typename Share::Values& gates, bool) const {
-    decltype(share.load(x.data, 0)) first[Share::kHeld], second[Share::kHeld];
+    decltype(share.load(x.data, 0)) first[kHeld], second[kHeld];
     const Element* row = x.row(share.place);
 #pragma unroll
-    for (int i = 0; i < Share::kHeld; ++i) {
+    for (int i = 0; i < kHeld; ++i) {
       const Element* from = row + (share.column(i) << interleaved);
       const int count = clamp(share.count(i), 0, kRun) << interleaved;
       first[i] = load_run<kRun, Share::kAligned>(from, count);
-      second[i] = load_run<kRun, Share::kAligned>(from + (interleaved ? kRun : share.width), interleaved ? count - kRun : count);
+      second[i] = load_run<kRun, Share::kAligned>(from + (interleaved ? kRun : share.width),
+                                                  interleaved ? count - kRun : count);
     }
-    Run ups[Share::kHeld];
+    Run ups[kHeld];
 #pragma unroll
-    for (int i = 0; i < Share::kHeld; ++i) {
+    for (int i = 0; i < kHeld; ++i) {
       if (interleaved) deinterleave<Element>(first[i], second[i]);
       gates[i] = to_floats<Element>(first[i]), ups[i] = to_floats<Element>(second[i]);
     }
     if (limit < kInfinity || kind == Kind::kGptOss) {
 #pragma unroll
-      for (int i = 0; i < Share::kHeld * kRun; ++i) {
+      for (int i = 0; i < kHeld * kRun; ++i) {
         float &gate = gates[i / kRun][i % kRun], &up = ups[i / kRun][i % kRun];
         gate = min_nan(gate, limit), up = max_nan(min_nan(up, limit), -limit);
         if (kind == Kind::kGptOss) up += 1;
@@ -90,8 +101,10 @@ struct Gated {
     }
     activate(kind, gates);
 #pragma unroll
-    for (int i = 0; i < Share::kHeld; ++i) combine(gates[i], ups[i], Product());
+    for (int i = 0; i < kHeld; ++i) combine(gates[i], ups[i], Product());
   }
+
+  __device__ void prefetch(Place place, int width) const { x.prefetch(place, 2 * width); }
 };
 
 void activation(Tensor x, Tensor head_logits, Tensor given_scale, Tensor out, Tensor out_scale, Tensor global_scale,
@@ -99,16 +112,17 @@ void activation(Tensor x, Tensor head_logits, Tensor given_scale, Tensor out, Te
                 int64_t block_columns, bool swizzled, bool pow2, double given_constant) {
   const Shape shape(x, x.size(x.rank() - 1) >> gated);
   const OutputStage<Element, QUANTIZED> output(
-      {given_scale, out, out_scale, global_scale, code, block_rows, block_columns, swizzled, pow2, given_constant}, shape);
+      {given_scale, out, out_scale, global_scale, code, block_rows, block_columns, swizzled, pow2, given_constant},
+      shape);
   const Operand<const Element> input(x);
   const Launcher launcher(x);
   if (gated) {
     const Gated source{input, static_cast<Kind>(kind), interleaved, limit == 0 ? kInfinity : static_cast<float>(limit)};
-    return launch_rows(launcher, shape, source, output, in_whole_runs({x}));
+    return launch_rows<Element>(launcher, shape, source, output, in_whole_runs({x}));
   }
   const Divisor head_dim(head_logits ? shape.width / head_logits.size(head_logits.rank() - 1) : kRun);
   const Plain source{input, Operand<const Element>(head_logits), head_dim, static_cast<Kind>(kind)};
-  launch_rows(launcher, shape, source, output, in_whole_runs({x}) && head_dim.value % kRun == 0);
+  launch_rows<Element>(launcher, shape, source, output, in_whole_runs({x}) && head_dim.value % kRun == 0);
 }
 
 }  // namespace neve::activation

@@ -5,7 +5,9 @@ namespace neve::dequant {
 
 using namespace rows;
 using Element = DTYPE;
-constexpr float kLargest = sizeof(Element) == 4 ? kLargestFloat : std::is_same_v<Element, float16> ? 65504 : 0x1.fep127f;
+constexpr float kLargest = sizeof(Element) == 4               ? kLargestFloat
+                           : std::is_same_v<Element, float16> ? 65504
+                                                              : 0x1.fep127f;
 
 struct Source {
   static constexpr bool kNormalizes = false;
@@ -17,18 +19,18 @@ struct Source {
 
   template <class Share>
   __device__ void read(const Share& share, typename Share::Values& values, bool) const {
-    Words<8> codes[Share::kHeld];
-    uint32_t stored[Share::kHeld] = {};
+    Words<8> codes[kHeld];
+    uint32_t stored[kHeld] = {};
     const float global = global_scale ? *global_scale : 1;
     const uint8_t* row = data.row(share.place);
 #pragma unroll
-    for (int i = 0; i < Share::kHeld; ++i) {
+    for (int i = 0; i < kHeld; ++i) {
       const BlockPlace block(blocks, share.place, share.column(i));
       if (share.count(i) > 0) stored[i] = scales.load(scales.offset(block.place, block.column));
       codes[i] = load_codes<Share::kAligned>(code, row, share.column(i), share.count(i));
     }
 #pragma unroll
-    for (int i = 0; i < Share::kHeld; ++i) {
+    for (int i = 0; i < kHeld; ++i) {
       const float scale = scales.value(stored[i]) * global;
       values[i] = decode(code, codes[i]);
 #pragma unroll
@@ -42,7 +44,7 @@ void dequantize(Tensor data, Tensor scale, Tensor global_scale, Tensor out, int6
   const Shape shape(out, out.size(out.rank() - 1));
   const Source source{Operand<const uint8_t>(data), Scales(scale, swizzled), Blocks(block_rows, block_columns),
                       global_scale.data<const float>(), static_cast<Code>(code)};
-  launch_rows(Launcher(out), shape, source, PlainOutput<Element>(out), is_aligned(source.code, data, kRun));
+  launch_rows<Element>(Launcher(out), shape, source, PlainOutput<Element>(out), is_aligned(source.code, data, kRun));
 }
 
 }  // namespace neve::dequant

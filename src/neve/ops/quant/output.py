@@ -144,13 +144,8 @@ class RowOperator:
         x, (code, block_rows, block_columns, _, _, given_constant) = inputs[0], constants
         shape = (*out.shape[:-1], out.shape[-1] * 8 // formats.CODES[code].bits)
         static = given is not None or given_constant != 0
-        fused = scale is not None and (
-            static
-            or (
-                scale.dim() > 0
-                and global_scale is None
-                and rules.scales_within_rows(block_rows, block_columns, shape[-1])
-            )
+        fused = scale is not None and rules.fuses(
+            code, tensors.dtype_name(scale), scale.dim() == 0, static, block_rows, block_columns, shape[-1]
         )
         variant = {"dtype": tensors.dtype_name(x), **self._variant(*inputs), "quantized": int(fused)}
         function = find_launch(self._kernel, x.get_device(), **variant).function
@@ -159,9 +154,9 @@ class RowOperator:
         quantize = find_quantizer(x, static, scale, global_scale, block_rows)
 
         def in_two_steps(*arguments: Any) -> None:
-            inputs, _, updated, outputs, own, constants = self._split(arguments, 2 * self._updated)
+            inputs, given, updated, outputs, own, constants = self._split(arguments, 2 * self._updated)
             rounded = inputs[0].new_empty(shape)
             function(*inputs, None, *updated, rounded, None, None, *own, *_PLAIN_CONSTANTS)
-            quantize(rounded, None, *outputs, *constants)
+            quantize(rounded, given, *outputs, *constants)
 
         return in_two_steps

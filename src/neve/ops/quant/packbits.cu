@@ -20,7 +20,9 @@ struct Problem {
   // The first bool of an output byte, and how many of its segment are left from there.
   __device__ longlong2 source(int64_t byte) const {
     if (!offsets) return {8 * byte, count - 8 * byte};
-    const auto clamped = [](const Indices& indices, int i, int64_t most) { return min(max(indices.exact(0, i), int64_t{0}), most); };
+    const auto clamped = [](const Indices& indices, int i, int64_t most) {
+      return min(max(indices.exact(0, i), int64_t{0}), most);
+    };
     int segment = 0;
     for (int left = segments; left > 1; left -= left / 2) {
       if (clamped(out_offsets, segment + left / 2, bytes) <= byte) segment += left / 2;
@@ -53,8 +55,14 @@ __global__ void __launch_bounds__(kThreads) pack_kernel(const __grid_constant__ 
 
 void packbits(Tensor x, Tensor offsets, Tensor out_offsets, Tensor out, bool big_endian) {
   if (!out) return;
-  const Problem p{x.data<const uint8_t>(), out.data<uint8_t>(), x.size(0), out.size(0), Indices(offsets), Indices(out_offsets),
-                  offsets ? static_cast<int>(offsets.size(0) - 1) : 0, big_endian};
+  const Problem p{x.data<const uint8_t>(),
+                  out.data<uint8_t>(),
+                  x.size(0),
+                  out.size(0),
+                  Indices(offsets),
+                  Indices(out_offsets),
+                  offsets ? static_cast<int>(offsets.size(0) - 1) : 0,
+                  big_endian};
   Launcher(out).launch<pack_kernel>(ceil_div<int64_t>(p.bytes, kThreads * kHeld), kThreads, p);
 }
 

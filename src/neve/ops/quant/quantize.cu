@@ -9,6 +9,7 @@ namespace neve::quant {
 
 using namespace rows;
 using Element = DTYPE;
+using Output = QuantizedOutput<false>;
 constexpr int kThreads = 256, kInFlight = 2;
 
 struct Source {
@@ -19,6 +20,7 @@ struct Source {
   __device__ void read(const Share& share, typename Share::Values& values, bool) const {
     share.load_all(x.row(share.place), values);
   }
+  __device__ void prefetch(Place place, int width) const { x.prefetch(place, width); }
 };
 
 // Some rows by some units, which threads take in turn.
@@ -28,7 +30,8 @@ struct Tile {
 
   // Calls `visit(place, column, count, unit)`.
   template <bool kAligned, class Visit>
-  __device__ void for_own_units(const Shape& shape, const Source& source, uint32_t first, uint32_t step, Visit visit) const {
+  __device__ void for_own_units(const Shape& shape, const Source& source, uint32_t first, uint32_t step,
+                                Visit visit) const {
     const uint32_t total = rows * units.value;
 #pragma unroll 1
     for (; first < total; first += kInFlight * step) {
@@ -59,14 +62,14 @@ struct Tile {
     for_own_units<kAligned>(shape, source, first, step, [&](Place, int, int, Unit& unit) {
       largest = fmaxf(largest, largest_magnitude(unit));
     });
-    return block_reduce(largest, kThreads / 32, Max());
+    return block_reduce(largest, kThreads / 32, LargestMagnitude());
   }
 };
 
 template <bool kAligned>
-__global__ void __launch_bounds__(kThreads, 3) tile_kernel(const __grid_constant__ Shape shape, const __grid_constant__ Source source,
-                                                        const __grid_constant__ QuantizedOutput output, Divisor units,
-                                                        Divisor across, Divisor down) {
+__global__ void __launch_bounds__(kThreads, 3)
+    tile_kernel(const __grid_constant__ Shape shape, const __grid_constant__ Source source,
+                const __grid_constant__ Output output, Divisor units, Divisor across, Divisor down) {
   const auto [tile_row, tile_column] = across.divide(blockIdx.x);
   const auto [matrix, own_row] = down.divide(tile_row);
   const int height = output.blocks.rows.value, matrix_rows = shape.matrix_rows();
@@ -76,58 +79,66 @@ __global__ void __launch_bounds__(kThreads, 3) tile_kernel(const __grid_constant
   await_previous_kernel();
 
   const float magnitude = tile.magnitude<kAligned>(shape, source, threadIdx.x, kThreads);
-  tile.for_own_units<kAligned>(shape, source, threadIdx.x, kThreads, [&](Place place, int column, int count, Unit& unit) {
-    output.write<kAligned>(place, column, count, unit, magnitude, 1);
-  });
+  tile.for_own_units<kAligned>(shape, source, threadIdx.x, kThreads,
+                               [&](Place place, int column, int count, Unit& unit) {
+                                 output.write<kAligned>(place, column, count, unit, 1, magnitude, 1);
+                               });
 }
 
 template <bool kAligned>
-__global__ void __launch_bounds__(kThreads) magnitude_kernel(const __grid_constant__ Shape shape, const __grid_constant__ Source source,
-                                                             Tile tensor, float* magnitudes) {
+__global__ void __launch_bounds__(kThreads)
+    magnitude_kernel(const __grid_constant__ Shape shape, const __grid_constant__ Source source, Tile tensor,
+                     float* magnitudes) {
   admit_next_kernel();
   await_previous_kernel();
-  const float magnitude = tensor.magnitude<kAligned>(shape, source, blockIdx.x * kThreads + threadIdx.x, gridDim.x * kThreads);
+  const float magnitude =
+      tensor.magnitude<kAligned>(shape, source, blockIdx.x * kThreads + threadIdx.x, gridDim.x * kThreads);
   if (threadIdx.x == 0) magnitudes[blockIdx.x] = magnitude;
 }
 
-__global__ void __launch_bounds__(kThreads) scale_kernel(const float* magnitudes, int count, float largest, bool pow2, float* scale) {
+__global__ void __launch_bounds__(kThreads)
+    scale_kernel(const float* magnitudes, int count, float largest, bool pow2, float* scale) {
   admit_next_kernel();
   await_previous_kernel();
   float magnitude = 0;
 #pragma unroll 8
   for (int i = threadIdx.x; i < count; i += kThreads) magnitude = fmaxf(magnitude, magnitudes[i]);
-  const float exact = scale_for(block_reduce(magnitude, kThreads / 32, Max()), largest);
+  const float exact = scale_for(block_reduce(magnitude, kThreads / 32, LargestMagnitude()), largest);
   if (threadIdx.x == 0) *scale = pow2 ? ceil_pow2(exact) : exact;
 }
 
 // `magnitudes` is scratch, which says that the tensor's one scale must be found.
-void quantize(Tensor x, Tensor given_scale, Tensor out, Tensor scale, Tensor global_scale, Tensor magnitudes, int64_t code,
-              int64_t block_rows, int64_t block_columns, bool swizzled, bool pow2, double given_constant) {
+void quantize(Tensor x, Tensor given_scale, Tensor out, Tensor scale, Tensor global_scale, Tensor magnitudes,
+              int64_t code, int64_t block_rows, int64_t block_columns, bool swizzled, bool pow2,
+              double given_constant) {
   const Shape shape(x, x.size(x.rank() - 1));
   const Source source{Operand<const Element>(x)};
   const bool aligned = in_whole_runs({x}) && shape.width % kUnit == 0;
   if (magnitudes) given_scale = global_scale ? global_scale : scale;
-  const QuantizedOutput output(
+  const Output output(
       {given_scale, out, scale, global_scale, code, block_rows, block_columns, swizzled, pow2, given_constant}, shape);
   const Launcher launcher(x);
   if (magnitudes) {
     const Tile tensor{0, shape.rows, 0, Divisor(ceil_div(shape.width, kUnit))};
     const int64_t units = int64_t{shape.rows} * tensor.units.value;
     const int blocks = clamp(ceil_div<int64_t>(units, kThreads * kInFlight), 1, magnitudes.elements());
-    if (aligned) launcher.launch<magnitude_kernel<true>>(blocks, kThreads, shape, source, tensor, magnitudes.data<float>());
+    if (aligned)
+      launcher.launch<magnitude_kernel<true>>(blocks, kThreads, shape, source, tensor, magnitudes.data<float>());
     else launcher.launch<magnitude_kernel<false>>(blocks, kThreads, shape, source, tensor, magnitudes.data<float>());
     const float largest = largest_of(static_cast<Code>(code)) * (global_scale ? largest_of(Code::kE4m3) : 1);
-    launcher.launch<scale_kernel>(1, kThreads, magnitudes.data<const float>(), blocks, largest, pow2, given_scale.data<float>());
+    launcher.launch<scale_kernel>(1, kThreads, magnitudes.data<const float>(), blocks, largest, pow2,
+                                  given_scale.data<float>());
   }
 
-  if (output.source != QuantizedOutput::kOther) return launch_rows(launcher, shape, source, output, aligned);
+  if (output.source != Output::kOther) return launch_rows<Element>(launcher, shape, source, output, aligned);
   if (shape.rows == 0) return;
   const int64_t matrix_rows = shape.matrix_rows();
   const Divisor units(ceil_div(std::min<int>(block_columns, shape.width), kUnit));
   const Divisor across(ceil_div<int64_t>(shape.width, block_columns));
   const Divisor down(ceil_div(matrix_rows, block_rows));
   const int64_t tiles = shape.rows / matrix_rows * down.value * across.value;
-  if (aligned && output.aligned) launcher.launch<tile_kernel<true>>(tiles, kThreads, shape, source, output, units, across, down);
+  if (aligned && output.aligned)
+    launcher.launch<tile_kernel<true>>(tiles, kThreads, shape, source, output, units, across, down);
   else launcher.launch<tile_kernel<false>>(tiles, kThreads, shape, source, output, units, across, down);
 }
 

@@ -16,7 +16,8 @@ __global__ void repack_kernel(const __grid_constant__ Grid grid, Operand<const u
   Words<8> codes[kHeld];
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
-    codes[i] = load_codes<kAligned>(kPacks ? Code::kE4m3 : Code::kFp6, x.row(share.place), share.column(i), share.count(i));
+    codes[i] =
+        load_codes<kAligned>(kPacks ? Code::kE4m3 : Code::kFp6, x.row(share.place), share.column(i), share.count(i));
   }
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {

@@ -64,9 +64,13 @@ def plan_output(arrays: Arrays, kernel: bool, shape: Sequence[int], dtype: str, 
     return Plan(outputs, (FORMATS[format].code, *sides, layout == "swizzled", pow2, constant))
 
 
-def scales_within_rows(block_rows: int, block_columns: int, width: int) -> bool:
-    """Whether the row loop can find such blocks' scales. This agrees with `QuantizedOutput` in rows/output.cuh."""
-    return block_rows == 1 and (block_columns in [UNIT << i for i in range(6)] or block_columns >= width)
+def fuses(code: int, scale_dtype: str, whole: bool, static: bool, rows: int, columns: int, width: int) -> bool:
+    """Whether another operator's kernel can write such a result. This agrees with rows/output.cuh."""
+    if CODES[code].bits != 8 or scale_dtype != "float32":
+        return False
+    if whole or static:
+        return whole and static
+    return rows == 1 and (columns in [UNIT << i for i in range(6)] or columns >= width)
 
 
 def plan_quantize(arrays: Arrays, kernel: bool, request: Request) -> Plan:

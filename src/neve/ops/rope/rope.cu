@@ -29,7 +29,8 @@ struct Part {
   Rows<uint8_t, 3> cache{};  // Its strides are in elements.
   PerHead cache_scale;
 
-  Part(Tensor tensor, int pairs, Tensor weight, Tensor cache_tensor, PerHead scale) : pairs(pairs), weight(weight), cache_scale(scale) {
+  Part(Tensor tensor, int pairs, Tensor weight, Tensor cache_tensor, PerHead scale)
+      : pairs(pairs), weight(weight), cache_scale(scale) {
     if (tensor) x = Rows<Element, 3>(tensor), heads = tensor.size(tensor.rank() - 2), teams = ceil_div(heads, kHeads);
     if (cache_tensor) cache = Rows<uint8_t, 3>(cache_tensor);
   }
@@ -60,19 +61,22 @@ struct Columns {
 
   __device__ void load(Element* const (&rows)[kHeads], const int (&widths)[kHeads]) {
 #pragma unroll
-    for (int i = 0; i < 2 * kHeads; ++i) runs[i / 2][i % 2] = load_run<kCount, true>(rows[i / 2] + columns[i % 2], widths[i / 2] - columns[i % 2]);
+    for (int i = 0; i < 2 * kHeads; ++i)
+      runs[i / 2][i % 2] = load_run<kCount, true>(rows[i / 2] + columns[i % 2], widths[i / 2] - columns[i % 2]);
   }
 };
 
 template <int kCount>
-__device__ inline void rotate(Vector<float, kCount> (&values)[2], Vector<float, kCount> cos, Vector<float, kCount> sin, bool interleaved) {
+__device__ inline void rotate(Vector<float, kCount> (&values)[2], Vector<float, kCount> cos, Vector<float, kCount> sin,
+                              bool interleaved) {
   const auto turn = [&](float& a, float& b, int pair) {
     const float turned = fmaf(a, cos[pair], -(b * sin[pair]));
     b = fmaf(b, cos[pair], a * sin[pair]), a = turned;
   };
   if (interleaved) {
 #pragma unroll
-    for (int i = 0; i < 2 * kCount; i += 2) turn(values[i / kCount][i % kCount], values[(i + 1) / kCount][(i + 1) % kCount], i / 2);
+    for (int i = 0; i < 2 * kCount; i += 2)
+      turn(values[i / kCount][i % kCount], values[(i + 1) / kCount][(i + 1) % kCount], i / 2);
   } else {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) turn(values[0][i], values[1][i], i);
@@ -81,7 +85,8 @@ __device__ inline void rotate(Vector<float, kCount> (&values)[2], Vector<float, 
 
 // Gives the bits that append_kv does.
 template <int kCount>
-__device__ inline void append(const Problem& p, const Part& part, int64_t slot, int head, int column, Vector<float, kCount> values) {
+__device__ inline void append(const Problem& p, const Part& part, int64_t slot, int head, int column,
+                              Vector<float, kCount> values) {
   const float scale = part.cache_scale[head];
   if (scale != 1) {
 #pragma unroll
@@ -89,7 +94,8 @@ __device__ inline void append(const Problem& p, const Part& part, int64_t slot, 
   }
   const auto [page, row] = p.page_size.divide(slot);
   const int64_t offset = part.cache.row(page, row, head) - part.cache.data + column;
-  if (p.format == Format::kPlain) store_run<true>(reinterpret_cast<Element*>(part.cache.data) + offset, from_floats<Element>(values));
+  if (p.format == Format::kPlain)
+    store_run<true>(reinterpret_cast<Element*>(part.cache.data) + offset, from_floats<Element>(values));
   else if (p.format == Format::kE4m3) store_run<true>(part.cache.data + offset, encode_fp8<float8_e4m3fn>(values));
   else store_run<true>(part.cache.data + offset, encode_fp8<float8_e5m2>(values));
 }
@@ -127,11 +133,13 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(const __grid_constant__ 
       unit.load(rows, widths);
 #pragma unroll
       for (int i = 0; i < 2 * kHeads; ++i) {
-        for (const float value : to_floats<Element>(unit.runs[i / 2][i % 2]).values) factors[i / 2] = fmaf(value, value, factors[i / 2]);
+        for (const float value : to_floats<Element>(unit.runs[i / 2][i % 2]).values)
+          factors[i / 2] = fmaf(value, value, factors[i / 2]);
       }
     }
 #pragma unroll
-    for (float& factor : factors) factor = inverse_rms(lanes_reduce(factor, team_size, Sum()), __frcp_rn(width), p.eps);
+    for (float& factor : factors)
+      factor = inverse_rms<Element>(lanes_reduce(factor, team_size, Sum()), __frcp_rn(width), p.eps);
   }
 
 #pragma unroll 1
@@ -156,7 +164,8 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(const __grid_constant__ 
       if (normalizes) {
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-          const auto weights = load_floats<Element, kCount, true>(part.weight.data, unit.columns[i], part.weight.wide, width - unit.columns[i]);
+          const auto weights = load_floats<Element, kCount, true>(part.weight.data, unit.columns[i], part.weight.wide,
+                                                                  width - unit.columns[i]);
           combine(values[i], weights, [&](float value, float weight) { return __fmul_rn(value * weight, factors[h]); });
         }
       }
@@ -166,16 +175,17 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(const __grid_constant__ 
         if (unit.columns[i] >= widths[h]) continue;
         const auto rounded = from_floats<Element>(values[i]);
         if (turns || normalizes) store_run<true>(rows[h] + unit.columns[i], rounded);
-        if (APPENDS && slot >= 0 && slot < p.capacity) append(p, part, slot, own_team * kHeads + h, unit.columns[i], to_floats<Element>(rounded));
+        if (APPENDS && slot >= 0 && slot < p.capacity)
+          append(p, part, slot, own_team * kHeads + h, unit.columns[i], to_floats<Element>(rounded));
       }
     }
   }
 }
 
 // What is updated comes twice, as an input and as an output.
-void rope(Tensor cos, Tensor sin, Tensor positions, Tensor v, Tensor slots, Tensor q_weight, Tensor k_weight, Tensor k_scales,
-          Tensor v_scales, Tensor, Tensor, Tensor, Tensor, Tensor q, Tensor k, Tensor k_cache, Tensor v_cache, bool interleaved,
-          double eps, double k_scale, double v_scale) {
+void rope(Tensor cos, Tensor sin, Tensor positions, Tensor v, Tensor slots, Tensor q_weight, Tensor k_weight,
+          Tensor k_scales, Tensor v_scales, Tensor, Tensor, Tensor, Tensor, Tensor q, Tensor k, Tensor k_cache,
+          Tensor v_cache, bool interleaved, double eps, double k_scale, double v_scale) {
   if (!q && !k) return;
   const Tensor none(nullptr);
   const int pairs = cos.size(cos.rank() - 1);
@@ -188,12 +198,15 @@ void rope(Tensor cos, Tensor sin, Tensor positions, Tensor v, Tensor slots, Tens
   p.eps = eps, p.interleaved = interleaved;
   if (k_cache) {
     p.page_size = Divisor(k_cache.size(1)), p.capacity = k_cache.size(0) * k_cache.size(1);
-    p.format = k_cache.dtype().bits > 8 ? Format::kPlain : k_cache.dtype().code == kDLFloat8_e4m3fn ? Format::kE4m3 : Format::kE5m2;
+    p.format = k_cache.dtype().bits > 8                   ? Format::kPlain
+               : k_cache.dtype().code == kDLFloat8_e4m3fn ? Format::kE4m3
+                                                          : Format::kE5m2;
   }
 
   const auto fits = [&](int count) {
     const std::initializer_list<Tensor> all = {q, k, v, cos, sin, q_weight, k_weight, k_cache, v_cache};
-    return std::all_of(all.begin(), all.end(), [&](Tensor x) { return !x || x.rows_aligned(count * x.dtype().bits / 8); });
+    return std::all_of(all.begin(), all.end(),
+                       [&](Tensor x) { return !x || x.rows_aligned(count * x.dtype().bits / 8); });
   };
   const auto launch = [&]<int kCount>() {
     const int width = APPENDS ? q.size(q.rank() - 1) : 2 * pairs;

@@ -17,4 +17,7 @@ __device__ inline void setmaxnreg_inc() {
 #endif
 }
 
+// Keeps what is computed from the value in the loop that uses it, where it needs no register for long.
+__device__ inline void forget(int& value) { asm volatile("" : "+r"(value)); }
+
 }  // namespace neve

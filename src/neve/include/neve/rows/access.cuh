@@ -63,9 +63,10 @@ __device__ inline void in_pieces(const void* address, int bytes, Move move) {
 template <int kCount, bool kAligned, class T>
 __device__ inline auto load_run(const T* from, int count = kCount) {
   Words<kCount * sizeof(T)> run{};
-  detail::in_pieces<kAligned, kCount * sizeof(T), sizeof(T)>(from, min(count, kCount) * int{sizeof(T)}, [&](auto piece, int bytes) {
-    detail::load_pieces<decltype(piece)::value>(run, reinterpret_cast<const char*>(from), bytes);
-  });
+  detail::in_pieces<kAligned, kCount * sizeof(T), sizeof(T)>(
+      from, min(count, kCount) * int{sizeof(T)}, [&](auto piece, int bytes) {
+        detail::load_pieces<decltype(piece)::value>(run, reinterpret_cast<const char*>(from), bytes);
+      });
   return run;
 }
 
@@ -114,7 +115,8 @@ __device__ inline void deinterleave(Words<kBytes>& first, Words<kBytes>& second)
 // Of a tensor that is in the rows' type, or if `wide` in float32.
 template <class T, int kCount, bool kAligned>
 __device__ inline Vector<float, kCount> load_floats(const void* data, int64_t offset, bool wide, int count = kCount) {
-  if (sizeof(T) == 4 || wide) return to_floats<float>(load_run<kCount, kAligned>(static_cast<const float*>(data) + offset, count));
+  if (sizeof(T) == 4 || wide)
+    return to_floats<float>(load_run<kCount, kAligned>(static_cast<const float*>(data) + offset, count));
   return to_floats<T>(load_run<kCount, kAligned>(static_cast<const T*>(data) + offset, count));
 }
 

@@ -34,7 +34,8 @@ __device__ inline uint32_t encode_fp8(float first, float second) {
     const float magnitude = fminf(fabsf(value), kE4m3 ? 448 : 57344);
     const int exponent = max(__float_as_int(magnitude) >> 23, kLowest);
     const int steps = __float_as_int(magnitude + __int_as_float((exponent + 23 - kMantissa) << 23)) & 0xFF;
-    return value != value ? 0x7F : (steps + ((exponent - kLowest) << kMantissa)) | (__float_as_uint(value) >> 24 & 0x80);
+    return value != value ? 0x7F
+                          : (steps + ((exponent - kLowest) << kMantissa)) | (__float_as_uint(value) >> 24 & 0x80);
   };
   return encode(first) | encode(second) << 8;
 #endif
@@ -44,7 +45,8 @@ template <class T, int kCount>
 __device__ inline Words<kCount> encode_fp8(const Vector<float, kCount>& values) {
   Words<kCount> codes{};
 #pragma unroll
-  for (int i = 0; i < kCount; i += 2) codes.words[i / 4] |= encode_fp8<T>(values[i], values[min(i + 1, kCount - 1)]) << i % 4 * 8;
+  for (int i = 0; i < kCount; i += 2)
+    codes.words[i / 4] |= encode_fp8<T>(values[i], values[min(i + 1, kCount - 1)]) << i % 4 * 8;
   return codes;
 }
 
@@ -71,7 +73,8 @@ __device__ inline Words<8> unpack_fp6(Words<6> packed) {
     const uint32_t codes = (group >> 18 & 0x3F) | (group >> 4 & 0x3F00) | (group & 0xFC0) << 10 | (group & 0x3F) << 24;
     return (codes & 0x20202020) << 2 | (codes & 0x1F1F1F1F);
   };
-  return {spread(__byte_perm(packed.words[0], 0, 0x4012)), spread(__byte_perm(packed.words[0], packed.words[1], 0x0345))};
+  return {spread(__byte_perm(packed.words[0], 0, 0x4012)),
+          spread(__byte_perm(packed.words[0], packed.words[1], 0x0345))};
 }
 
 __device__ inline uint32_t encode_e2m1(const Run& values) {
@@ -89,6 +92,23 @@ __device__ inline uint32_t encode_e2m1(const Run& values) {
   return magnitudes | (signs & 0x88888888);
 }
 
+// FP6 gives the codes of E4M3.
+__device__ inline Words<16> encode_8_bit(Code code, const Unit& unit) {
+  Words<8> halves[2];
+  if (code == Code::kInt8) {
+#pragma unroll
+    for (int i = 0; i < kUnit / 4; ++i) {
+      const float* four = &unit[i / 2][i % 2 * 4];
+      halves[i / 2].words[i % 2] = cvt_pack_sat_s8(four[0], four[1], four[2], four[3]);
+    }
+  } else if (code == Code::kE5m2) {
+    halves[0] = encode_fp8<float8_e5m2>(unit[0]), halves[1] = encode_fp8<float8_e5m2>(unit[1]);
+  } else {
+    halves[0] = encode_fp8<float8_e4m3fn>(unit[0]), halves[1] = encode_fp8<float8_e4m3fn>(unit[1]);
+  }
+  return bit_cast<Words<16>>(halves);
+}
+
 // Writes the unit that starts at `column` of a row of codes; `count` columns are left of the row.
 template <bool kAligned>
 __device__ inline void store_codes(Code code, uint8_t* row, uint32_t column, int count, Unit& unit) {
@@ -102,21 +122,12 @@ __device__ inline void store_codes(Code code, uint8_t* row, uint32_t column, int
       value = value != value ? 0 : fminf(fmaxf(value, -kLargestFp6), kLargestFp6);
     }
   }
-  Words<8> halves[2];
-  if (code == Code::kInt8) {
-#pragma unroll
-    for (int i = 0; i < kUnit / 4; ++i) {
-      const float* four = &unit[i / 2][i % 2 * 4];
-      halves[i / 2].words[i % 2] = cvt_pack_sat_s8(four[0], four[1], four[2], four[3]);
-    }
-  } else if (code == Code::kE5m2) {
-    halves[0] = encode_fp8<float8_e5m2>(unit[0]), halves[1] = encode_fp8<float8_e5m2>(unit[1]);
-  } else {
-    halves[0] = encode_fp8<float8_e4m3fn>(unit[0]), halves[1] = encode_fp8<float8_e4m3fn>(unit[1]);
-  }
-  if (code != Code::kFp6) return store_run<kAligned>(row + column, bit_cast<Words<16>>(halves), count);
-  const Words<6> first = pack_fp6(halves[0]), second = pack_fp6(halves[1]);
-  const Words<12> both{first.words[0], first.words[1] | second.words[0] << 16, __funnelshift_r(second.words[0], second.words[1], 16)};
+  const Words<16> codes = encode_8_bit(code, unit);
+  if (code != Code::kFp6) return store_run<kAligned>(row + column, codes, count);
+  const Words<6> first = pack_fp6({codes.words[0], codes.words[1]}),
+                 second = pack_fp6({codes.words[2], codes.words[3]});
+  const Words<12> both{first.words[0], first.words[1] | second.words[0] << 16,
+                       __funnelshift_r(second.words[0], second.words[1], 16)};
   store_run<kAligned>(row + column / 8 * 6, both, (count >> 3) * 6);
 }
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 #include <neve/integer.cuh>
+#include <neve/ptx/registers.cuh>
 #include <neve/reduce.cuh>
 #include <neve/rows/access.cuh>
 #include <neve/view.cuh>
@@ -13,8 +14,6 @@ namespace neve::rows {
 
 constexpr int kRun = 8;
 constexpr int kAxes = 4;  // Before the last one.
-// A team that needs several passes for a row is smaller, as it needs more registers.
-constexpr int kLargestTeam = 1024, kLargestLoopingTeam = 512;
 
 using Run = Vector<float, kRun>;
 
@@ -33,6 +32,12 @@ struct Product {
   __device__ float operator()(float a, float b) const { return __fmul_rn(a, b); }
 };
 
+template <int kRuns>
+__device__ inline void multiply(Run (&runs)[kRuns], float factor) {
+#pragma unroll
+  for (int i = 0; i < kRuns * kRun; ++i) runs[i / kRun][i % kRun] = __fmul_rn(runs[i / kRun][i % kRun], factor);
+}
+
 // Drops the first value, and returns it. A rolled loop can so go through a run that is in registers.
 __device__ inline float push(Run& run, float last) {
   const float first = run[0];
@@ -41,9 +46,10 @@ __device__ inline float push(Run& run, float last) {
 }
 
 // 0 for a row of zeros, even without an epsilon.
+template <class T>
 __device__ inline float inverse_rms(float squares, float inverse_width, float eps) {
   const float mean = fmaf(squares, inverse_width, eps);
-  return mean == 0 ? 0 : __frsqrt_rn(mean);
+  return mean == 0 ? 0 : sizeof(T) == 4 ? __frsqrt_rn(mean) : rsqrtf(mean);
 }
 
 // A row, by its index on each axis.
@@ -86,6 +92,14 @@ struct Operand {
       : data(tensor ? tensor.data<T>() : nullptr), strides(tensor, inner), wide(tensor && tensor.dtype().bits == 32) {}
 
   __device__ T* row(Place place) const { return data + strides(place); }
+  __device__ const void* address(Place place, int64_t column) const {
+    return reinterpret_cast<const char*>(data) + (strides(place) + column) * (wide ? 4 : sizeof(T));
+  }
+
+  // Of a row in whole runs.
+  __device__ void prefetch(Place place, int width) const {
+    if (data) cp_async_bulk_prefetch_l2(row(place), width * sizeof(T), createpolicy(false));
+  }
 };
 
 inline bool in_whole_runs(std::initializer_list<Tensor> tensors) {
@@ -124,6 +138,7 @@ struct Grid : Shape {
   int team;          // A power of two up to 32, or whole warps, which are then a block.
   int log_small_team;
   Divisor segments;  // Of a row, each with a team of its own.
+  int rows_ahead;    // About as many as the GPU works on at once.
   int passes;        // That a team needs for its row, if it must take all of it and cannot hold it.
 
   // A thread holds `held` runs.
@@ -131,6 +146,10 @@ struct Grid : Shape {
     const int threads = ceil_div(runs(), held), parts = ceil_div(threads, largest_team);
     team = ceil_div(threads, 32 * parts) * 32;
     if (threads < 32) team = std::max<int>(std::bit_ceil<uint32_t>(threads), fewest_lanes);
+#ifndef TUNE_AHEAD
+#define TUNE_AHEAD 21
+#endif
+    rows_ahead = TUNE_AHEAD && whole_rows && team > 32 ? ceil_div(1 << TUNE_AHEAD, width) : rows;
     log_small_team = floor_log2(team);
     segments = Divisor(whole_rows ? 1 : parts), passes = whole_rows ? parts : 1;
   }
@@ -159,18 +178,24 @@ struct Share {
   int first_column, step, span;
   int width;  // 0 past the last row.
 
-  __device__ explicit Share(const Grid& grid) : step(kAdjacent ? kRun : grid.team * kRun), span(kHeld * grid.team * kRun) {
+  __device__ explicit Share(const Grid& grid)
+      : step(kAdjacent ? kRun : grid.team * kRun), span(kHeld * grid.team * kRun) {
     const bool small = grid.team <= 32;
     const auto [block_row, segment] = grid.segments.divide(blockIdx.x);
-    const uint32_t row = small ? (blockIdx.x << (7 - grid.log_small_team)) + (threadIdx.x >> grid.log_small_team) : block_row;
+    const uint32_t row =
+        small ? (blockIdx.x << (7 - grid.log_small_team)) + (threadIdx.x >> grid.log_small_team) : block_row;
     place = grid.place(row < grid.rows ? row : 0);
-    first_column = (small ? threadIdx.x & (grid.team - 1) : threadIdx.x) * (kAdjacent ? kHeld * kRun : kRun) + segment * span;
+    first_column =
+        (small ? threadIdx.x & (grid.team - 1) : threadIdx.x) * (kAdjacent ? kHeld * kRun : kRun) + segment * span;
     width = row < grid.rows ? grid.width : 0;
   }
 
   __device__ Share in_pass(int pass) const {
     Share share = *this;
     share.first_column += pass * span;
+    forget(share.place.row);
+#pragma unroll
+    for (int& index : share.place.outer) forget(index);
     return share;
   }
 
@@ -190,12 +215,11 @@ struct Share {
 
   template <class T>
   __device__ void prefetch(const Operand<const T>& operand) const {
-    if (!operand.data) return;
-    const int size = operand.wide ? 4 : sizeof(T);
-    const char* row = reinterpret_cast<const char*>(operand.data) + operand.strides(place) * size;
+    // A row that many share is in L1, and prefetches of it would queue at one place in L2.
+    if (operand.strides.of_axis[kAxes - 1] == 0) return;
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
-      if (count(i) > 0) prefetch_l2(row + int64_t{column(i)} * size);
+      if (count(i) > 0) prefetch_l2(operand.address(place, column(i)));
     }
   }
 

@@ -3,7 +3,9 @@
 // Roofline  Memory. Each element is read once and written once; a row that needs a sum or a maximum waits in
 //           registers. One that is too wide for that is read again, from L2.
 // A source  has `read(share, values, last)`, where `last` says that these runs will not be read again. One that
-//           `kNormalizes` returns the sum of squares from it, and has `normalize(share, values, squares)`.
+//           `kNormalizes` returns the sum of squares from it, and has `normalize(share, values, squares)`, which
+//           returns what the values must still be multiplied by. One that may take whole rows has `prefetch(place,
+//           width)`.
 #pragma once
 
 #include <neve/launch.cuh>
@@ -12,33 +14,33 @@
 
 namespace neve::rows {
 
-#ifndef TUNE_HELD
-#define TUNE_HELD 2
-#endif
-template <class Output>
-constexpr int kHeldFor = Output::kQuantizes ? 2 : TUNE_HELD;
+// 1 keeps too few bytes in flight on an H200, and 4 does not fit the registers of the largest team.
+constexpr int kHeld = 2;
+// Several passes, and float32, need more registers than a team of 1,024 leaves a thread.
+constexpr int kLargeTeam = 1024, kSmallerTeam = 512;
 
-template <class Source, class Output, bool kAligned, bool kLoops>
-__global__ void
-#ifdef TUNE_REGS
-__maxnreg__(kLoops ? 128 : TUNE_REGS)
-#else
-__launch_bounds__(kLoops ? kLargestLoopingTeam : kLargestTeam)
-#endif
+template <class Source, class Output, bool kAligned, bool kLoops, int kLargestTeam>
+__global__ void __launch_bounds__(kLargestTeam, kLoops)
     row_kernel(const __grid_constant__ Grid grid, const __grid_constant__ Source source,
                const __grid_constant__ Output output) {
-  constexpr int kHeld = kHeldFor<Output>;
   const Share<kHeld, kAligned, Output::kQuantizes> own(grid);
   const int passes = kLoops ? grid.passes : 1;
   Run values[kHeld];
   admit_next_kernel();
   await_previous_kernel();
 
+  if constexpr (kAligned && (Source::kNormalizes || Output::kQuantizes)) {
+    // A block that waits for its sum has no load in flight, and registers allow too few blocks to make up for that.
+    const uint32_t later_row = blockIdx.x + grid.rows_ahead;
+    if (threadIdx.x == 0 && later_row < grid.rows) source.prefetch(grid.place(later_row), grid.width);
+  }
+
   float squares = 0, given, row_magnitude = 0;
   if constexpr (Output::kQuantizes && !kLoops) given = output.given(own.place, own.column(0), own.count(0));
   if constexpr (Source::kNormalizes) {
 #pragma unroll 1
-    for (int pass = 0; pass < passes; ++pass) squares += source.read(own.in_pass(pass), values, passes == 1);
+    for (int pass = 0; pass < passes; ++pass)
+      squares += source.read(kLoops ? own.in_pass(pass) : own, values, passes == 1);
     squares = grid.reduce(squares, Sum());
   }
 
@@ -47,20 +49,23 @@ __launch_bounds__(kLoops ? kLargestLoopingTeam : kLargestTeam)
   if constexpr (Output::kQuantizes) pass = output.source == Output::kTeam && passes > 1 ? -passes : 0;
 #pragma unroll 1
   for (; pass < passes; ++pass) {
-    const auto share = own.in_pass(pass < 0 ? pass + passes : pass);
+    const auto share = kLoops ? own.in_pass(pass < 0 ? pass + passes : pass) : own;
     if (!Source::kNormalizes || passes > 1) source.read(share, values, pass >= 0);
-    if constexpr (Source::kNormalizes) source.normalize(share, values, squares);
+    float factor = 1;
+    if constexpr (Source::kNormalizes) factor = source.normalize(share, values, squares);
 
     if constexpr (Output::kQuantizes) {
       if (kLoops) given = output.given(share.place, share.column(0), share.count(0));
-      float magnitude = lanes_reduce(largest_magnitude(values), output.fewest_lanes(), Max());
+      float magnitude = lanes_reduce(fmaxf(largest_magnitude(values) * factor, 0), output.fewest_lanes(), Max());
       if (output.source == Output::kTeam) {
         if (pass < 0 || passes == 1) row_magnitude = fmaxf(row_magnitude, magnitude);
-        if (pass == -1 || passes == 1) row_magnitude = grid.reduce(row_magnitude, Max());
+        if (pass == -1 || passes == 1) row_magnitude = grid.reduce(row_magnitude, LargestMagnitude());
         magnitude = row_magnitude;
       }
-      if (pass >= 0) output.template write<kAligned>(share.place, share.column(0), share.count(0), values, magnitude, given);
+      if (pass >= 0)
+        output.template write<kAligned>(share.place, share.column(0), share.count(0), values, factor, magnitude, given);
     } else {
+      if constexpr (Source::kNormalizes) multiply(values, factor);
       const auto row = output.out.row(share.place);
 #pragma unroll
       for (int i = 0; i < kHeld; ++i) share.store(row, i, values[i]);
@@ -70,27 +75,27 @@ __launch_bounds__(kLoops ? kLargestLoopingTeam : kLargestTeam)
 }
 
 // `aligned` says whether the source's tensors are all in whole runs.
-template <class Source, class Output>
-void launch_rows(const Launcher& launcher, const Shape& shape, const Source& source, const Output& output, bool aligned) {
+template <class Element, class Source, class Output>
+void launch_rows(const Launcher& launcher, const Shape& shape, const Source& source, const Output& output,
+                 bool aligned) {
   if (shape.rows == 0 && !output.writes_without_rows()) return;
   const bool whole_rows = Source::kNormalizes || output.needs_whole_rows();
+  constexpr int kOnePassTeam = sizeof(Element) == 4 ? kSmallerTeam : kLargeTeam;
   const auto launch = [&]<bool kAligned, bool kLoops>() {
-#ifndef TUNE_TEAM
-#define TUNE_TEAM 256
-#endif
-    const int largest_team = !whole_rows ? TUNE_TEAM : kLoops ? kLargestLoopingTeam : kLargestTeam;
-    const Grid grid(shape, kHeldFor<Output>, whole_rows, largest_team, output.fewest_lanes());
+    constexpr int kLargestTeam = kLoops ? kSmallerTeam : kOnePassTeam;
+    const Grid grid(shape, kHeld, whole_rows, whole_rows ? kLargestTeam : 256, output.fewest_lanes());
     const int64_t blocks = std::max<int64_t>(grid.blocks(), 1);
-    launcher.launch<row_kernel<Source, Output, kAligned, kLoops>>(blocks, grid.block_threads(), grid, source, output);
+    constexpr auto kKernel = row_kernel<Source, Output, kAligned, kLoops, kLargestTeam>;
+    launcher.launch<kKernel>(blocks, grid.block_threads(), grid, source, output);
   };
   constexpr bool kMayLoop = Source::kNormalizes || Output::kQuantizes;
   if (!aligned || !output.aligned || shape.width % kRun) launch.template operator()<false, kMayLoop>();
-  else if (whole_rows && shape.runs() > kHeldFor<Output> * kLargestTeam) launch.template operator()<true, kMayLoop>();
+  else if (whole_rows && shape.runs() > kHeld * kOnePassTeam) launch.template operator()<true, kMayLoop>();
   else launch.template operator()<true, false>();
 }
 
 // For the kernels whose variants have QUANTIZED.
 template <class T, bool kQuantized>
-using OutputStage = std::conditional_t<kQuantized, QuantizedOutput, PlainOutput<T>>;
+using OutputStage = std::conditional_t<kQuantized, QuantizedOutput<true>, PlainOutput<T>>;
 
 }  // namespace neve::rows

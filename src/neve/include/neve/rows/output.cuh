@@ -27,6 +27,10 @@ struct PlainOutput {
   int fewest_lanes() const { return 1; }
 };
 
+// After another operator's source it takes only 8-bit codes under float32 scales, and multiplies by their inverses.
+// That may move a value at the edge of a code, but so does the source's own rounding, and it saves a third of the
+// instructions, which such a kernel is short of.
+template <bool kFused>
 class QuantizedOutput {
  public:
   static constexpr bool kQuantizes = true;
@@ -45,10 +49,12 @@ class QuantizedOutput {
         given_(a.given_scale, false),
         code_(static_cast<Code>(a.code)),
         largest_(largest_of(code_)),
+        inverse_largest_(1 / largest_),
         given_constant_(a.given_constant),
         pow2_(a.pow2 || scales_.type() == Scales::kE8m0) {
     const bool is_nvfp4 = a.global_scale.data(), is_scalar = a.scale.rank() == 0;
-    const bool in_lanes = std::has_single_bit<uint64_t>(a.block_columns) && a.block_columns % kUnit == 0 && a.block_columns <= 32 * kUnit;
+    const bool in_lanes =
+        std::has_single_bit<uint64_t>(a.block_columns) && a.block_columns % kUnit == 0 && a.block_columns <= 32 * kUnit;
     source = (a.given_scale || a.given_constant != 0) && !is_nvfp4 ? kGiven
              : a.block_rows > 1 || is_scalar                       ? kOther
              : in_lanes                                            ? kLanes
@@ -70,14 +76,41 @@ class QuantizedOutput {
   // The scale that the caller gave for this unit, or NVFP4's global one.
   __device__ float given(Place place, int column, int count) const {
     if (!given_) return given_constant_;
-    if (tensor_scale_) return given_.scalar();
+    if (kFused || tensor_scale_) return given_.scalar();
     const BlockPlace block(blocks, place, column);
     return count > 0 ? __uint_as_float(given_.load(given_.offset(block.place, block.column))) : 1;
   }
 
-  // `magnitude` is the largest in the unit's block, or with a given scale in the unit.
+  // The values are `unit` times `factor`. `magnitude` is the largest of them in the unit's block, or with a given
+  // scale in the unit.
   template <bool kAligned>
-  __device__ void write(Place place, int column, int count, Unit& unit, float magnitude, float given) const {
+  __device__ void write(Place place, int column, int count, Unit& unit, float factor, float magnitude,
+                        float given) const {
+    if constexpr (kFused) write_8_bit<kAligned>(place, column, count, unit, factor, magnitude, given);
+    else write_exactly<kAligned>(place, column, count, unit, magnitude, given);
+  }
+
+  // Writes what belongs to no unit: a scale for the whole tensor, and the padding of swizzled scales.
+  __device__ void finish(const Shape& shape) const {
+    if (blockIdx.x == 0 && threadIdx.x == 0 && tensor_scale_) *tensor_scale_ = given({}, 0, 0);
+    if (!kFused && padded_.x > 0) zero_padding(shape);
+  }
+
+ private:
+  template <bool kAligned>
+  __device__ void write_8_bit(Place place, int column, int count, Unit& unit, float factor, float magnitude,
+                              float scale) const {
+    if (source != kGiven) {
+      scale = fmaxf(fminf(magnitude, kLargestFloat) * inverse_largest_, kSmallestScale);
+      const auto [block, own] = blocks.columns.divide(column);
+      if (own == 0 && count > 0) scales_.float_at(place, block) = scale;
+    }
+    multiply(unit, min_nan(factor * rcp(scale), kLargestFloat));
+    store_run<kAligned>(out_.row(place) + column, encode_8_bit(code_, unit), count);
+  }
+
+  template <bool kAligned>
+  __device__ void write_exactly(Place place, int column, int count, Unit& unit, float magnitude, float given) const {
     float divisor = given;
     uint32_t stored = __float_as_uint(given);
     if (scales_.type() == Scales::kE4m3) {
@@ -96,12 +129,8 @@ class QuantizedOutput {
     if (block.first && count > 0) scales_.store(scales_.offset(block.place, block.column), stored);
   }
 
-  // Writes what belongs to no unit: a scale for the whole tensor, and the padding of swizzled scales.
-  __device__ void finish(const Shape& shape) const {
-    if (padded_.x == 0 && blockIdx.x > 0) return;
+  __device__ void zero_padding(const Shape& shape) const {
     const int64_t thread = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
-    if (thread == 0 && tensor_scale_ && (given_ || given_constant_ != 0)) *tensor_scale_ = given({}, 0, 0);
-    if (padded_.x == 0) return;
     const uint32_t rows = shape.matrix_rows(), columns = ceil_div(shape.width, blocks.columns.value);
     const uint32_t below = (padded_.y - rows) * columns, padding = below + padded_.y * (padded_.x - columns);
     for (int64_t i = thread; i < int64_t{padding} * (shape.rows / rows); i += int64_t{gridDim.x} * blockDim.x) {
@@ -113,11 +142,10 @@ class QuantizedOutput {
     }
   }
 
- private:
   Operand<uint8_t> out_;
   Scales scales_, given_;
   Code code_;
-  float largest_, given_constant_;
+  float largest_, inverse_largest_, given_constant_;
   bool pow2_;
   int lanes_;
   float* tensor_scale_;

@@ -57,7 +57,8 @@ class Scales {
     column_stride_ = tensor.stride(tensor.rank() - 1);
     if (!swizzled) return;
     swizzled_columns_ = tensor.size(tensor.rank() - 1);
-    require(column_stride_ == 1 && strides_.of_axis[kAxes - 1] == swizzled_columns_, "swizzled scales must be contiguous");
+    require(column_stride_ == 1 && strides_.of_axis[kAxes - 1] == swizzled_columns_,
+            "swizzled scales must be contiguous");
     strides_.of_axis[kAxes - 1] = 0;
   }
 
@@ -72,6 +73,10 @@ class Scales {
     const uint32_t row = place.row;
     const int64_t tile = int64_t{row / 128} * (swizzled_columns_ / 4) + column / 4;
     return start + tile * 512 + row % 32 * 16 + row % 128 / 32 * 4 + column % 4;
+  }
+
+  __device__ float& float_at(Place place, uint32_t column) const {
+    return reinterpret_cast<float*>(data_)[strides_(place) + column * column_stride_];
   }
 
   __device__ float scalar() const { return *reinterpret_cast<const float*>(data_); }
