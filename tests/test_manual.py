@@ -17,12 +17,18 @@ def blocks(page, language):
     )
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/attention.md"])
-def test_the_examples_run(page):
-    (example,) = blocks(page, "python")
+def test_the_first_example_runs():
+    (example,) = blocks("README.md", "python")
     names = {}
     exec(example, names)
     assert names["out"].shape == names["q"].shape and names["out"].isfinite().all()
+
+
+@pytest.mark.parametrize("page", ["attention", "rows", "quantization"])
+def test_the_operators_examples_pass_their_own_checks(page):
+    (example,) = blocks(f"docs/{page}.md", "python")
+    assert "assert" in example
+    exec(example, {})
 
 
 @pytest.mark.nvcc

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from neve.ops.attention.ragged_attention import ragged_attention as ragged_attention
     from neve.ops.norm.rms_norm import add_rms_norm_ as add_rms_norm_
     from neve.ops.norm.rms_norm import rms_norm as rms_norm
-    from neve.ops.norm.rms_norm import rms_norm_rope as rms_norm_rope
+    from neve.ops.norm.rms_norm_rope import rms_norm_rope as rms_norm_rope
     from neve.ops.quant.dequantize import dequantize as dequantize
     from neve.ops.quant.quantize import quantize as quantize
     from neve.ops.quant.quantized import Quantized as Quantized
@@ -38,7 +38,7 @@ _HOMES = {
     "activation": "neve.ops.activation.activation",
     "rms_norm": "neve.ops.norm.rms_norm",
     "add_rms_norm_": "neve.ops.norm.rms_norm",
-    "rms_norm_rope": "neve.ops.norm.rms_norm",
+    "rms_norm_rope": "neve.ops.norm.rms_norm_rope",
     "rope_": "neve.ops.rope.rope",
     "rope_append_kv_": "neve.ops.rope.rope",
     "quantize": "neve.ops.quant.quantize",

@@ -101,5 +101,6 @@ def _paged(inputs: Inputs, first: int, end: int, *, tree: bool = False, out: Ten
     chain = torch.ones(longest, longest, dtype=torch.bool, device=q.device).tril().repeat(end, 1) if tree else None
     own_out = None if out is None else out[tokens]
     return lambda: neve.paged_attention(
-        q, k_cache, v_cache, page_table, kv_lens, q_offsets=q_offsets, max_q_len=longest, tree_mask=chain, out=own_out
-    )
+        q, k_cache, v_cache, page_table, kv_lens, q_offsets=q_offsets, causal=inputs.case.causal, max_q_len=longest,
+        tree_mask=chain, out=own_out,
+    )  # fmt: skip

@@ -13,6 +13,7 @@ from neve.bench.timing import Call
 from neve.ops.activation.activation import reference as activation_reference
 from neve.ops.activation.rules import KINDS
 from neve.ops.norm.rms_norm import reference as norm_reference
+from neve.ops.norm.rms_norm_rope import reference as norm_rope_reference
 from neve.ops.quant import formats
 from neve.ops.quant import reference as quant_reference
 from neve.ops.quant.for_peers import awq_reference
@@ -95,6 +96,12 @@ def _norm(x: Tensor, residual: Any = None, gate: Any = None, **arguments: Any) -
     return *_output(norm_reference(sums, **own), **output), sums.bfloat16()
 
 
+def _norm_rope(
+    x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False, **output: Any
+) -> Results:
+    return _output(norm_rope_reference(x, weight, cos, sin, interleaved=interleaved), **output)
+
+
 def _activation(
     x: Tensor, kind: str = "silu", gate_logits: Any = None, gated: bool = False, interleaved: bool = False,
     limit: float = 0.0, **output: Any,
@@ -133,7 +140,7 @@ def _packbits(x: Tensor) -> Results:
 _REFERENCES: dict[str, Callable[..., Results]] = {
     "rms_norm": _norm,
     "add_rms_norm_": _norm,
-    "rms_norm_rope": _norm,
+    "rms_norm_rope": _norm_rope,
     "activation": _activation,
     "gate_heads": _activation,
     "rope_": _rope,

@@ -19,7 +19,7 @@ Function = Callable[..., None]
 
 _MOST_SIGNATURES = 4096
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
-_is_compiling, _dispatch_modes = torch.compiler.is_compiling, torch._C._len_torch_dispatch_stack
+_is_compiling, _dispatch_modes = torch.compiler.is_dynamo_compiling, torch._C._len_torch_dispatch_stack
 _is_grad_enabled, _is_deterministic = torch.is_grad_enabled, torch._C._get_deterministic_algorithms
 # What Inductor's code calls, at a third of the cost of `torch.empty`. It fills nothing in deterministic mode.
 _empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
@@ -74,7 +74,7 @@ class Operator:
         schema = f"{name}({', '.join(filter(None, [*arguments, constants]))}) -> ()"
         self._op = define_op(schema, cpu=reference, cuda=self._launch)
 
-    def __call__(self, given: list[Any], options: tuple[Any, ...] = ()) -> list[Any]:
+    def run(self, given: list[Any], options: tuple[Any, ...] = ()) -> list[Any]:
         """Returns `given`, with the outputs that it lacked."""
         if _is_compiling() or _dispatch_modes() or _is_deterministic():
             return self._check_and_run(given, options, None)

@@ -119,7 +119,7 @@ def normed_and_turned(interleaved):
 
 @every_dtype
 @pytest.mark.parametrize("interleaved", [False, True])
-@pytest.mark.parametrize(("heads", "head_dim"), [(32, 128), (3, 16), (5, 22), (130, 128)])
+@pytest.mark.parametrize(("heads", "head_dim"), [(32, 128), (9, 64), (2, 256), (7, 96), (3, 16), (5, 22), (130, 128)])
 def test_the_norm_with_rope(device, dtype, interleaved, heads, head_dim):
     draw = Draw(device, dtype)
     x, weight = draw(2, 3, heads * head_dim), draw(heads * head_dim)

@@ -118,11 +118,11 @@ void activation(Tensor x, Tensor head_logits, Tensor given_scale, Tensor out, Te
   const Launcher launcher(x);
   if (gated) {
     const Gated source{input, static_cast<Kind>(kind), interleaved, limit == 0 ? kInfinity : static_cast<float>(limit)};
-    return launch_rows<Element>(launcher, shape, source, output, in_whole_runs({x}));
+    return launch_rows<sizeof(Element) == 4>(launcher, shape, source, output, in_whole_runs({x}));
   }
   const Divisor head_dim(head_logits ? shape.width / head_logits.size(head_logits.rank() - 1) : kRun);
   const Plain source{input, Operand<const Element>(head_logits), head_dim, static_cast<Kind>(kind)};
-  launch_rows<Element>(launcher, shape, source, output, in_whole_runs({x}) && head_dim.value % kRun == 0);
+  launch_rows<sizeof(Element) == 4>(launcher, shape, source, output, in_whole_runs({x}) && head_dim.value % kRun == 0);
 }
 
 }  // namespace neve::activation

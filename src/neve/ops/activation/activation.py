@@ -46,7 +46,7 @@ def activation(
         limit: first clamp the gate from above, and `up` from both sides.
         quant, quant_block, quant_scale: return a `Quantized`, as `quantize` does with this format, block and scale.
     """
-    return _ACTIVATION((x, None), (), (kind, gated, interleaved, limit), quant, quant_block, quant_scale, out)
+    return _ACTIVATION.run((x, None), (), (kind, gated, interleaved, limit), quant, quant_block, quant_scale, out)
 
 
 def gate_heads(
@@ -54,7 +54,7 @@ def gate_heads(
     out: Tensor | Quantized | None = None,
 ) -> Tensor | Quantized:  # fmt: skip
     """For the peers' interfaces: each head of x `[..., heads * head dim]` times `2 * sigmoid` of its logit."""
-    return _GATE_HEADS((x, gate_logits), (), (KINDS[0], False, False, None), quant, quant_block, None, out)
+    return _GATE_HEADS.run((x, gate_logits), (), (KINDS[0], False, False, None), quant, quant_block, None, out)
 
 
 def reference(x: Tensor, logits: Tensor | None, kind: int, gated: bool, interleaved: bool, limit: float) -> Tensor:

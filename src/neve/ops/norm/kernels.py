@@ -14,5 +14,12 @@ RMS_NORM = own_kernel(
         for quantized in (0, 1)
     ],
 )
+RMS_NORM_ROPE = own_kernel(
+    Path(__file__).parent / "rms_norm_rope.cu",
+    [{"dtype": dtype, "quantized": quantized} for dtype in SERVED_FLOATS for quantized in (0, 1)],
+)
 
-SAMPLES: tuple[tuple[Kernel, Variant], ...] = ((RMS_NORM, {"dtype": "bfloat16", "extras": 1, "quantized": 0}),)
+SAMPLES: tuple[tuple[Kernel, Variant], ...] = (
+    (RMS_NORM, {"dtype": "bfloat16", "extras": 1, "quantized": 0}),
+    (RMS_NORM_ROPE, {"dtype": "bfloat16", "quantized": 1}),
+)

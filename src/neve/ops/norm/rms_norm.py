@@ -1,4 +1,4 @@
-"""RMSNorm, alone and fused with what comes before and after it."""
+"""RMSNorm, alone and after a residual sum."""
 
 from collections.abc import Sequence
 from typing import Any, TypedDict, Unpack, overload
@@ -10,7 +10,6 @@ from neve.ops.norm.kernels import RMS_NORM
 from neve.ops.norm.rules import plan_rms_norm
 from neve.ops.quant.output import PlainOptions, QuantOptions, RowOperator
 from neve.ops.quant.quantized import Quantized
-from neve.ops.rope.reference import rotate
 
 
 class _Options(TypedDict, total=False):
@@ -52,8 +51,8 @@ def rms_norm(
         quant, quant_block, quant_scale: return a `Quantized`, as `quantize` does with this format, block and scale.
         out: where to write; it may be x.
     """
-    return _NORM(
-        (x, weight, None, scale, shift, None, None), (None,), (eps, weight_offset, False),
+    return _NORM.run(
+        (x, weight, None, scale, shift), (None,), (eps, weight_offset),
         quant, quant_block, quant_scale, out,
     )  # fmt: skip
 
@@ -83,52 +82,15 @@ def add_rms_norm_(
     out: Tensor | Quantized | None = None,
 ) -> Tensor | Quantized:
     """Adds `x * gate` to `residual`, and returns `rms_norm` of that sum before it was rounded. `gate` broadcasts."""
-    return _ADD_NORM(
-        (x, weight, gate, scale, shift, None, None), (residual,), (eps, weight_offset, False),
+    return _ADD_NORM.run(
+        (x, weight, gate, scale, shift), (residual,), (eps, weight_offset),
         quant, quant_block, quant_scale, out,
     )  # fmt: skip
 
 
-@overload
-def rms_norm_rope(
-    x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor,
-    *, eps: float = 1e-6, interleaved: bool = False, **options: Unpack[PlainOptions],
-) -> Tensor: ...  # fmt: skip
-@overload
-def rms_norm_rope(
-    x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor,
-    *, eps: float = 1e-6, interleaved: bool = False, quant: str, **options: Unpack[QuantOptions],
-) -> Quantized: ...  # fmt: skip
-def rms_norm_rope(
-    x: Tensor,
-    weight: Tensor | None,
-    cos: Tensor,
-    sin: Tensor,
-    *,
-    eps: float = 1e-6,
-    interleaved: bool = False,
-    quant: str | None = None,
-    quant_block: Sequence[int] | None = None,
-    quant_scale: float | Tensor | None = None,
-    out: Tensor | Quantized | None = None,
-) -> Tensor | Quantized:
-    """`rms_norm` over a whole row of heads, and then the rotation of each head.
-
-    Args:
-        x: `[..., heads * head dim]`.
-        cos, sin: `[..., heads or 1, head dim / 2]`, with one dimension more than x. If `interleaved` they may
-            instead be shaped like x, with a value for each element.
-        interleaved: pair adjacent columns, not the two halves of a head.
-    """
-    return _NORM_ROPE(
-        (x, weight, None, None, None, cos, sin), (None,), (eps, 0.0, interleaved), quant, quant_block, quant_scale, out
-    )
-
-
 def reference(
     x: Tensor, weight: Tensor | None = None, gate: Tensor | None = None, scale: Tensor | None = None,
-    shift: Tensor | None = None, cos: Tensor | None = None, sin: Tensor | None = None, residual: Tensor | None = None,
-    eps: float = 1e-6, weight_offset: float = 0.0, interleaved: bool = False,
+    shift: Tensor | None = None, residual: Tensor | None = None, eps: float = 1e-6, weight_offset: float = 0.0,
 ) -> Tensor:  # fmt: skip
     x = x.to(torch.promote_types(x.dtype, torch.float32))
     if residual is not None:
@@ -140,12 +102,6 @@ def reference(
         x = x * (weight.to(x.dtype) + weight_offset)
     if scale is not None:
         x = x * (1 + scale.to(x.dtype))
-    if cos is not None and sin is not None:
-        if cos.dim() == x.dim():
-            x = x * cos + torch.stack([-x[..., 1::2], x[..., 0::2]], -1).flatten(-2) * sin
-        else:
-            head_dim = 2 * cos.shape[-1]
-            x = rotate(x.unflatten(-1, (x.shape[-1] // head_dim, head_dim)), cos, sin, interleaved).flatten(-2)
     return x if shift is None else x + shift
 
 
@@ -157,10 +113,10 @@ def _operator(name: str, *required: str) -> RowOperator:
     return RowOperator(
         name,
         RMS_NORM,
-        inputs=("x", "weight", "gate", "scale", "shift", "cos", "sin"),
+        inputs=("x", "weight", "gate", "scale", "shift"),
         updated=("residual",),
         required=("x", *required),
-        constants="float eps, float weight_offset, bool interleaved",
+        constants="float eps, float weight_offset",
         plan=plan_rms_norm,
         reference=reference,
         variant=_variant,
@@ -169,4 +125,3 @@ def _operator(name: str, *required: str) -> RowOperator:
 
 _NORM = _operator("rms_norm")
 _ADD_NORM = _operator("add_rms_norm", "residual")
-_NORM_ROPE = _operator("rms_norm_rope", "cos", "sin")

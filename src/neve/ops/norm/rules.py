@@ -8,11 +8,11 @@ from neve.runtime.rules import Array, Arrays, as_float, check_dtype, check_shape
 
 
 def plan_rms_norm(
-    arrays: Arrays, kernel: bool, eps: float, weight_offset: float, interleaved: bool
+    arrays: Arrays, kernel: bool, eps: float, weight_offset: float
 ) -> tuple[Sequence[int], tuple[Any, ...]]:
     x = arrays["x"]
     rows.check_float_rows(x, kernel)
-    for name in ("weight", "gate", "scale", "shift", "cos"):
+    for name in ("weight", "gate", "scale", "shift"):
         if name in arrays:
             rows.check_operand_dtype(arrays[name], x)
     for name in ("gate", "scale", "shift"):
@@ -26,12 +26,19 @@ def plan_rms_norm(
     if "residual" in arrays:
         check_dtype(arrays["residual"], [x.dtype])
         check_shape(arrays["residual"], x.shape, "that of x")
-    if "cos" in arrays:
-        _check_angles(x, arrays["cos"], arrays["sin"], interleaved)
-    return x.shape, (as_float("eps", eps, low=0), weight_offset, bool(interleaved))
+    return x.shape, (as_float("eps", eps, low=0), weight_offset)
+
+
+def plan_rms_norm_rope(
+    arrays: Arrays, kernel: bool, eps: float, interleaved: bool
+) -> tuple[Sequence[int], tuple[Any, ...]]:
+    shape, (eps, _) = plan_rms_norm(arrays, kernel, eps, 0.0)
+    _check_angles(arrays["x"], arrays["cos"], arrays["sin"], interleaved)
+    return shape, (eps, bool(interleaved))
 
 
 def _check_angles(x: Array, cos: Array, sin: Array, interleaved: bool) -> None:
+    rows.check_operand_dtype(cos, x)
     width = x.shape[-1]
     if len(cos.shape) == len(x.shape) and interleaved and width % 2 == 0:
         rows.check_broadcast(cos, x, (width,))

@@ -1,44 +1,63 @@
-// AWQ's weights, (code - zero) scale, as a source for the row loop (neve/rows/loop.cuh). A word holds a run.
-#include <neve/rows/loop.cuh>
+// AWQ's weights, (code - zero) scale. A thread takes the 8 columns of a word down a few rows, which mostly share
+// their zeros and scales. Writing bounds it.
+#include <neve/integer.cuh>
+#include <neve/launch.cuh>
+#include <neve/ptx/grid.cuh>
+#include <neve/rows/access.cuh>
+#include <neve/view.cuh>
 
 namespace neve::awq {
 
-using namespace rows;
 using Element = DTYPE;
+using Pair = std::conditional_t<std::is_same_v<Element, float16>, __half2, __nv_bfloat162>;
+constexpr int kThreads = 128, kRows = 8;
 
-struct Source {
-  static constexpr bool kNormalizes = false;
-  Operand<const uint32_t> weights, zeros;
-  Operand<const Element> scales;
-  Divisor group;
-
-  template <class Share>
-  __device__ void read(const Share& share, typename Share::Values& values, bool) const {
-    const Place group_place{group.divide(share.place.row).quotient};
-    uint32_t codes[kHeld] = {}, offsets[kHeld] = {};
-#pragma unroll
-    for (int i = 0; i < kHeld; ++i) {
-      const int word = share.column(i) / kRun;
-      if (share.count(i) > 0) codes[i] = weights.row(share.place)[word], offsets[i] = zeros.row(group_place)[word];
-    }
-    share.load_all(scales.row(group_place), values);
-#pragma unroll
-    for (int i = 0; i < kHeld * kRun; ++i) {
-      // The even columns are in the low half. As the mantissa of 2^23, a nibble needs no conversion.
-      const auto nibble = [&](uint32_t word) {
-        return __uint_as_float((word >> (i % kRun / 2 * 4 + i % 2 * 16) & 15) | 0x4B000000);
-      };
-      values[i / kRun][i % kRun] *= nibble(codes[i / kRun]) - nibble(offsets[i / kRun]);
-    }
-  }
+struct Problem {
+  Rows<const uint32_t, 1> weights, zeros;
+  Rows<const Element, 1> scales;
+  Rows<Element, 1> out;
+  Divisor words, group;
+  int rows;
 };
+
+// Columns 2 i and 2 i + 1, each plus the power of two at which the type's last place is 1.
+__device__ inline Pair biased_nibbles(uint32_t word, int i) {
+  return bit_cast<Pair>((word >> 4 * i & 0x000F000F) | (std::is_same_v<Element, float16> ? 0x64006400 : 0x43004300));
+}
+
+__global__ void __launch_bounds__(kThreads) dequantize_kernel(const __grid_constant__ Problem p) {
+  const auto [strip, word] = p.words.divide(blockIdx.x * kThreads + threadIdx.x);
+  const int first = strip * kRows, rows = p.rows - first;
+  admit_next_kernel();
+  await_previous_kernel();
+
+  uint32_t codes[kRows], zeros;
+  Words<16> scales;
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) codes[row] = row < rows ? p.weights.row(first + row)[word] : 0;
+#pragma unroll
+  for (int row = 0; row < kRows && row < rows; ++row) {
+    if (const auto [group, own] = p.group.divide(first + row); row == 0 || own == 0) {
+      zeros = p.zeros.row(group)[word], scales = load_run<8, false>(p.scales.row(group) + 8 * word);
+    }
+    Words<16> run;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const Pair difference = __hsub2(biased_nibbles(codes[row], i), biased_nibbles(zeros, i));
+      run.words[i] = bit_cast<uint32_t>(__hmul2_rn(difference, bit_cast<Pair>(scales.words[i])));
+    }
+    store_run<true>(p.out.row(first + row) + 8 * word, run);
+  }
+}
 
 void awq_dequantize(Tensor weights, Tensor scales, Tensor zeros, Tensor out) {
   if (!out) return;
-  const Source source{Operand<const uint32_t>(weights), Operand<const uint32_t>(zeros), Operand<const Element>(scales),
-                      Divisor(weights.size(0) / scales.size(0))};
-  launch_rows<Element>(Launcher(out), Shape(out, out.size(1)), source, PlainOutput<Element>(out),
-                       in_whole_runs({scales}));
+  require(out.rows_aligned(16), "out: every row must start on a multiple of 8 elements");
+  const Problem p{Rows<const uint32_t, 1>(weights), Rows<const uint32_t, 1>(zeros), Rows<const Element, 1>(scales),
+                  Rows<Element, 1>(out), Divisor(weights.size(1)), Divisor(weights.size(0) / scales.size(0)),
+                  static_cast<int>(out.size(0))};
+  const int64_t threads = int64_t{ceil_div(p.rows, kRows)} * p.words.value;
+  Launcher(out).launch<dequantize_kernel>(ceil_div<int64_t>(threads, kThreads), kThreads, p);
 }
 
 }  // namespace neve::awq

@@ -23,10 +23,11 @@ struct Source {
     uint32_t stored[kHeld] = {};
     const float global = global_scale ? *global_scale : 1;
     const uint8_t* row = data.row(share.place);
+    const int64_t first_scale = scales.offset(BlockPlace(blocks, share.place, 0).place, 0);
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
-      const BlockPlace block(blocks, share.place, share.column(i));
-      if (share.count(i) > 0) stored[i] = scales.load(scales.offset(block.place, block.column));
+      const int block = blocks.columns.divide(share.column(i)).quotient;
+      if (share.count(i) > 0) stored[i] = scales.load(first_scale + scales.along_row(block));
       codes[i] = load_codes<Share::kAligned>(code, row, share.column(i), share.count(i));
     }
 #pragma unroll
@@ -34,7 +35,11 @@ struct Source {
       const float scale = scales.value(stored[i]) * global;
       values[i] = decode(code, codes[i]);
 #pragma unroll
-      for (float& value : values[i].values) value = max_nan(min_nan(value * scale, kLargest), -kLargest);
+      for (float& value : values[i].values) value *= scale;
+      // Beside E5M2, no code is over 448.
+      if (code != Code::kE5m2 && fabsf(scale) <= kLargest / 512) continue;
+#pragma unroll
+      for (float& value : values[i].values) value = max_nan(min_nan(value, kLargest), -kLargest);
     }
   }
 };
@@ -44,7 +49,8 @@ void dequantize(Tensor data, Tensor scale, Tensor global_scale, Tensor out, int6
   const Shape shape(out, out.size(out.rank() - 1));
   const Source source{Operand<const uint8_t>(data), Scales(scale, swizzled), Blocks(block_rows, block_columns),
                       global_scale.data<const float>(), static_cast<Code>(code)};
-  launch_rows<Element>(Launcher(out), shape, source, PlainOutput<Element>(out), is_aligned(source.code, data, kRun));
+  launch_rows<sizeof(Element) == 4>(Launcher(out), shape, source, PlainOutput<Element>(out),
+                                    is_aligned(source.code, data, kRun));
 }
 
 }  // namespace neve::dequant

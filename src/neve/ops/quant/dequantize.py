@@ -21,7 +21,7 @@ def dequantize(x: Quantized, *, dtype: torch.dtype = torch.bfloat16, out: Tensor
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
     options = x.format, x.block, x.scale_layout, tensors.DTYPE_NAMES[dtype]
-    result: Tensor = _OPERATOR([x.data, x.scale, x.global_scale, out], options)[-1]
+    result: Tensor = _OPERATOR.run([x.data, x.scale, x.global_scale, out], options)[-1]
     return result
 
 

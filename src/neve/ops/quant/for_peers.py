@@ -21,19 +21,19 @@ _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)
 
 def awq_dequantize(qweight: Tensor, scales: Tensor, qzeros: Tensor) -> Tensor:
     """`(code - zero) * scale` as `[K, N]`, from int32 `[K, N / 8]`, `[groups, N]` and int32 `[groups, N / 8]`."""
-    result: Tensor = _AWQ([qweight, scales, qzeros, None])[-1]
+    result: Tensor = _AWQ.run([qweight, scales, qzeros, None])[-1]
     return result
 
 
 def pack_fp6(x: Tensor) -> Tensor:
     """Keeps the sign and the five low bits of each FP8 code, and packs four of those into three bytes."""
-    result: Tensor = _FP6([x, None], (True,))[-1]
+    result: Tensor = _FP6.run([x, None], (True,))[-1]
     return result
 
 
 def unpack_fp6(x: Tensor) -> Tensor:
     """The FP8 codes, as uint8."""
-    result: Tensor = _FP6([x, None], (False,))[-1]
+    result: Tensor = _FP6.run([x, None], (False,))[-1]
     return result
 
 
@@ -50,7 +50,7 @@ def packbits(
     With `offsets` and `out_offsets`, both `[segments + 1]` and rising, each segment starts at its byte of `out`.
     Offsets are clamped, and bytes of no segment are zeros.
     """
-    result: Tensor = _PACKBITS([x, offsets, out_offsets, out], (bitorder,))[-1]
+    result: Tensor = _PACKBITS.run([x, offsets, out_offsets, out], (bitorder,))[-1]
     return result
 
 

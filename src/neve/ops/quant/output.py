@@ -53,7 +53,7 @@ def run_quantized(
     layout = formats.as_scale_layout("row" if layout is None else layout, format)
     constant = None if isinstance(scale, Tensor) else scale
     request = rules.Request(format, block, layout, bool(pow2), names[2], constant)
-    data, scales, global_scale = operator([*given, *outputs], (request, *options))[-3:]
+    data, scales, global_scale = operator.run([*given, *outputs], (request, *options))[-3:]
     if isinstance(out, Quantized):
         return out
     return Quantized(data, scales, format=format, block=block, global_scale=global_scale, scale_layout=layout)
@@ -108,7 +108,7 @@ class RowOperator:
             find=self._find,
         )
 
-    def __call__(
+    def run(
         self, inputs: tuple[Any, ...], updated: tuple[Any, ...], options: tuple[Any, ...], quant: str | None,
         quant_block: Sequence[int] | None, quant_scale: float | Tensor | None, out: Tensor | Quantized | None,
     ) -> Tensor | Quantized:  # fmt: skip
@@ -118,7 +118,7 @@ class RowOperator:
             return run_quantized(self._operator, given, options, names, quant, quant_block, quant_scale, out)
         if quant_block is not None or quant_scale is not None:
             raise ValueError("quant_block and quant_scale need quant, a format such as 'fp8'")
-        result: Tensor = self._operator([*inputs, None, *updated, out, None, None], (None, *options))[-3]
+        result: Tensor = self._operator.run([*inputs, None, *updated, out, None, None], (None, *options))[-3]
         return result
 
     def _plan(self, arrays: Arrays, kernel: bool, request: rules.Request | None, *options: Any) -> Plan:

@@ -9,7 +9,7 @@ namespace neve::quant {
 
 using namespace rows;
 using Element = DTYPE;
-using Output = QuantizedOutput<false>;
+using Output = QuantizedOutput<Formats::kAny>;
 constexpr int kThreads = 256, kInFlight = 2;
 
 struct Source {
@@ -115,8 +115,9 @@ void quantize(Tensor x, Tensor given_scale, Tensor out, Tensor scale, Tensor glo
   const Source source{Operand<const Element>(x)};
   const bool aligned = in_whole_runs({x}) && shape.width % kUnit == 0;
   if (magnitudes) given_scale = global_scale ? global_scale : scale;
-  const Output output(
-      {given_scale, out, scale, global_scale, code, block_rows, block_columns, swizzled, pow2, given_constant}, shape);
+  const OutputArguments arguments{given_scale, out,           scale,    global_scale, code,
+                                  block_rows,  block_columns, swizzled, pow2,         given_constant};
+  const Output output(arguments, shape);
   const Launcher launcher(x);
   if (magnitudes) {
     const Tile tensor{0, shape.rows, 0, Divisor(ceil_div(shape.width, kUnit))};
@@ -130,7 +131,11 @@ void quantize(Tensor x, Tensor given_scale, Tensor out, Tensor scale, Tensor glo
                                   given_scale.data<float>());
   }
 
-  if (output.source != Output::kOther) return launch_rows<Element>(launcher, shape, source, output, aligned);
+  const auto by_rows = [&](const auto& stage) {
+    launch_rows<sizeof(Element) == 4>(launcher, shape, source, stage, aligned);
+  };
+  if (output.fits_bytes()) return by_rows(QuantizedOutput<Formats::kBytes>(arguments, shape));
+  if (output.source != Output::kOther) return by_rows(output);
   if (shape.rows == 0) return;
   const int64_t matrix_rows = shape.matrix_rows();
   const Divisor units(ceil_div(std::min<int>(block_columns, shape.width), kUnit));

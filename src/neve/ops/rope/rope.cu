@@ -13,10 +13,7 @@ namespace neve::rope {
 
 using namespace rows;
 using Element = DTYPE;
-#ifndef TUNE_HEADS
-#define TUNE_HEADS 2
-#endif
-constexpr int kThreads = 128, kHeads = TUNE_HEADS;
+constexpr int kThreads = 128, kHeads = 2;
 
 enum class Format { kPlain, kE4m3, kE5m2 };
 

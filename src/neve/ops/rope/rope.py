@@ -26,7 +26,9 @@ def rope_(
         positions: each token's row of the table. One outside it leaves the token as it is.
         interleaved: pair adjacent columns, not column `i` with `i + pairs`.
     """
-    _ROPE([cos, sin, positions, None, None, None, None, None, None, q, k, None, None], (interleaved, 0.0, None, None))
+    _ROPE.run(
+        [cos, sin, positions, None, None, None, None, None, None, q, k, None, None], (interleaved, 0.0, None, None)
+    )
 
 
 def rope_append_kv_(
@@ -53,7 +55,7 @@ def rope_append_kv_(
     """
     k_tensor, k_scale = (k_scale, None) if isinstance(k_scale, Tensor) else (None, k_scale)
     v_tensor, v_scale = (v_scale, None) if isinstance(v_scale, Tensor) else (None, v_scale)
-    _ROPE_APPEND(
+    _ROPE_APPEND.run(
         [cos, sin, positions, v, slots, q_weight, k_weight, k_tensor, v_tensor, q, k, k_cache, v_cache],
         (interleaved, eps, k_scale, v_scale),
     )

@@ -38,6 +38,17 @@ __device__ inline void multiply(Run (&runs)[kRuns], float factor) {
   for (int i = 0; i < kRuns * kRun; ++i) runs[i / kRun][i % kRun] = __fmul_rn(runs[i / kRun][i % kRun], factor);
 }
 
+template <int kRuns>
+__device__ inline float sum_of_squares(const Run (&runs)[kRuns]) {
+  float sums[2] = {0, 0};
+#pragma unroll
+  for (int i = 0; i < kRuns * kRun; ++i) {
+    const float value = runs[i / kRun][i % kRun];
+    sums[i % 2] = fmaf(value, value, sums[i % 2]);
+  }
+  return sums[0] + sums[1];
+}
+
 // Drops the first value, and returns it. A rolled loop can so go through a run that is in registers.
 __device__ inline float push(Run& run, float last) {
   const float first = run[0];
@@ -146,10 +157,7 @@ struct Grid : Shape {
     const int threads = ceil_div(runs(), held), parts = ceil_div(threads, largest_team);
     team = ceil_div(threads, 32 * parts) * 32;
     if (threads < 32) team = std::max<int>(std::bit_ceil<uint32_t>(threads), fewest_lanes);
-#ifndef TUNE_AHEAD
-#define TUNE_AHEAD 21
-#endif
-    rows_ahead = TUNE_AHEAD && whole_rows && team > 32 ? ceil_div(1 << TUNE_AHEAD, width) : rows;
+    rows_ahead = team > 32 ? ceil_div(1 << 21, width) : rows;
     log_small_team = floor_log2(team);
     segments = Divisor(whole_rows ? 1 : parts), passes = whole_rows ? parts : 1;
   }
@@ -172,6 +180,7 @@ template <int kHeldRuns, bool kAlignedRuns, bool kAdjacent = false>
 struct Share {
   static constexpr int kHeld = kHeldRuns;
   static constexpr bool kAligned = kAlignedRuns;
+  static constexpr int kLaneColumns = kAdjacent ? kHeld * kRun : kRun;  // From one lane's first to the next's.
   using Values = Run[kHeld];
 
   Place place;
@@ -186,7 +195,7 @@ struct Share {
         small ? (blockIdx.x << (7 - grid.log_small_team)) + (threadIdx.x >> grid.log_small_team) : block_row;
     place = grid.place(row < grid.rows ? row : 0);
     first_column =
-        (small ? threadIdx.x & (grid.team - 1) : threadIdx.x) * (kAdjacent ? kHeld * kRun : kRun) + segment * span;
+        (small ? threadIdx.x & (grid.team - 1) : threadIdx.x) * kLaneColumns + segment * span;
     width = row < grid.rows ? grid.width : 0;
   }
 

@@ -4,8 +4,8 @@
 //           registers. One that is too wide for that is read again, from L2.
 // A source  has `read(share, values, last)`, where `last` says that these runs will not be read again. One that
 //           `kNormalizes` returns the sum of squares from it, and has `normalize(share, values, squares)`, which
-//           returns what the values must still be multiplied by. One that may take whole rows has `prefetch(place,
-//           width)`.
+//           returns what the values must still be multiplied by. That, or one before a quantiser, also has
+//           `prefetch(place, width)`.
 #pragma once
 
 #include <neve/launch.cuh>
@@ -16,7 +16,7 @@ namespace neve::rows {
 
 // 1 keeps too few bytes in flight on an H200, and 4 does not fit the registers of the largest team.
 constexpr int kHeld = 2;
-// Several passes, and float32, need more registers than a team of 1,024 leaves a thread.
+// Several passes, and some sources, need more registers than a team of 1,024 leaves a thread.
 constexpr int kLargeTeam = 1024, kSmallerTeam = 512;
 
 template <class Source, class Output, bool kAligned, bool kLoops, int kLargestTeam>
@@ -30,9 +30,9 @@ __global__ void __launch_bounds__(kLargestTeam, kLoops)
   await_previous_kernel();
 
   if constexpr (kAligned && (Source::kNormalizes || Output::kQuantizes)) {
-    // A block that waits for its sum has no load in flight, and registers allow too few blocks to make up for that.
-    const uint32_t later_row = blockIdx.x + grid.rows_ahead;
-    if (threadIdx.x == 0 && later_row < grid.rows) source.prefetch(grid.place(later_row), grid.width);
+    // Too few blocks fit an SM for their own loads to keep memory busy: this takes 14% off rms_norm on an H200.
+    const uint32_t later_row = grid.segments.divide(blockIdx.x).quotient + grid.rows_ahead;
+    if (own.first_column == 0 && later_row < grid.rows) source.prefetch(grid.place(later_row), grid.width);
   }
 
   float squares = 0, given, row_magnitude = 0;
@@ -75,12 +75,12 @@ __global__ void __launch_bounds__(kLargestTeam, kLoops)
 }
 
 // `aligned` says whether the source's tensors are all in whole runs.
-template <class Element, class Source, class Output>
+template <bool kManyRegisters, class Source, class Output>
 void launch_rows(const Launcher& launcher, const Shape& shape, const Source& source, const Output& output,
                  bool aligned) {
   if (shape.rows == 0 && !output.writes_without_rows()) return;
   const bool whole_rows = Source::kNormalizes || output.needs_whole_rows();
-  constexpr int kOnePassTeam = sizeof(Element) == 4 ? kSmallerTeam : kLargeTeam;
+  constexpr int kOnePassTeam = kManyRegisters ? kSmallerTeam : kLargeTeam;
   const auto launch = [&]<bool kAligned, bool kLoops>() {
     constexpr int kLargestTeam = kLoops ? kSmallerTeam : kOnePassTeam;
     const Grid grid(shape, kHeld, whole_rows, whole_rows ? kLargestTeam : 256, output.fewest_lanes());
@@ -96,6 +96,6 @@ void launch_rows(const Launcher& launcher, const Shape& shape, const Source& sou
 
 // For the kernels whose variants have QUANTIZED.
 template <class T, bool kQuantized>
-using OutputStage = std::conditional_t<kQuantized, QuantizedOutput<true>, PlainOutput<T>>;
+using OutputStage = std::conditional_t<kQuantized, QuantizedOutput<Formats::kFused>, PlainOutput<T>>;
 
 }  // namespace neve::rows

@@ -27,10 +27,16 @@ struct PlainOutput {
   int fewest_lanes() const { return 1; }
 };
 
-// After another operator's source it takes only 8-bit codes under float32 scales, and multiplies by their inverses.
-// That may move a value at the edge of a code, but so does the source's own rounding, and it saves a third of the
-// instructions, which such a kernel is short of.
-template <bool kFused>
+// Instructions are nearly as short as bandwidth here, so a kernel pays only for the formats that it takes.
+enum class Formats {
+  kAny,
+  kBytes,  // 8-bit codes, under float32 scales that are found within a row, or one that is given.
+  // The same, but it multiplies by a scale's inverse. That may move a value at the edge of a code, as the rounding
+  // in the source before it does too.
+  kFused,
+};
+
+template <Formats kFormats>
 class QuantizedOutput {
  public:
   static constexpr bool kQuantizes = true;
@@ -69,6 +75,10 @@ class QuantizedOutput {
     }
   }
 
+  bool fits_bytes() const {
+    return code_ <= Code::kInt8 && scales_.type() == Scales::kFloat32 &&
+           (source == kGiven ? !!tensor_scale_ : source != kOther);
+  }
   bool needs_whole_rows() const { return source == kTeam; }
   bool writes_without_rows() const { return tensor_scale_; }
   __host__ __device__ int fewest_lanes() const { return lanes_; }
@@ -76,7 +86,7 @@ class QuantizedOutput {
   // The scale that the caller gave for this unit, or NVFP4's global one.
   __device__ float given(Place place, int column, int count) const {
     if (!given_) return given_constant_;
-    if (kFused || tensor_scale_) return given_.scalar();
+    if (kFormats != Formats::kAny || tensor_scale_) return given_.scalar();
     const BlockPlace block(blocks, place, column);
     return count > 0 ? __uint_as_float(given_.load(given_.offset(block.place, block.column))) : 1;
   }
@@ -86,31 +96,39 @@ class QuantizedOutput {
   template <bool kAligned>
   __device__ void write(Place place, int column, int count, Unit& unit, float factor, float magnitude,
                         float given) const {
-    if constexpr (kFused) write_8_bit<kAligned>(place, column, count, unit, factor, magnitude, given);
-    else write_exactly<kAligned>(place, column, count, unit, magnitude, given);
+    if constexpr (kFormats != Formats::kAny)
+      write_bytes<kAligned>(place, column, count, unit, factor, magnitude, given);
+    else write_any<kAligned>(place, column, count, unit, magnitude, given);
   }
 
   // Writes what belongs to no unit: a scale for the whole tensor, and the padding of swizzled scales.
   __device__ void finish(const Shape& shape) const {
     if (blockIdx.x == 0 && threadIdx.x == 0 && tensor_scale_) *tensor_scale_ = given({}, 0, 0);
-    if (!kFused && padded_.x > 0) zero_padding(shape);
+    if (kFormats == Formats::kAny && padded_.x > 0) zero_padding(shape);
   }
 
  private:
+  __device__ float exact_scale(float magnitude) const {
+    const float scale = scale_for(magnitude, largest_);
+    return pow2_ ? ceil_pow2(scale) : scale;
+  }
+
   template <bool kAligned>
-  __device__ void write_8_bit(Place place, int column, int count, Unit& unit, float factor, float magnitude,
+  __device__ void write_bytes(Place place, int column, int count, Unit& unit, float factor, float magnitude,
                               float scale) const {
     if (source != kGiven) {
-      scale = fmaxf(fminf(magnitude, kLargestFloat) * inverse_largest_, kSmallestScale);
+      if constexpr (kFormats == Formats::kBytes) scale = exact_scale(magnitude);
+      else scale = fmaxf(fminf(magnitude, kLargestFloat) * inverse_largest_, kSmallestScale);
       const auto [block, own] = blocks.columns.divide(column);
       if (own == 0 && count > 0) scales_.float_at(place, block) = scale;
     }
-    multiply(unit, min_nan(factor * rcp(scale), kLargestFloat));
+    if constexpr (kFormats == Formats::kBytes) divide(unit, magnitude, scale);
+    else multiply(unit, min_nan(factor * rcp(scale), kLargestFloat));
     store_run<kAligned>(out_.row(place) + column, encode_8_bit(code_, unit), count);
   }
 
   template <bool kAligned>
-  __device__ void write_exactly(Place place, int column, int count, Unit& unit, float magnitude, float given) const {
+  __device__ void write_any(Place place, int column, int count, Unit& unit, float magnitude, float given) const {
     float divisor = given;
     uint32_t stored = __float_as_uint(given);
     if (scales_.type() == Scales::kE4m3) {
@@ -118,8 +136,7 @@ class QuantizedOutput {
       divisor = decode_e4m3(stored) * given;
       if (divisor == 0) unit[0] = unit[1] = {}, divisor = 1;
     } else if (source != kGiven) {
-      divisor = scale_for(magnitude, largest_);
-      if (pow2_) divisor = ceil_pow2(divisor);
+      divisor = exact_scale(magnitude);
       stored = __float_as_uint(divisor) >> (scales_.type() == Scales::kE8m0 ? 23 : 0);
     }
     divide(unit, magnitude, divisor);

@@ -67,12 +67,14 @@ class Scales {
 
   // Of the block at `place` and `column`, both counted in blocks.
   __device__ int64_t offset(Place place, uint32_t column) const {
-    const int64_t start = strides_(place);
-    if (!swizzled_columns_) return start + column * column_stride_;
-    // Tiles of 128 x 4, in which the rows that are 32 apart lie together.
+    // Swizzled, they lie in tiles of 128 x 4, in which the rows that are 32 apart are together.
     const uint32_t row = place.row;
-    const int64_t tile = int64_t{row / 128} * (swizzled_columns_ / 4) + column / 4;
-    return start + tile * 512 + row % 32 * 16 + row % 128 / 32 * 4 + column % 4;
+    const int64_t in_tiles = int64_t{row & ~127u} * swizzled_columns_ + row % 32 * 16 + row % 128 / 32 * 4;
+    return strides_(place) + (swizzled_columns_ ? in_tiles : 0) + along_row(column);
+  }
+
+  __device__ int64_t along_row(uint32_t column) const {
+    return swizzled_columns_ ? int64_t{column / 4} * 512 + column % 4 : column * column_stride_;
   }
 
   __device__ float& float_at(Place place, uint32_t column) const {
