@@ -24,6 +24,10 @@ if TYPE_CHECKING:
     from neve.ops.quant.quantized import Quantized as Quantized
     from neve.ops.rope.rope import rope_ as rope_
     from neve.ops.rope.rope import rope_append_kv_ as rope_append_kv_
+    from neve.ops.sampling.sample import sample as sample
+    from neve.ops.sampling.sampling_probs import sampling_probs as sampling_probs
+    from neve.ops.speculative.build_draft_tree import build_draft_tree as build_draft_tree
+    from neve.ops.speculative.verify_draft import verify_draft as verify_draft
 
 _HOMES = {
     "__version__": "neve.build.version",
@@ -44,6 +48,10 @@ _HOMES = {
     "quantize": "neve.ops.quant.quantize",
     "dequantize": "neve.ops.quant.dequantize",
     "Quantized": "neve.ops.quant.quantized",
+    "sample": "neve.ops.sampling.sample",
+    "sampling_probs": "neve.ops.sampling.sampling_probs",
+    "build_draft_tree": "neve.ops.speculative.build_draft_tree",
+    "verify_draft": "neve.ops.speculative.verify_draft",
 }
 _SUBMODULES = ("build", "transformers")
 
@@ -54,6 +62,7 @@ __all__ = [
     "add_rms_norm_",
     "append_kv_",
     "attention",
+    "build_draft_tree",
     "dequantize",
     "lightning_attention_",
     "merge_attention",
@@ -65,6 +74,9 @@ __all__ = [
     "rms_norm_rope",
     "rope_",
     "rope_append_kv_",
+    "sample",
+    "sampling_probs",
+    "verify_draft",
 ]
 
 if not TYPE_CHECKING:

@@ -29,8 +29,8 @@ def assert_agrees_with_the_cpu(sample, arguments):
         results = sample.run({name: tensor.cuda() for name, tensor in arguments.items()})
     for actual, reference in zip(results, expected, strict=True):
         # Two roundings of the same value; accuracy has its own tests.
-        unit = torch.finfo(actual.dtype).eps
-        torch.testing.assert_close(actual.cpu().float(), reference.float(), rtol=4 * unit, atol=4 * unit)
+        unit = 0 if is_index(actual) else torch.finfo(actual.dtype).eps
+        torch.testing.assert_close(actual.cpu().double(), reference.double(), rtol=4 * unit, atol=4 * unit)
 
 
 @gpu
@@ -128,7 +128,7 @@ def test_a_replayed_graph_sees_new_contents(sample, tokens):
     graph, results = capture(lambda: sample.run(static))
     for seed in (1, 2):
         for result in results:
-            result.fill_(torch.nan)
+            result.fill_(-2 if is_index(result) else torch.nan)
         for name, tensor in sample.arguments("cuda", tokens, seed).items():
             static[name].copy_(tensor)
         graph.replay()

@@ -161,6 +161,47 @@ def _dequantize_blocks(data, scale):
     return neve.dequantize(neve.Quantized(data, scale, format="fp8", block=(1, 128)))
 
 
+def _integers(low, high, *shape):
+    return torch.randint(low, high, shape, dtype=torch.int32)
+
+
+def _filters(tokens):
+    return {
+        "temperature": torch.rand(tokens) + 0.3,
+        "top_k": _integers(-40, 40, tokens),
+        "top_p": torch.rand(tokens) + 0.3,
+        "min_p": torch.rand(tokens) / 10 - 0.05,
+    }
+
+
+def _sampling_probs(tokens):
+    return {"logits": 3 * _randn(tokens, 704), **_filters(tokens)}
+
+
+def _sample(tokens):
+    return {**_sampling_probs(tokens), "seed": _integers(0, 10**6, tokens), "position": _integers(0, 99, tokens)}
+
+
+def _parents(tokens):
+    return (torch.rand(tokens, 5) * torch.arange(5)).int()
+
+
+def _build_draft_tree(tokens):
+    return {"parents": _parents(tokens), "kv_lens": _integers(5, 99, tokens)}
+
+
+def _verify_draft(tokens):
+    logits = 3 * _randn(tokens, 5, 144)
+    logits[..., :3] += 8
+    return {
+        **_sample(tokens),
+        "logits": logits,
+        "draft_tokens": _integers(0, 3, tokens, 5),
+        "parents": _parents(tokens),
+        "draft_probs": (logits + torch.randn(logits.shape)).softmax(-1),
+    }
+
+
 SAMPLES = [
     Sample("attention", _attention),
     Sample("ragged_attention", _ragged_attention),
@@ -182,4 +223,8 @@ SAMPLES = [
     Sample("rope_append_kv_", _rope_append_kv, ("q", "k", "k_cache", "v_cache"), vectors=("q_weight", "k_weight")),
     Sample("quantize", _rows, constants={"format": "fp8", "block": (1, 128)}, any_rank=True),
     Sample("dequantize", _dequantize, call=_dequantize_blocks),
+    Sample("sample", _sample),
+    Sample("sampling_probs", _sampling_probs),
+    Sample("build_draft_tree", _build_draft_tree),
+    Sample("verify_draft", _verify_draft),
 ]

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from neve.bench import attention_cases, row_cases
+from neve.bench import attention_cases, row_cases, sampling_cases
 
-Case = attention_cases.AttentionCase | row_cases.RowCase
+Case = attention_cases.AttentionCase | row_cases.RowCase | sampling_cases.SamplingCase
 
-SUITES: dict[str, Sequence[Case]] = {**attention_cases.SUITES, **row_cases.SUITES}
+SUITES: dict[str, Sequence[Case]] = {**attention_cases.SUITES, **row_cases.SUITES, **sampling_cases.SUITES}

@@ -6,12 +6,15 @@ from typing import Any
 
 import torch
 
-from neve.bench import attention, rows
+from neve.bench import attention, rows, sampling
+from neve.bench.attention_cases import AttentionCase
 from neve.bench.cases import Case
 from neve.bench.peers import Adapter, Peer
 from neve.bench.row_cases import RowCase
+from neve.bench.sampling_cases import SamplingCase
 from neve.bench.timing import Call, Timer, input_sets
 
+_FAMILIES = {AttentionCase: attention, RowCase: rows, SamplingCase: sampling}
 _PASSES = 3
 # Loose enough for a peer that rounds its queries to FP8; it is there to catch a call that computes something else.
 _AGREEMENT = 0.1
@@ -19,12 +22,13 @@ _AGREEMENT = 0.1
 
 def measure(case: Case, peers: Mapping[str, Peer], left_out: Callable[[str, str], None]) -> dict[str, float]:
     """Microseconds per call, by implementation. `left_out` hears of each peer that cannot serve the case."""
-    family: Any = rows if isinstance(case, RowCase) else attention
+    family: Any = _FAMILIES[type(case)]
 
     def result_of(adapter: Adapter) -> torch.Tensor:
         """On inputs of its own, as some calls change theirs."""
         torch.manual_seed(0)
-        return adapter(family.draw_inputs(case))().float().flatten()
+        result = adapter(inputs := family.draw_inputs(case))()
+        return (sampling.comparable(inputs, result) if family is sampling else result).float().flatten()
 
     ours = result_of(family.neve_call)
     sets = [family.draw_inputs(case) for _ in range(case.input_sets or input_sets(case.bytes))]
@@ -39,8 +43,10 @@ def measure(case: Case, peers: Mapping[str, Peer], left_out: Callable[[str, str]
             timers[name] = _timer(adapter, sets)
         except Exception as error:  # Peers refuse shapes with exceptions of every type.
             left_out(name, str(error).strip().partition("\n")[0] or type(error).__name__)
+    # Only the tensor cores draw enough power to need a long rest.
+    rest_seconds = 0.15 if isinstance(case, AttentionCase) and case.kind != "decode" else 0.02
     # They take turns, so that a drift of the card's clocks touches all alike.
-    passes = [{name: timer.microseconds() for name, timer in timers.items()} for _ in range(_PASSES)]
+    passes = [{name: timer.microseconds(rest_seconds) for name, timer in timers.items()} for _ in range(_PASSES)]
     return {name: statistics.median(times[name] for times in passes) for name in timers}
 
 

@@ -5,10 +5,11 @@ import importlib.metadata
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from neve.bench import attention, attention_peers, row_peers
+from neve.bench import attention, attention_peers, row_peers, sampling
 from neve.bench.attention_cases import AttentionCase
 from neve.bench.cases import Case
 from neve.bench.row_cases import RowCase
+from neve.bench.sampling_cases import SamplingCase
 from neve.bench.timing import Call
 
 Adapter = Callable[[Any], Call]
@@ -51,6 +52,7 @@ PEERS = {
         row_peers.flashinfer_call,
         lambda case: isinstance(case, RowCase) and row_peers.flashinfer_serves(case),
     ),
+    "flashinfer-sampling": Peer(_FLASHINFER, sampling.flashinfer_call, lambda case: isinstance(case, SamplingCase)),
     "torch-compiled": Peer("torch", row_peers.compiled_call, lambda case: isinstance(case, RowCase)),
 }
 

@@ -13,7 +13,6 @@ _ROTATED_BYTES = 150e6
 _MOST_INPUT_SETS = 24
 _CALLS_PER_GRAPH = 8
 _REPLAYS = 7
-_PAUSE_SECONDS = 0.15
 
 
 def input_sets(bytes_per_call: int) -> int:
@@ -34,13 +33,13 @@ class Timer:
             for call in self._calls:
                 call()
 
-    def microseconds(self) -> float:
+    def microseconds(self, rest_seconds: float = 0.15) -> float:
         # Loads that ask to be evicted first never displace what L2 holds, which must not be these very inputs.
         torch.ones(int(_ROTATED_BYTES) // 4, device="cuda").sum()
         self._graph.replay()
         torch.cuda.synchronize()
         # Every measurement starts from a card that has rested, and so at the same clocks.
-        time.sleep(_PAUSE_SECONDS)
+        time.sleep(rest_seconds)
         times = []
         for _ in range(_REPLAYS):
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)

@@ -21,3 +21,8 @@ def find_launch(kernel: Kernel, device: int, /, **variant: Constant) -> Launch:
     gpu = torch.cuda.get_device_properties(device)
     target = choose_target((gpu.major, gpu.minor), kernel.archs)
     return Launch(kernel.load_for(target, variant)[kernel.name], gpu.multi_processor_count)
+
+
+def only_variant(kernel: Kernel) -> Callable[..., Callable[..., None]]:
+    """An `Operator`'s `find`, for a kernel that has no constants."""
+    return lambda first, *_: find_launch(kernel, first.get_device()).function

@@ -5,13 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from neve.build.kernel import Kernel
 from neve.build.own import HALF
 from neve.ops.quant import reference
 from neve.ops.quant.formats import ceil_div
 from neve.ops.quant.kernels import AWQ_DEQUANTIZE, PACKBITS, REPACK_FP6
 from neve.runtime import rows, tensors
-from neve.runtime.launch import find_launch
+from neve.runtime.launch import find_launch, only_variant
 from neve.runtime.operator import Function, Operator
 from neve.runtime.rules import INDICES, Allocation, Arrays, Plan, as_choice, check_axes, check_dtype, check_shape
 
@@ -116,10 +115,6 @@ def _packbits_reference(x: Tensor, offsets: Any, out_offsets: Any, out: Tensor, 
     out.copy_((bits.view(-1, 8) * (weights.flip(0) if big_endian else weights)).sum(1))
 
 
-def _only_variant(kernel: Kernel) -> Any:
-    return lambda x, *_: find_launch(kernel, x.get_device()).function
-
-
 def _find_awq(qweight: Tensor, scales: Tensor, *_: Any) -> Function:
     return find_launch(AWQ_DEQUANTIZE, scales.get_device(), dtype=tensors.dtype_name(scales)).function
 
@@ -131,10 +126,10 @@ _AWQ = Operator(
 )  # fmt: skip
 _FP6 = Operator(
     "repack_fp6", inputs=("x",), outputs=("out",), required=("x",), constants="bool packs",
-    plan=_plan_fp6, reference=_fp6_reference, find=_only_variant(REPACK_FP6),
+    plan=_plan_fp6, reference=_fp6_reference, find=only_variant(REPACK_FP6),
 )  # fmt: skip
 _PACKBITS = Operator(
     "packbits", inputs=("x", "offsets", "out_offsets"), outputs=("out",), required=("x",),
     strided=("offsets", "out_offsets"), constants="bool big_endian",
-    plan=_plan_packbits, reference=_packbits_reference, find=_only_variant(PACKBITS),
+    plan=_plan_packbits, reference=_packbits_reference, find=only_variant(PACKBITS),
 )  # fmt: skip

@@ -1,0 +1,75 @@
+// Draws from a whole row without reading it: a chunk by its mass, and then a token of that chunk.
+// The first such proposal that the filters keep is a draw from what they keep.
+#pragma once
+
+#include "search.cuh"
+
+namespace neve::sampling {
+
+constexpr Key kNoToken = 0;
+
+struct Proposals {
+  Mass before[kThreads];  // The mass of the chunks before those that a thread added up.
+  Key keys[kProposals];
+
+  __device__ static int own_chunks(int chunks) { return ceil_div(chunks, kThreads); }
+  __device__ static Mass chunk_mass(Scale scale, Summary chunk) {
+    return mass_of(chunk.weight * scale.weight(chunk.top));
+  }
+
+  // Returns the row's mass.
+  __device__ Mass add_up(Scale scale, const Summary* summaries, int chunks) {
+    const int first = threadIdx.x * own_chunks(chunks), end = min(first + own_chunks(chunks), chunks);
+    Mass own = 0;
+    for (int chunk = first; chunk < end; ++chunk) own += chunk_mass(scale, summaries[chunk]);
+    const auto scanned = block_scan(Tally{own}, search.of_warp, Sum());
+    before[threadIdx.x] = scanned.before.mass;
+    return scanned.total.mass;
+  }
+
+  // Each warp makes one, with bits of its own.
+  __device__ void make(ulonglong2 bits) {
+    const int lane = threadIdx.x % 32;
+    Mass target = share_of(search.total, bits.x);
+    int passed = 0;
+#pragma unroll
+    for (int i = 0; i < kWarps; ++i) passed += before[32 * i + lane] <= target;
+    const int owner = __reduce_add_sync(kAllLanes, passed) - 1;
+    int chunk = owner * own_chunks(search.chunks);
+    target -= before[owner];
+    for (Mass mass; (mass = chunk_mass(search.scale, search.summaries[chunk])) <= target; ++chunk) target -= mass;
+
+    const int column[] = {chunk * kChunk + lane * kRun};
+    Run run[1];
+    search.row.load(column, run);
+    const Scale scale = Scale::from(search.summaries[chunk].top, search.scale.factor);
+    Mass masses[kRun], own = 0;
+#pragma unroll
+    for (int j = 0; j < kRun; ++j) own += masses[j] = mass_of(scale.weight(run[0][j]));
+    Mass through = own;
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+      if (const Mass lower = ::__shfl_up_sync(kAllLanes, through, distance); lane >= distance) through += lower;
+    }
+    // It wraps around in the lanes after the token's.
+    target = share_of(__shfl_sync(kAllLanes, through, 31), bits.y) - (through - own);
+#pragma unroll
+    for (int j = 0; j < kRun; target -= masses[j++]) {
+      if (target < masses[j]) keys[threadIdx.x / 32] = search.row.key(run[0][j], column[0] + j);
+    }
+    __syncthreads();
+  }
+
+  // The first from `floor` up that has less than `limit` before it.
+  __device__ Key first_kept(Key floor, Mass limit) const {
+#pragma unroll 1
+    for (const Key key : keys) {
+      if (key < floor) continue;
+      if (limit == kAnyMass || mass_from(key + 1) < limit) return key;
+      floor = key + 1;
+    }
+    return kNoToken;
+  }
+};
+
+}  // namespace neve::sampling

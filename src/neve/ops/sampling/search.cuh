@@ -1,0 +1,228 @@
+// Finds where, in the order of a row's tokens, their count or their mass reaches a goal. A block works on one row.
+//
+// Floor     Each chunk's largest token is a token, so where those alone reach the goal bounds the search from below.
+//           Only chunks above the floor are read: about k of them for top-k.
+// Rounds    A histogram of a range of keys gives the bin in which the goal is reached, which is the next range.
+//           Keys are distinct, so at most six rounds leave a single token.
+// Holding   Tokens of a range that has few enough are kept in shared memory, for this search and for later ones.
+#pragma once
+
+#include <neve/sampling/random.cuh>
+
+#include "summaries.cuh"
+
+namespace neve::sampling {
+
+constexpr int kWarps = kProposals, kThreads = 32 * kWarps;
+constexpr int kBinBits = 11, kOwnBins = (1 << kBinBits) / kThreads;
+constexpr int kMostHeld = 2048;
+constexpr int kInFlight = 8;  // Chunks that a warp loads at once.
+constexpr Mass kAnyMass = ~Mass{0};
+
+struct Tally {
+  Mass mass;
+  uint32_t count;
+
+  Tally() = default;
+  __device__ Tally(Mass mass, uint32_t count = 0) : mass(mass), count(count) {}
+
+  __device__ Tally operator+(Tally other) const { return {mass + other.mass, count + other.count}; }
+  __device__ bool reaches(Tally goal) const { return goal.count ? count >= goal.count : mass >= goal.mass; }
+
+  // For `block_scan`.
+  __device__ friend Tally __shfl_up_sync(unsigned lanes, Tally tally, int distance) {
+    return {::__shfl_up_sync(lanes, tally.mass, distance), ::__shfl_up_sync(lanes, tally.count, distance)};
+  }
+};
+
+struct Range {
+  Key low, high;
+  __device__ bool has(Key key) const { return low <= key && key <= high; }
+};
+
+struct Cut {
+  Range range;  // Around the token that reaches the goal; if none does, all that was searched.
+  Mass mass;  // Of the tokens from `range.low` up.
+};
+
+struct Histogram {
+  Vector<uint32_t, kOwnBins> counts[kThreads], mass_lows[kThreads], mass_highs[kThreads];
+
+  // In halves, as shared memory has no 64-bit addition.
+  __device__ void add(uint32_t bin, Tally tally) {
+    const auto of = [&](auto& bins) { return &bins[bin / kOwnBins][bin % kOwnBins]; };
+    const uint32_t low = tally.mass;
+    atomicAdd(of(counts), tally.count);
+    const uint32_t high = (tally.mass + atomicAdd(of(mass_lows), low)) >> 32;
+    if (high) atomicAdd(of(mass_highs), high);
+  }
+
+  __device__ Tally own(int i) const {
+    return {Mass{mass_highs[threadIdx.x][i]} << 32 | mass_lows[threadIdx.x][i], counts[threadIdx.x][i]};
+  }
+  __device__ void clear_own() { counts[threadIdx.x] = mass_lows[threadIdx.x] = mass_highs[threadIdx.x] = {}; }
+};
+
+struct Search {
+  Row row;
+  Scale scale;
+  const Summary* summaries;
+  int chunks;
+  Mass total;  // From the summaries, so it differs from the sum over the tokens by rounding.
+
+  Histogram histogram;
+  Tally of_warp[kWarps];
+  struct {
+    uint32_t bin;
+    Tally before, own;
+  } crossing;
+
+  Key held[kMostHeld];
+  Range held_range;
+  int held_count;
+  Key found;
+
+  __device__ Range from(Key floor) const { return {floor, row.key(scale.top, 0)}; }
+  __device__ bool holds(Range range) const {
+    return held_count <= kMostHeld && held_range.low <= range.low && min(range.high, from(0).high) <= held_range.high;
+  }
+};
+
+// Not an argument, so that the functions which are not inlined know its address space.
+__shared__ Search search;
+
+// Calls `use(key, value)` for the range's tokens, for as long as `goes_on()` in the warp.
+template <class Use, class GoesOn>
+__device__ inline void visit_row(Range range, Use use, GoesOn goes_on) {
+  const Row row = search.row;
+  const int lane = threadIdx.x % 32;
+  // Neighbouring chunks go to different warps, as likely tokens tend to have low ids.
+  for (int first = threadIdx.x / 32; first < search.chunks; first += 64 * kWarps) {
+    const auto is_wanted = [&](int chunk) {
+      return chunk < search.chunks && row.key(search.summaries[chunk].top, chunk * kChunk) >= range.low;
+    };
+    uint64_t wanted = __ballot_sync(kAllLanes, is_wanted(first + lane * kWarps));
+    wanted |= uint64_t{__ballot_sync(kAllLanes, is_wanted(first + (32 + lane) * kWarps))} << 32;
+    while (wanted && __all_sync(kAllLanes, goes_on())) {
+      int columns[kInFlight];
+#pragma unroll
+      for (int& column : columns) {
+        column = wanted ? (first + (__ffsll(wanted) - 1) * kWarps) * kChunk + lane * kRun : row.width;
+        wanted &= wanted - 1;
+      }
+      Run runs[kInFlight];
+      row.load(columns, runs);
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (columns[i] >= row.width) break;
+#pragma unroll
+        for (int j = 0; j < kRun; ++j) {
+          if (const Key key = row.key(runs[i][j], columns[i] + j); range.has(key)) use(key, runs[i][j]);
+        }
+      }
+    }
+  }
+}
+
+template <class Use>
+__device__ inline void visit_tokens(Range range, Use use) {
+  if (!search.holds(range)) return visit_row(range, use, [] { return true; });
+  for (int i = threadIdx.x; i < search.held_count; i += kThreads) {
+    if (const Key key = search.held[i]; range.has(key)) use(key, value_of(key));
+  }
+}
+
+// Each chunk's largest token, under the lowest key that it may have.
+template <class Use>
+__device__ inline void visit_tops(Range range, Use use) {
+  for (int chunk = threadIdx.x; chunk < search.chunks; chunk += kThreads) {
+    const float top = search.summaries[chunk].top;
+    if (const Key key = search.row.key(top, min((chunk + 1) * kChunk, search.row.width) - 1); range.has(key))
+      use(key, top);
+  }
+}
+
+// Gives up as soon as there are too many.
+__device__ __noinline__ inline void try_to_hold(Range range) {
+  __syncthreads();
+  if (threadIdx.x == 0) search.held_range = range, search.held_count = 0;
+  __syncthreads();
+  const auto hold = [](Key key, float) {
+    if (const int slot = atomicAdd(&search.held_count, 1); slot < kMostHeld) search.held[slot] = key;
+  };
+  visit_row(range, hold, [] { return const_cast<volatile int&>(search.held_count) <= kMostHeld; });
+  __syncthreads();
+}
+
+// Narrows the range until it has at most `few` tokens. `visit(range, count, use)` is told how many to expect.
+template <class Visit>
+__device__ inline Cut narrow(Range range, Tally goal, uint32_t few, Visit visit) {
+  Tally before = 0, own = 0;
+  do {
+    const int shift = max(64 - __clzll(range.high - range.low) - kBinBits, 0);
+    // Ties would otherwise queue at one bin.
+    uint32_t last_bin = 0;
+    Tally pending = 0;
+    visit(range, own.count, [&, scale = search.scale](Key key, float value) {
+      const uint32_t bin = (range.high - key) >> shift;
+      if (bin != last_bin && pending.count) search.histogram.add(last_bin, pending), pending = 0;
+      last_bin = bin, pending = pending + Tally{mass_of(scale.weight(value)), 1};
+    });
+    if (pending.count) search.histogram.add(last_bin, pending);
+    __syncthreads();
+
+    own = 0;
+#pragma unroll
+    for (int i = 0; i < kOwnBins; ++i) own = own + search.histogram.own(i);
+    const auto scanned = block_scan(own, search.of_warp, Sum());
+    Tally earlier = before + scanned.before;
+    if (!earlier.reaches(goal) && (earlier + own).reaches(goal)) {
+      int i = 0;
+      while (!(earlier + search.histogram.own(i)).reaches(goal)) earlier = earlier + search.histogram.own(i++);
+      search.crossing = {threadIdx.x * kOwnBins + i, earlier, search.histogram.own(i)};
+    }
+    search.histogram.clear_own();
+    __syncthreads();
+    if (!(before + scanned.total).reaches(goal)) return {range, scanned.total.mass};
+
+    before = search.crossing.before, own = search.crossing.own;
+    range.high -= Key{search.crossing.bin} << shift;
+    range.low = range.high - min(range.high - range.low, (Key{1} << shift) - 1);
+  } while (own.count > few);
+  return {range, before.mass + own.mass};
+}
+
+// Among the tokens from `floor` up. The goal is a count if it has one, and otherwise a mass; not 0.
+__device__ __noinline__ inline Cut find_cut(Key floor, Tally goal) {
+  if (!search.holds(search.from(floor))) {
+    constexpr int kSpareChunks = 16;
+    const auto tops = [](Range range, uint32_t, auto use) { visit_tops(range, use); };
+    floor = narrow(search.from(floor), goal, kSpareChunks, tops).range.low;
+    // Tokens lighter than this could not together make up what the goal leaves over.
+    if (!goal.count && goal.mass < search.total - (search.total >> 16))
+      floor = max(floor, search.scale.floor_at(weight_of(search.total - goal.mass) / (2 * search.row.width)));
+  }
+  return narrow(search.from(floor), goal, 1, [](Range range, uint32_t count, auto use) {
+    if (count <= kMostHeld && !search.holds(range)) try_to_hold(range);
+    visit_tokens(range, use);
+  });
+}
+
+__device__ __noinline__ inline Mass mass_from(Key floor) {
+  Mass mass = 0;
+  visit_tokens({floor, ~Key{0}}, [&, scale = search.scale](Key, float x) { mass += mass_of(scale.weight(x)); });
+  __syncthreads();
+  return block_scan(Tally{mass}, search.of_warp, Sum()).total.mass;
+}
+
+// The one token of a cut's range.
+__device__ inline Key token_in(Range range) {
+  if (!search.holds(range)) try_to_hold(range);
+  for (int i = threadIdx.x; i < search.held_count; i += kThreads) {
+    if (range.has(search.held[i])) search.found = search.held[i];
+  }
+  __syncthreads();
+  return search.found;
+}
+
+}  // namespace neve::sampling

@@ -1,0 +1,21 @@
+"""The kernels of speculative decoding, and their variants."""
+
+from pathlib import Path
+
+from neve.build.kernel import Kernel, Variant
+from neve.build.own import own_kernel
+from neve.ops.sampling.rules import ROW_VARIANTS
+
+_HERE = Path(__file__).parent
+
+VERIFY_DRAFT = own_kernel(_HERE / "verify_draft.cu", ROW_VARIANTS)
+BUILD_DRAFT_TREE = own_kernel(_HERE / "build_draft_tree.cu", [{}])
+EAGLE_TREE = own_kernel(_HERE / "eagle_tree.cu", [{}])
+EAGLE_VERIFY = own_kernel(_HERE / "eagle_verify.cu", [{}])
+
+SAMPLES: tuple[tuple[Kernel, Variant], ...] = (
+    (VERIFY_DRAFT, {"dtype": "float32", "probs": 1}),
+    (BUILD_DRAFT_TREE, {}),
+    (EAGLE_TREE, {}),
+    (EAGLE_VERIFY, {}),
+)
