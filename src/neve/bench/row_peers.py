@@ -134,7 +134,8 @@ def _awq(qweight: Tensor, scales: Tensor, qzeros: Tensor) -> Results:
 
 
 def _packbits(x: Tensor) -> Results:
-    return ((x.view(-1, 8) << torch.arange(7, -1, -1, device=x.device, dtype=torch.uint8)).sum(1, dtype=torch.uint8),)
+    shifts = torch.arange(7, -1, -1, device=x.device, dtype=torch.uint8)
+    return ((x.view(-1, 8).to(torch.uint8) << shifts).sum(1, dtype=torch.uint8),)
 
 
 _REFERENCES: dict[str, Callable[..., Results]] = {

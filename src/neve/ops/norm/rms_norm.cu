@@ -74,7 +74,9 @@ void rms_norm(Tensor x, Tensor weight, Tensor gate, Tensor scale, Tensor shift, 
               Tensor residual, Tensor out, Tensor out_scale, Tensor global_scale, double eps, double weight_offset,
               int64_t code, int64_t block_rows, int64_t block_columns, bool swizzled, bool pow2,
               double given_constant) {
-  const Shape shape(x, x.size(x.rank() - 1));
+  Shape shape(x, x.size(x.rank() - 1));
+  // Two inputs keep more bytes in flight, and the usual distance then costs 6% on an H200.
+  if (residual) shape.elements_ahead = QUANTIZED ? 1 << 21 : 0;
   const Source source{Input(x), Input(weight), Input(gate), Input(scale), Input(shift), Operand<Element>(residual),
                       static_cast<float>(eps), weight ? static_cast<float>(weight_offset) : 1, 1.f / shape.width};
   const OutputStage<Element, QUANTIZED> output(

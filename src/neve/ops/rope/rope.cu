@@ -14,6 +14,7 @@ namespace neve::rope {
 using namespace rows;
 using Element = DTYPE;
 constexpr int kThreads = 128, kHeads = 2;
+constexpr int kElementsAhead = 1 << 21;  // Of the prefetch: about as many as the GPU works on at once.
 
 enum class Format { kPlain, kE4m3, kE5m2 };
 
@@ -40,6 +41,7 @@ struct Problem {
   int64_t table_rows, capacity;
   Divisor tokens, teams_per_token, page_size;
   int teams, log_team;
+  int tokens_ahead;
   float eps;
   bool interleaved;
   Format format;
@@ -122,6 +124,13 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(const __grid_constant__ 
 
   const int64_t position = p.positions ? p.positions.exact(batch, token) : token;
   const int64_t slot = APPENDS && part.cache.data ? p.slots.exact(0, token) : -1;
+  if (token + p.tokens_ahead < p.tokens.value) {
+    const int column = lane * (kLineBytes / sizeof(Element));
+#pragma unroll
+    for (int h = 0; h < kHeads; ++h) {
+      if (column < widths[h]) prefetch_l2(rows[h] + p.tokens_ahead * part.x.strides[1] + column);
+    }
+  }
   float factors[kHeads] = {};
   if (APPENDS && (p.parts[0].weight.data || p.parts[1].weight.data)) {
 #pragma unroll 1
@@ -208,6 +217,7 @@ void rope(Tensor cos, Tensor sin, Tensor positions, Tensor v, Tensor slots, Tens
   const auto launch = [&]<int kCount>() {
     const int width = APPENDS ? q.size(q.rank() - 1) : 2 * pairs;
     p.log_team = floor_log2(std::min(std::bit_ceil<uint32_t>(ceil_div(width, 2 * kCount)), 32u));
+    p.tokens_ahead = ceil_div<int64_t>(kElementsAhead, int64_t{p.teams_per_token.value} * kHeads * width);
     Launcher(q).launch<rope_kernel<kCount>>(ceil_div<int64_t>(p.teams, kThreads >> p.log_team), kThreads, p);
   };
   if (fits(8)) launch.template operator()<8>();

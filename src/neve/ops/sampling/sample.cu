@@ -42,16 +42,26 @@ struct Problem {
   }
 };
 
-// Above FLT_MAX if any value is NaN or infinite.
-__device__ inline float row_top(const Summary* summaries, int chunks) {
-  __shared__ uint32_t of_warp[kWarps];
-  float top = -kInfinity;
-  for (int chunk = threadIdx.x; chunk < chunks; chunk += kThreads)
-    top = fmaxf(top, fminf(summaries[chunk].top, kInfinity));
-  const uint32_t in_order = __reduce_max_sync(kAllLanes, static_cast<uint32_t>(floor_of(top) >> 32));
-  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = in_order;
+struct Tops {
+  float highest;  // Above FLT_MAX if any value is NaN or infinite.
+  float lowest;  // Of the chunks that have a token.
+};
+
+__device__ inline Tops survey(const Summary* summaries, int chunks) {
+  __shared__ Tops of_warp[kWarps];
+  const auto largest = [](float own) {
+    return value_of(Key{__reduce_max_sync(kAllLanes, static_cast<uint32_t>(floor_of(own) >> 32))} << 32);
+  };
+  const auto in_warp = [&](Tops own) { return Tops{largest(own.highest), -largest(-own.lowest)}; };
+  Tops own{-kInfinity, kInfinity};
+  for (int chunk = threadIdx.x; chunk < chunks; chunk += kThreads) {
+    const float top = fminf(summaries[chunk].top, kInfinity);
+    if (top >= kLowest) own = {fmaxf(own.highest, top), fminf(own.lowest, top)};
+  }
+  own = in_warp(own);
+  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = own;
   __syncthreads();
-  return value_of(Key{__reduce_max_sync(kAllLanes, of_warp[threadIdx.x % kWarps])} << 32);
+  return in_warp(of_warp[threadIdx.x % kWarps]);
 }
 
 struct Filter {
@@ -88,13 +98,16 @@ __global__ void __launch_bounds__(kThreads, 1) choose_kernel(const __grid_consta
   if (source < 0 || source >= logits.requests) return p.write(invalid, NAN);
   const Filter filter(p, request, p.summaries.temperatures.is_greedy(source));
   const Summary* summaries = p.summaries.data + int64_t{source * logits.nodes.value + node} * chunks;
-  const float sharpness = p.summaries.temperatures.sharpness(source), top = row_top(summaries, chunks);
+  const float sharpness = p.summaries.temperatures.sharpness(source);
+  const auto [top, lowest_top] = survey(summaries, chunks);
   if (top < kLowest || top > FLT_MAX) return p.write(invalid, NAN);
   if (threadIdx.x == 0) {
     search.row = logits.row(source, node), search.scale = Scale::from(top, sharpness);
-    search.summaries = summaries, search.chunks = chunks, search.held_count = kMostHeld + 1;
+    search.summaries = summaries, search.chunks = chunks, search.lowest_top = floor_of(lowest_top);
+    search.held_count = kMostHeld + 1;
   }
-  Mass mass = proposals.add_up(Scale::from(top, sharpness), summaries, chunks);
+  const bool needs_total = filter.proposes || !filter.has_k || p.order == Order::kJoint;
+  Mass mass = needs_total ? proposals.add_up(Scale::from(top, sharpness), summaries, chunks) : 0;
   if (threadIdx.x == 0) search.total = mass;
   __syncthreads();
   if (filter.proposes) proposals.make(p.bits(threadIdx.x / 32));

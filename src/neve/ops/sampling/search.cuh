@@ -5,6 +5,7 @@
 // Rounds    A histogram of a range of keys gives the bin in which the goal is reached, which is the next range.
 //           Keys are distinct, so at most six rounds leave a single token.
 // Holding   Tokens of a range that has few enough are kept in shared memory, for this search and for later ones.
+//           The few that a usual top-k leaves are ranked against each other once, and then need no rounds.
 #pragma once
 
 #include <neve/sampling/random.cuh>
@@ -15,7 +16,7 @@ namespace neve::sampling {
 
 constexpr int kWarps = kProposals, kThreads = 32 * kWarps;
 constexpr int kBinBits = 11, kOwnBins = (1 << kBinBits) / kThreads;
-constexpr int kMostHeld = 2048;
+constexpr int kMostHeld = 2048, kMostRanked = kThreads / 4;
 constexpr int kInFlight = 8;  // Chunks that a warp loads at once.
 constexpr Mass kAnyMass = ~Mass{0};
 
@@ -43,6 +44,7 @@ struct Range {
 struct Cut {
   Range range;  // Around the token that reaches the goal; if none does, all that was searched.
   Mass mass;  // Of the tokens from `range.low` up.
+  bool reached;
 };
 
 struct Histogram {
@@ -68,7 +70,8 @@ struct Search {
   Scale scale;
   const Summary* summaries;
   int chunks;
-  Mass total;  // From the summaries, so it differs from the sum over the tokens by rounding.
+  Key lowest_top;  // Of the chunks that have a token.
+  Mass total;  // From the summaries, so it differs from the sum over the tokens by rounding. 0 if not needed.
 
   Histogram histogram;
   Tally of_warp[kWarps];
@@ -80,7 +83,11 @@ struct Search {
   Key held[kMostHeld];
   Range held_range;
   int held_count;
+  bool is_ranked;
+  Mass masses[kMostRanked];
+  Tally through[kMostRanked];  // Of each ranked token and those before it.
   Key found;
+  Mass found_mass;
 
   __device__ Range from(Key floor) const { return {floor, row.key(scale.top, 0)}; }
   __device__ bool holds(Range range) const {
@@ -142,19 +149,54 @@ __device__ inline void visit_tops(Range range, Use use) {
   }
 }
 
+// Four lanes take a token.
+__device__ inline void rank_held() {
+  const int own = threadIdx.x / 4, count = search.held_count;
+  if (threadIdx.x < count)
+    search.masses[threadIdx.x] = mass_of(search.scale.weight(value_of(search.held[threadIdx.x])));
+  __syncthreads();
+  if (threadIdx.x / 32 * 8 < count) {
+    const Key key = search.held[own];
+    Tally through = 0;
+#pragma unroll 4
+    for (int other = threadIdx.x % 4; other < count; other += 4) {
+      if (search.held[other] >= key) through = through + Tally{search.masses[other], 1};
+    }
+    through = {quad_reduce(through.mass, Sum()), quad_reduce(through.count, Sum())};
+    if (threadIdx.x % 4 == 0) search.through[own] = through;
+  }
+  if (threadIdx.x == 0) search.is_ranked = true;
+  __syncthreads();
+}
+
+// Among the ranked tokens, which start at the row's first.
+__device__ inline Cut cut_ranked(Key floor, Tally goal) {
+  const int own = threadIdx.x;
+  const Tally through = own < search.held_count ? search.through[own] : 0;
+  const bool counts = own < search.held_count && search.held[own] >= floor;
+  const int passed = __syncthreads_count(counts && !through.reaches(goal));
+  const int all = __syncthreads_count(counts);
+  if (counts && through.count == min(passed + 1, all))
+    search.found = search.held[own], search.found_mass = through.mass;
+  __syncthreads();
+  return {passed < all ? Range{search.found, search.found} : search.from(floor), search.found_mass, passed < all};
+}
+
 // Gives up as soon as there are too many.
 __device__ __noinline__ inline void try_to_hold(Range range) {
   __syncthreads();
-  if (threadIdx.x == 0) search.held_range = range, search.held_count = 0;
+  if (threadIdx.x == 0) search.held_range = range, search.held_count = 0, search.is_ranked = false;
   __syncthreads();
   const auto hold = [](Key key, float) {
     if (const int slot = atomicAdd(&search.held_count, 1); slot < kMostHeld) search.held[slot] = key;
   };
   visit_row(range, hold, [] { return const_cast<volatile int&>(search.held_count) <= kMostHeld; });
   __syncthreads();
+  if (search.held_count <= kMostRanked && search.holds(search.from(range.low))) rank_held();
 }
 
-// Narrows the range until it has at most `few` tokens. `visit(range, count, use)` is told how many to expect.
+// Narrows the range until it has at most `few` tokens. `visit(range, count, use)` is told how many to expect,
+// or at first 0.
 template <class Visit>
 __device__ inline Cut narrow(Range range, Tally goal, uint32_t few, Visit visit) {
   Tally before = 0, own = 0;
@@ -183,13 +225,13 @@ __device__ inline Cut narrow(Range range, Tally goal, uint32_t few, Visit visit)
     }
     search.histogram.clear_own();
     __syncthreads();
-    if (!(before + scanned.total).reaches(goal)) return {range, scanned.total.mass};
+    if (!(before + scanned.total).reaches(goal)) return {range, scanned.total.mass, false};
 
     before = search.crossing.before, own = search.crossing.own;
     range.high -= Key{search.crossing.bin} << shift;
     range.low = range.high - min(range.high - range.low, (Key{1} << shift) - 1);
   } while (own.count > few);
-  return {range, before.mass + own.mass};
+  return {range, before.mass + own.mass, true};
 }
 
 // Among the tokens from `floor` up. The goal is a count if it has one, and otherwise a mass; not 0.
@@ -197,13 +239,16 @@ __device__ __noinline__ inline Cut find_cut(Key floor, Tally goal) {
   if (!search.holds(search.from(floor))) {
     constexpr int kSpareChunks = 16;
     const auto tops = [](Range range, uint32_t, auto use) { visit_tops(range, use); };
-    floor = narrow(search.from(floor), goal, kSpareChunks, tops).range.low;
+    const Cut of_tops = narrow(search.from(max(floor, search.lowest_top)), goal, kSpareChunks, tops);
+    if (of_tops.reached) floor = of_tops.range.low;
     // Tokens lighter than this could not together make up what the goal leaves over.
     if (!goal.count && goal.mass < search.total - (search.total >> 16))
       floor = max(floor, search.scale.floor_at(weight_of(search.total - goal.mass) / (2 * search.row.width)));
+    try_to_hold(search.from(floor));
   }
+  if (search.is_ranked) return cut_ranked(floor, goal);
   return narrow(search.from(floor), goal, 1, [](Range range, uint32_t count, auto use) {
-    if (count <= kMostHeld && !search.holds(range)) try_to_hold(range);
+    if (count && count <= kMostHeld && !search.holds(range)) try_to_hold(range);
     visit_tokens(range, use);
   });
 }
@@ -217,6 +262,7 @@ __device__ __noinline__ inline Mass mass_from(Key floor) {
 
 // The one token of a cut's range.
 __device__ inline Key token_in(Range range) {
+  if (range.low == range.high) return range.low;
   if (!search.holds(range)) try_to_hold(range);
   for (int i = threadIdx.x; i < search.held_count; i += kThreads) {
     if (range.has(search.held[i])) search.found = search.held[i];

@@ -120,6 +120,8 @@ inline bool in_whole_runs(std::initializer_list<Tensor> tensors) {
 struct Shape {
   Divisor sizes[kAxes];
   int rows = 1, width;
+  // How far to prefetch, if at all: about as many as the GPU works on at once.
+  int elements_ahead = 1 << 21;
 
   Shape(Tensor like, int64_t width) : width(width) {
     for (int axis = 0; axis < kAxes; ++axis) {
@@ -149,7 +151,7 @@ struct Grid : Shape {
   int team;          // A power of two up to 32, or whole warps, which are then a block.
   int log_small_team;
   Divisor segments;  // Of a row, each with a team of its own.
-  int rows_ahead;    // About as many as the GPU works on at once.
+  int rows_ahead;
   int passes;        // That a team needs for its row, if it must take all of it and cannot hold it.
 
   // A thread holds `held` runs.
@@ -157,7 +159,7 @@ struct Grid : Shape {
     const int threads = ceil_div(runs(), held), parts = ceil_div(threads, largest_team);
     team = ceil_div(threads, 32 * parts) * 32;
     if (threads < 32) team = std::max<int>(std::bit_ceil<uint32_t>(threads), fewest_lanes);
-    rows_ahead = team > 32 ? ceil_div(1 << 21, width) : rows;
+    rows_ahead = team > 32 && elements_ahead ? ceil_div(elements_ahead, width) : rows;
     log_small_team = floor_log2(team);
     segments = Divisor(whole_rows ? 1 : parts), passes = whole_rows ? parts : 1;
   }

@@ -81,9 +81,11 @@ void launch_rows(const Launcher& launcher, const Shape& shape, const Source& sou
   if (shape.rows == 0 && !output.writes_without_rows()) return;
   const bool whole_rows = Source::kNormalizes || output.needs_whole_rows();
   constexpr int kOnePassTeam = kManyRegisters ? kSmallerTeam : kLargeTeam;
+  // Smaller blocks spread a small call over more SMs: 1.5 us against 1.75 for 16 gated rows of 14,336 on an H200.
+  const int segment_team = int64_t{shape.rows} * shape.width <= 1 << 20 ? 128 : 256;
   const auto launch = [&]<bool kAligned, bool kLoops>() {
     constexpr int kLargestTeam = kLoops ? kSmallerTeam : kOnePassTeam;
-    const Grid grid(shape, kHeld, whole_rows, whole_rows ? kLargestTeam : 256, output.fewest_lanes());
+    const Grid grid(shape, kHeld, whole_rows, whole_rows ? kLargestTeam : segment_team, output.fewest_lanes());
     const int64_t blocks = std::max<int64_t>(grid.blocks(), 1);
     constexpr auto kKernel = row_kernel<Source, Output, kAligned, kLoops, kLargestTeam>;
     launcher.launch<kKernel>(blocks, grid.block_threads(), grid, source, output);
