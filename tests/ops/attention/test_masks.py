@@ -89,7 +89,9 @@ def ancestors(nodes, seed):
 @pytest.mark.usefixtures("both_kernels")
 @pytest.mark.parametrize("batch_invariant", [False, True])
 @pytest.mark.parametrize(
-    ("width", "cache_dtype"), [(64, None), (128, torch.float8_e4m3fn), (128, None), (256, None)], ids=str
+    ("width", "cache_dtype"),
+    [(64, None), (128, torch.float8_e4m3fn), (128, None), (256, None), (256, torch.float8_e5m2)],
+    ids=str,
 )
 def test_draft_trees(device, width, cache_dtype, batch_invariant):
     kv_lens, q_lens = [700, 8, 33, 130, 3000, 260, 64], [7, 8, 1, 5, 16, 64, 40]

@@ -167,7 +167,16 @@ __device__ inline uint32_t tree_bits(const Problem& p, const Piece& piece, int r
   const int lane_row = threadIdx.x % 32 / 4;
   const int row = min(row_tile * kTileRows + i * 8 + lane_row, piece.rows.rows_per_head - 1);
   const int query = p.group.divide(piece.rows.first_row + row).quotient;
-  return p.tree_mask.shown_bits(p.tree_mask.tree_row(piece.request, query), key);
+  const Mask::Row own = p.tree_mask.tree_row(piece.request, query);
+  if constexpr (kHeadDim <= 192) return p.tree_mask.shown_bits(own, key);
+  // The widest heads leave registers for only one key at a time.
+  uint32_t shown = ~0u;
+#pragma unroll 1
+  for (int j = 0; j < kMostTileKeys / 4; ++j) {
+    const uint32_t bit = first_own_key() + own_key(j), column = key + bit - own.first_key;
+    if (column < own.width && !p.tree_mask.data[own.start + column]) shown &= ~(1u << bit);
+  }
+  return shown;
 }
 
 // Attends to one piece, and leaves each warp's result in the piece's last stage, which it does not release.
