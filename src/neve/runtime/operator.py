@@ -140,5 +140,5 @@ def _strides(output: Allocation) -> tuple[int, ...]:
         return tuple(output.strides)
     strides = [1] * len(output.shape)
     for axis in range(len(strides) - 1, 0, -1):
-        strides[axis - 1] = strides[axis] * torch.sym_max(output.shape[axis], 1)
+        strides[axis - 1] = strides[axis] * max(output.shape[axis], 1)
     return tuple(strides)

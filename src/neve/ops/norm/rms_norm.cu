@@ -75,8 +75,8 @@ void rms_norm(Tensor x, Tensor weight, Tensor gate, Tensor scale, Tensor shift, 
               int64_t code, int64_t block_rows, int64_t block_columns, bool swizzled, bool pow2,
               double given_constant) {
   Shape shape(x, x.size(x.rank() - 1));
-  // Two inputs keep more bytes in flight, and the usual distance then costs 6% on an H200.
-  if (residual) shape.elements_ahead = QUANTIZED ? 1 << 21 : 0;
+  // Two inputs keep more bytes in flight. On an H200 these are 1 and 5% faster than the usual distance.
+  if (residual) shape.elements_ahead = QUANTIZED ? 0 : 1 << 19;
   const Source source{Input(x), Input(weight), Input(gate), Input(scale), Input(shift), Operand<Element>(residual),
                       static_cast<float>(eps), weight ? static_cast<float>(weight_offset) : 1, 1.f / shape.width};
   const OutputStage<Element, QUANTIZED> output(
