@@ -3,9 +3,11 @@
 from pathlib import Path
 
 from neve.build.kernel import Kernel, Variant
-from neve.build.own import own_kernel
-from neve.ops.sampling.rules import ROW_VARIANTS
+from neve.build.own import SERVED_FLOATS, own_kernel
 
-SAMPLE = own_kernel(Path(__file__).parent / "sample.cu", ROW_VARIANTS)
+_VARIANTS: list[Variant] = [{"dtype": dtype, "probs": 0} for dtype in SERVED_FLOATS]
+_VARIANTS += [{"dtype": "float32", "probs": 1}]
+
+SAMPLE = own_kernel(Path(__file__).parent / "sample.cu", _VARIANTS)
 
 SAMPLES: tuple[tuple[Kernel, Variant], ...] = ((SAMPLE, {"dtype": "bfloat16", "probs": 0}),)

@@ -4,7 +4,6 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
-from neve.build.kernel import Variant
 from neve.build.own import SERVED_FLOATS
 from neve.runtime.rules import (
     FLOATS,
@@ -22,8 +21,6 @@ from neve.runtime.rules import (
     check_shape,
 )
 
-ROW_VARIANTS: list[Variant] = [{"dtype": dtype, "probs": 0} for dtype in SERVED_FLOATS]
-ROW_VARIANTS += [{"dtype": "float32", "probs": 1}]
 # These four agree with the kernels.
 ORDERS = ("top_k_first", "min_p_first", "joint")
 CHUNK = 128

@@ -3,12 +3,13 @@
 from pathlib import Path
 
 from neve.build.kernel import Kernel, Variant
-from neve.build.own import own_kernel
-from neve.ops.sampling.rules import ROW_VARIANTS
+from neve.build.own import SERVED_FLOATS, own_kernel
 
+_VARIANTS: list[Variant] = [{"dtype": dtype, "probs": 0} for dtype in SERVED_FLOATS]
+_VARIANTS += [{"dtype": "float32", "probs": 1}]
 _HERE = Path(__file__).parent
 
-VERIFY_DRAFT = own_kernel(_HERE / "verify_draft.cu", ROW_VARIANTS)
+VERIFY_DRAFT = own_kernel(_HERE / "verify_draft.cu", _VARIANTS)
 BUILD_DRAFT_TREE = own_kernel(_HERE / "build_draft_tree.cu", [{}])
 EAGLE_TREE = own_kernel(_HERE / "eagle_tree.cu", [{}])
 EAGLE_VERIFY = own_kernel(_HERE / "eagle_verify.cu", [{}])
