@@ -27,6 +27,8 @@ CUDA_COMPONENTS = {
 }
 # Without /usr/local, so that CUDA can come through the join alone.
 HOST_PATHS = "/bin /lib /lib64 /usr/bin /usr/lib /usr/lib64 /usr/include /usr/libexec /usr/share /etc/alternatives"
+# The operators' values and the other kernels' compile checks take minutes, and run outside the sandbox too.
+_FEWER_TESTS = "--ignore-glob='*/ops/*/*.py' -k 'merge_attention or not test_compiles_cleanly_and_loads'"
 
 
 class Nix:
@@ -107,7 +109,7 @@ class Nix:
         return {
             "python": python,
             # Only a few variants of each kernel, to keep the run short.
-            "environment": {"NEVE_BUILD_SAMPLES": "1"},
+            "environment": {"NEVE_BUILD_SAMPLES": "1", "PYTEST_ADDOPTS": _FEWER_TESTS},
             "pythonPackages": packages,
             "cuda": cuda,
             "cudaVersion": ".".join(metadata.version("nvidia-cuda-nvcc").split(".")[:2]),

@@ -4,11 +4,12 @@
 //           2. A block for each row finds the filters' cuts (search.cuh) and draws. With a small k, it draws from the
 //              tokens that it holds. Otherwise it tries proposals first (proposals.cuh), as one pass over the chunks
 //              above a proposal says whether top-p keeps it, where finding the cut takes two or three.
-//           3. If a whole distribution is wanted, every SM writes it.
+//           3. If a whole distribution is wanted, every SM writes it (distribution.cuh).
 // Roofline  Memory: one read of the logits. For a few rows, the latency of the second kernel's dozen barriers.
 #include <neve/index_output.cuh>
 #include <neve/launch.cuh>
 
+#include "distribution.cuh"
 #include "proposals.cuh"
 
 namespace neve::sampling {
@@ -133,53 +134,6 @@ __global__ void __launch_bounds__(kThreads, 1) choose_kernel(const __grid_consta
   p.write(choice, logf(choice.scale.weight(value_of(token)) * choice.inverse_weight));
 }
 
-template <class Out>
-struct Distribution {
-  static constexpr int kThreads = 256, kHeld = 2, kColumns = kThreads * kHeld * kRun;
-  Logits logits;
-  const Choice* choices;
-  Rows<Out, 1> out;
-  bool aligned, masks;
-  Divisor blocks;  // Of a row.
-};
-
-template <class Out>
-__global__ void __launch_bounds__(Distribution<Out>::kThreads)
-    write_kernel(const __grid_constant__ Distribution<Out> p) {
-  const auto [request, block] = p.blocks.divide(blockIdx.x);
-  const Row row = p.logits.row(request, 0);
-  int columns[p.kHeld];
-#pragma unroll
-  for (int i = 0; i < p.kHeld; ++i) columns[i] = block * p.kColumns + (i * p.kThreads + threadIdx.x) * kRun;
-  admit_next_kernel();
-  await_previous_kernel();
-
-  const Choice choice = p.choices[request];
-  Run runs[p.kHeld];
-  row.load(columns, runs);
-#pragma unroll
-  for (int i = 0; i < p.kHeld; ++i) {
-#pragma unroll
-    for (int j = 0; j < kRun; ++j) {
-      float& value = runs[i][j];
-      if (!choice.is_valid()) value = NAN;
-      else if (!p.masks) value = choice.probability(row, value, columns[i] + j);
-      else if (row.key(value, columns[i] + j) < choice.floor) value = -kInfinity;
-    }
-    Out* to = p.out.row(request) + columns[i];
-    if (p.aligned) store_run<true>(to, from_floats<Out>(runs[i]), row.width - columns[i]);
-    else store_run<false>(to, from_floats<Out>(runs[i]), row.width - columns[i]);
-  }
-}
-
-template <class Out>
-void write_distribution(const Launcher& launcher, const Problem& problem, Tensor out, bool masks) {
-  using Write = Distribution<Out>;
-  const Write p{problem.summaries.logits, problem.choices, Rows<Out, 1>(out), out.rows_aligned(kRun * sizeof(Out)),
-                masks, Divisor(ceil_div<int64_t>(out.size(1), Write::kColumns))};
-  launcher.launch<write_kernel<Out>>(out.size(0) * p.blocks.value, Write::kThreads, p);
-}
-
 // `summaries` is scratch. So is `choices`, unless drafts are then verified; `stream` is 1 for those.
 void sample(Tensor logits, Tensor rows, Tensor temperature, Tensor top_k, Tensor top_p, Tensor min_p, Tensor seed,
             Tensor position, Tensor key, Tensor ids, Tensor logprobs, Tensor distribution, Tensor summaries,
@@ -209,8 +163,8 @@ void sample(Tensor logits, Tensor rows, Tensor temperature, Tensor top_k, Tensor
   constexpr int kBlockChunks = Summaries::kThreads / Summaries::kLanes;
   if (count) launcher.launch<summarize_kernel>(ceil_div(count, kBlockChunks), Summaries::kThreads, p.summaries);
   launcher.launch<choose_kernel>(ids ? ids.size(0) : all.requests * all.nodes.value, kThreads, p);
-  if (distribution && masks) write_distribution<Element>(launcher, p, distribution, true);
-  else if (distribution) write_distribution<float>(launcher, p, distribution, false);
+  if (distribution && masks) write_distribution<Element>(launcher, all, p.choices, distribution, true);
+  else if (distribution) write_distribution<float>(launcher, all, p.choices, distribution, false);
 }
 
 }  // namespace neve::sampling
