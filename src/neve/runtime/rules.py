@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from neve.build.errors import UnsupportedError
+from neve.build.own import SERVED_FLOATS
 
 FLOATS = ("bfloat16", "float16", "float32", "float64")
 INDICES = ("int32", "int64")
@@ -45,6 +46,12 @@ def check_dtype(array: Array, allowed: Sequence[str]) -> None:
 def check_served_dtype(array: Array, served: Sequence[str]) -> None:
     if array.dtype not in served:
         raise UnsupportedError(f"{array.name} is {array.dtype}; on a GPU it must be {' or '.join(served)}")
+
+
+def check_float(array: Array, kernel: bool) -> None:
+    check_dtype(array, FLOATS)
+    if kernel:
+        check_served_dtype(array, SERVED_FLOATS)
 
 
 def check_axes(array: Array, *axes: str) -> None:

@@ -30,7 +30,6 @@ APPEND_KV = own_kernel(_HERE / "append_kv.cu", _CACHE_FORMATS)
 MERGE_ATTENTION = own_kernel(_HERE / "merge_attention.cu", [{"dtype": dtype} for dtype in SERVED_FLOATS])
 LIGHTNING_ATTENTION = own_kernel(_HERE / "lightning_attention.cu", [{"dtype": dtype} for dtype in SERVED_FLOATS])
 
-KERNELS = (PAGED_ATTENTION, PREFILL_ATTENTION, APPEND_KV, MERGE_ATTENTION, LIGHTNING_ATTENTION)
 SAMPLES: tuple[tuple[Kernel, Variant], ...] = (
     (PAGED_ATTENTION, {"dtype": "bfloat16", "cache_dtype": "bfloat16", "head_dim": 128}),
     (PAGED_ATTENTION, {"dtype": "bfloat16", "cache_dtype": "float8_e4m3fn", "head_dim": 256}),

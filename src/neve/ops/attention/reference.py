@@ -8,10 +8,12 @@ from torch import Tensor
 
 from neve.ops.attention.call import Call
 from neve.ops.attention.kv_scale import KvScale
+from neve.ops.quant.formats import E2M1
+from neve.ops.quant.reference import decode
+from neve.ops.rope.reference import rotate
 
 _LOGITS_AT_ONCE = 2**24
 _LOWEST_BIAS = -1e38
-_FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
 class _Request(NamedTuple):
@@ -115,17 +117,15 @@ def _read(cache: Tensor, block_scales: Tensor | None, request: _Request, dtype: 
     rows = cache[request.places]
     if block_scales is None:
         return rows.to(dtype)
-    magnitudes = torch.tensor(_FP4_MAGNITUDES, dtype=dtype, device=cache.device)
-    values = torch.cat([magnitudes, -magnitudes])[torch.stack([rows & 15, rows >> 4], -1).flatten(-2).long()]
-    return values * block_scales[request.places].view(torch.float8_e4m3fn).to(dtype).repeat_interleave(16, -1)
+    scales = block_scales[request.places].view(torch.float8_e4m3fn).to(dtype)
+    return decode(rows, E2M1).to(dtype) * scales.repeat_interleave(16, -1)
 
 
 def _rotate(call: Call, x: Tensor, positions: Tensor) -> Tensor:
     half = x.shape[-1] // 2
     steps = call.rope_theta ** (-torch.arange(half, dtype=torch.float64, device=x.device) / half) / call.rope_scale
     angles = positions[:, None, None] * steps
-    cos, sin, (a, b) = angles.cos().to(x.dtype), angles.sin().to(x.dtype), x.split(half, -1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+    return rotate(x, angles.cos().to(x.dtype), angles.sin().to(x.dtype), interleaved=False)
 
 
 def _mask(call: Call, request: _Request, rows: Tensor, queries: int) -> Tensor | None:

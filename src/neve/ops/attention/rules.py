@@ -16,6 +16,7 @@ from neve.runtime.rules import (
     as_float,
     check_axes,
     check_dtype,
+    check_float,
     check_served_count,
     check_served_dtype,
     check_shape,
@@ -114,7 +115,7 @@ def check_lightning_attention(arrays: Arrays, kernel: bool) -> None:
             check_dtype(arrays[name], [q.dtype])
             check_shape(arrays[name], shape, reason)
     check_shape(state, [*q.shape, v.shape[2]], "that of q, then v's head dim")
-    _check_per_head_dtype(arrays["slope"], kernel)
+    check_float(arrays["slope"], kernel)
     check_shape(arrays["slope"], [q.shape[1]], "one for each head of q")
     if kernel:
         check_served_dtype(q, SERVED_FLOATS)
@@ -200,10 +201,10 @@ def _check_heads(arrays: Arrays, q: Array, k: Array, v_width: int, requests: int
     if heads == 0 or heads % kv_heads != 0:
         raise ValueError(f"q has {heads} heads, which is not a positive multiple of {k.name}'s {kv_heads}")
     if sinks := arrays.get("sinks"):
-        _check_per_head_dtype(sinks, kernel)
+        check_float(sinks, kernel)
         check_shape(sinks, [heads], "one for each head of q")
     if slopes := arrays.get("alibi_slopes"):
-        _check_per_head_dtype(slopes, kernel)
+        check_float(slopes, kernel)
         shape = [requests, heads] if len(slopes.shape) == 2 else [heads]
         check_shape(slopes, shape, "one for each head of q, or a row of them for each request")
     _check_output(arrays, q, v_width, requests, kernel)
@@ -258,7 +259,7 @@ def _check_caches(arrays: Arrays, rows: Array, kernel: bool) -> None:
     kv_heads = k_cache.shape[2]
     for name in ("k_scale", "v_scale"):
         if name in arrays:
-            _check_per_head_dtype(arrays[name], kernel)
+            check_float(arrays[name], kernel)
             if tuple(arrays[name].shape) not in ((), (1,)):
                 check_shape(arrays[name], [kv_heads], "one for each KV head, unless it is a scalar")
     if kernel:
@@ -276,12 +277,6 @@ def _check_served_pages(cache: Array) -> None:
 def _check_served_width(array: Array) -> None:
     if array.shape[-1] % 8 != 0 or array.shape[-1] == 0:
         raise UnsupportedError(f"{array.name} has head dim {array.shape[-1]}; on a GPU it must be a multiple of 8")
-
-
-def _check_per_head_dtype(array: Array, kernel: bool) -> None:
-    check_dtype(array, FLOATS)
-    if kernel:
-        check_served_dtype(array, SERVED_FLOATS)
 
 
 def kv_scale_constant(name: str, scale: float | None) -> float:

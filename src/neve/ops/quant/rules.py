@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from neve.build.own import SERVED_FLOATS
 from neve.ops.quant import formats
 from neve.ops.quant.formats import CODES, FORMATS, UNIT, Block
 from neve.runtime import rows
 from neve.runtime.rules import (
-    FLOATS,
     SMALLEST_NORMAL,
     Allocation,
     Array,
@@ -16,7 +14,7 @@ from neve.runtime.rules import (
     Plan,
     as_float,
     check_dtype,
-    check_served_dtype,
+    check_float,
     check_shape,
 )
 
@@ -87,9 +85,8 @@ def plan_dequantize(arrays: Arrays, kernel: bool, format: str, block: Block | No
         raise ValueError(f"in fp6 the width of x.data must be a multiple of 6 bytes, not {data.shape[-1]}")
     shape = (*data.shape[:-1], data.shape[-1] * 8 // CODES[code].bits)
     result = Array("dtype", shape, dtype)
-    check_dtype(result, FLOATS)
+    check_float(result, kernel)
     if kernel:
-        check_served_dtype(result, SERVED_FLOATS)
         rows.check_row_shape(result._replace(name="x"), kernel)
 
     expected = formats.plan_scales(shape, format, block, layout)

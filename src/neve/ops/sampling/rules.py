@@ -16,6 +16,7 @@ from neve.runtime.rules import (
     as_float,
     check_axes,
     check_dtype,
+    check_float,
     check_served_count,
     check_served_dtype,
     check_shape,
@@ -73,10 +74,10 @@ def plan_filters(
 
 
 def _check_per_row(array: Array, kernel: bool, rows: int) -> None:
-    is_float = array.name in ("temperature", "top_p", "min_p")
-    check_dtype(array, FLOATS if is_float else INDICES)
-    if is_float and kernel:
-        check_served_dtype(array, SERVED_FLOATS)
+    if array.name in ("temperature", "top_p", "min_p"):
+        check_float(array, kernel)
+    else:
+        check_dtype(array, INDICES)
     # Rows with one seed would all have the same luck.
     if array.name == "seed" or len(array.shape) != 1 or array.shape[0] != 1:
         check_shape(array, [rows], "one for each row")
