@@ -9,11 +9,11 @@ def header() -> str:
         "// Written by scripts/wgmma_operands.py. Inline PTX has no loops, so each width spells its operands out.",
         "#pragma once",
         "",
-        '#define NEVE_BIND(i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])',
+        "#define NEVE_BIND(AS, i) AS(d[i][0]), AS(d[i][1]), AS(d[i][2]), AS(d[i][3])",
     ]
     for width in WIDTHS:
-        earlier = f"NEVE_BIND_{width - 8}, " if width > 8 else ""
-        lines.append(f"#define NEVE_BIND_{width} {earlier}NEVE_BIND({width // 8 - 1})")
+        earlier = f"NEVE_BIND_{width - 8}(AS), " if width > 8 else ""
+        lines.append(f"#define NEVE_BIND_{width}(AS) {earlier}NEVE_BIND(AS, {width // 8 - 1})")
     lines.append("")
     for width in WIDTHS:
         earlier = f'NEVE_SUMS_{width - 8} ", ' if width > 8 else '"'

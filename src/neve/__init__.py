@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from neve import build as build
+    from neve import nn as nn
     from neve import transformers as transformers
     from neve.build.errors import UnsupportedError as UnsupportedError
     from neve.build.version import __version__ as __version__
@@ -16,10 +17,12 @@ if TYPE_CHECKING:
     from neve.ops.attention.mla_attention import mla_attention as mla_attention
     from neve.ops.attention.paged_attention import paged_attention as paged_attention
     from neve.ops.attention.ragged_attention import ragged_attention as ragged_attention
+    from neve.ops.gemm.linear import linear as linear
     from neve.ops.norm.rms_norm import add_rms_norm_ as add_rms_norm_
     from neve.ops.norm.rms_norm import rms_norm as rms_norm
     from neve.ops.norm.rms_norm_rope import rms_norm_rope as rms_norm_rope
     from neve.ops.quant.dequantize import dequantize as dequantize
+    from neve.ops.quant.pack_weight import pack_weight as pack_weight
     from neve.ops.quant.quantize import quantize as quantize
     from neve.ops.quant.quantized import Quantized as Quantized
     from neve.ops.rope.rope import rope_ as rope_
@@ -48,12 +51,14 @@ _HOMES = {
     "quantize": "neve.ops.quant.quantize",
     "dequantize": "neve.ops.quant.dequantize",
     "Quantized": "neve.ops.quant.quantized",
+    "pack_weight": "neve.ops.quant.pack_weight",
+    "linear": "neve.ops.gemm.linear",
     "sample": "neve.ops.sampling.sample",
     "sampling_probs": "neve.ops.sampling.sampling_probs",
     "build_draft_tree": "neve.ops.speculative.build_draft_tree",
     "verify_draft": "neve.ops.speculative.verify_draft",
 }
-_SUBMODULES = ("build", "transformers")
+_SUBMODULES = ("build", "nn", "transformers")
 
 __all__ = [
     "Quantized",
@@ -65,8 +70,10 @@ __all__ = [
     "build_draft_tree",
     "dequantize",
     "lightning_attention_",
+    "linear",
     "merge_attention",
     "mla_attention",
+    "pack_weight",
     "paged_attention",
     "quantize",
     "ragged_attention",

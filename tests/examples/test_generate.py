@@ -1,19 +1,18 @@
-"""The example against transformers' eager attention. Without a network, the variables below can name folders."""
+"""The example against transformers' eager attention. Without a network, NEVE_TEST_PYTHIA can name a folder."""
 
 import os
-from pathlib import Path
 
 import pytest
 import torch
 from click.testing import CliRunner
 
 from tests.support.batches import Batch
+from tests.support.models import SMOLLM2, recording
 
 transformers = pytest.importorskip("transformers")
 
 from examples import generate as example  # noqa: E402
 
-SMOLLM2 = os.environ.get("NEVE_TEST_SMOLLM2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 PYTHIA = os.environ.get("NEVE_TEST_PYTHIA", "EleutherAI/pythia-14m")
 PROMPTS = [
     "The capital of France is",
@@ -137,14 +136,7 @@ def record_attention_inputs(layers):
 
 @pytest.fixture(scope="module")
 def recorded():
-    """NEVE_TEST_RECORDING names a file that keeps them, so that they can be taken where the model is not."""
-    path = os.environ.get("NEVE_TEST_RECORDING")
-    if path and Path(path).exists():
-        return torch.load(path)
-    inputs = record_attention_inputs({0, 1, 11, 20, 29})
-    if path:
-        torch.save(inputs, path)
-    return inputs
+    return recording("attention", lambda: record_attention_inputs({0, 1, 11, 20, 29}))
 
 
 @pytest.mark.model

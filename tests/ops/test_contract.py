@@ -4,11 +4,11 @@ import re
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import neve
 from tests.support.graphs import capture
 from tests.support.memory import Embedded, as_bytes, assert_same_bits, needs_gpu_memory, poisoned_allocations
+from tests.support.routing import OpRecorder
 from tests.support.samples import SAMPLES
 
 pytestmark = [pytest.mark.curated, pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: sample.operator)]
@@ -83,7 +83,7 @@ def test_a_strided_last_dimension_matches_or_is_refused(sample, device):
         try:
             assert_same_bits(sample.run({**sample.arguments(device), name: every_other}), expected)
         except ValueError as error:
-            assert re.search(rf"last dimension of (x\.)?{name} must be contiguous", str(error))
+            assert re.search(rf"last dimension of ([xw]\.)?{name} must be contiguous", str(error))
 
 
 def test_int64_indices_give_the_same_bits(sample, device):
@@ -178,14 +178,6 @@ def test_asking_for_a_gradient_is_an_error(sample, device):
                 sample.run(arguments)
             with torch.no_grad():
                 assert_same_bits(sample.run(arguments), expected)
-
-
-class OpRecorder(TorchDispatchMode):
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace != "neve":
-            return op(*args, **(kwargs or {}))
-        self.op, self.args = op, [x.clone() if isinstance(x, torch.Tensor) else x for x in args]
-        return op(*args)
 
 
 @no_memcheck

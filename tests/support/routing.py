@@ -1,14 +1,16 @@
-"""Runs the kernels for tests whose tensors stay on the CPU.
-
-Under compute-sanitizer every allocation and launch is slow. This way only neve's own reach the GPU, and each
-tensor there is an allocation of its own, whose bounds the sanitizer knows.
-"""
+"""Catches the calls of neve's ops."""
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
 class RunKernelsOn(TorchDispatchMode):
+    """Runs the kernels for tests whose tensors stay on the CPU.
+
+    Under compute-sanitizer every allocation and launch is slow. This way only neve's own reach the GPU, and each
+    tensor there is an allocation of its own, whose bounds the sanitizer knows.
+    """
+
     def __init__(self, device):
         super().__init__()
         self.device = device
@@ -32,6 +34,14 @@ class RunKernelsOn(TorchDispatchMode):
         for spec, tensor in zip(op._schema.arguments, args, strict=True):
             if spec.is_write and tensor is not None:
                 _bytes_of(tensor).copy_(copies[tensor.untyped_storage().data_ptr()])
+
+
+class OpRecorder(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace != "neve":
+            return op(*args, **(kwargs or {}))
+        self.op, self.args = op, [x.clone() if isinstance(x, torch.Tensor) else x for x in args]
+        return op(*args)
 
 
 def _bytes_of(tensor):

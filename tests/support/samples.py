@@ -161,6 +161,26 @@ def _dequantize_blocks(data, scale):
     return neve.dequantize(neve.Quantized(data, scale, format="fp8", block=(1, 128)))
 
 
+def _pack_int4(x):
+    packed = neve.pack_weight(neve.quantize(x, "int4", block=(1, 128)))
+    return packed.data, packed.scale.mT
+
+
+def _linear(tokens):
+    return {"x": _randn(tokens, 640), "w": _randn(200, 640) / 32, "bias": torch.randn(200)}
+
+
+def _linear_fp8(tokens):
+    codes = {name: _randn(rows, 640).round().to(torch.float8_e4m3fn) for name, rows in (("x", tokens), ("w", 200))}
+    return {**codes, "scale": torch.rand(tokens, 5) / 4, "bias": _randn(200)}
+
+
+def _multiply_fp8(x, w, scale, bias):
+    quarters = torch.full((2, 5), 0.25, device=getattr(w, "device", None))
+    weight = neve.Quantized(w, quarters, format="fp8", block=(128, 128))
+    return neve.linear(neve.Quantized(x, scale, format="fp8", block=(1, 128)), weight, bias=bias)
+
+
 def _integers(low, high, *shape):
     return torch.randint(low, high, shape, dtype=torch.int32)
 
@@ -223,6 +243,9 @@ SAMPLES = [
     Sample("rope_append_kv_", _rope_append_kv, ("q", "k", "k_cache", "v_cache"), vectors=("q_weight", "k_weight")),
     Sample("quantize", _rows, constants={"format": "fp8", "block": (1, 128)}, any_rank=True),
     Sample("dequantize", _dequantize, call=_dequantize_blocks),
+    Sample("pack_weight", _rows, any_rank=True, call=_pack_int4),
+    Sample("linear", _linear, any_rank=True),
+    Sample("linear", _linear_fp8, call=_multiply_fp8),
     Sample("sample", _sample),
     Sample("sampling_probs", _sampling_probs),
     Sample("build_draft_tree", _build_draft_tree),

@@ -2,8 +2,13 @@
 
 from collections.abc import Sequence
 
-from neve.bench import attention_cases, row_cases, sampling_cases
+from neve.bench import attention_cases, gemm_cases, row_cases, sampling_cases
 
-Case = attention_cases.AttentionCase | row_cases.RowCase | sampling_cases.SamplingCase
+Case = attention_cases.AttentionCase | row_cases.RowCase | sampling_cases.SamplingCase | gemm_cases.GemmCase
 
-SUITES: dict[str, Sequence[Case]] = {**attention_cases.SUITES, **row_cases.SUITES, **sampling_cases.SUITES}
+SUITES: dict[str, Sequence[Case]] = {
+    **attention_cases.SUITES,
+    **row_cases.SUITES,
+    **sampling_cases.SUITES,
+    **gemm_cases.SUITES,
+}

@@ -5,9 +5,10 @@ import importlib.metadata
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from neve.bench import attention, attention_peers, row_peers, sampling
+from neve.bench import attention, attention_peers, gemm, row_peers, sampling
 from neve.bench.attention_cases import AttentionCase
 from neve.bench.cases import Case
+from neve.bench.gemm_cases import GemmCase
 from neve.bench.row_cases import RowCase
 from neve.bench.sampling_cases import SamplingCase
 from neve.bench.timing import Call
@@ -28,6 +29,14 @@ def _of_kind(kind: str) -> Callable[[Case], bool]:
 
 def _cudnn_serves(case: Case) -> bool:
     return isinstance(case, AttentionCase) and case.kind == "dense" and case.window is None and not case.softcap
+
+
+def _is_8_bit(case: Case) -> bool:
+    return isinstance(case, GemmCase) and case.x == case.w._replace(block=case.x.block) and case.w.element_bytes == 1
+
+
+def _has_weights(case: Case, format: str, block: tuple[int, int]) -> bool:
+    return isinstance(case, GemmCase) and case.w == (format, block)
 
 
 def _flashinfer(adapter: Callable[..., Call], kind: str, **options: Any) -> Peer:
@@ -54,6 +63,16 @@ PEERS = {
     ),
     "flashinfer-sampling": Peer(_FLASHINFER, sampling.flashinfer_call, lambda case: isinstance(case, SamplingCase)),
     "torch-compiled": Peer("torch", row_peers.compiled_call, lambda case: isinstance(case, RowCase)),
+    "torch-8-bit": Peer("torch", gemm.torch_8_bit_call, _is_8_bit),
+    "deepgemm": Peer(
+        "sgl-deep-gemm", gemm.deepgemm_call, lambda case: _is_8_bit(case) and _has_weights(case, "fp8", (128, 128))
+    ),
+    "cublas-bf16": Peer("torch", gemm.cublas_call, lambda case: isinstance(case, GemmCase) and not _is_8_bit(case)),
+    "torch-int4": Peer(
+        "torch",
+        gemm.torch_int4_call,
+        lambda case: _has_weights(case, "int4", (1, 128)) and isinstance(case, GemmCase) and case.tokens <= 32,
+    ),
 }
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from neve.bench.attention_cases import AttentionCase
 from neve.bench.cases import SUITES
+from neve.bench.gemm_cases import GemmCase
 from neve.build.cache import write_atomically
 
 
@@ -49,7 +50,11 @@ class Results:
             if row.suite == suite:
                 times.setdefault(row.case, {})[row.impl] = row.us
         cases = SUITES.get(suite, ())
-        products = [case for case in cases if isinstance(case, AttentionCase) and case.kind in ("dense", "paged")]
+        products: list[AttentionCase | GemmCase] = [
+            case for case in cases if isinstance(case, AttentionCase) and case.kind in ("dense", "paged")
+        ]
+        if any(isinstance(case, GemmCase) and case.tokens >= 128 for case in cases):
+            products = [case for case in cases if isinstance(case, GemmCase)]
         if products:
             unit, sizes = "TFLOP/s", {case.name: case.flops / 1e6 for case in products}
         else:

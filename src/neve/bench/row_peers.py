@@ -125,7 +125,7 @@ def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, **r
 
 def _dequantize(x: Any) -> Results:
     code, sides = formats.FORMATS[x.format].code, formats.block_sides(x.shape, x.block, False)
-    return (quant_reference.dequantize(x.data, x.scale, x.global_scale, code, *sides, torch.bfloat16),)
+    return (quant_reference.dequantize(x.data, x.scale, None, x.global_scale, torch.bfloat16, code, *sides),)
 
 
 def _awq(qweight: Tensor, scales: Tensor, qzeros: Tensor) -> Results:

@@ -32,7 +32,7 @@ CASES = [
         for layout in ("row", "swizzled")
     ),
 ]
-FORMATS = ["fp8", "fp8_e5m2", "int8", "fp6", "nvfp4", "mxfp4", "mxfp8"]
+FORMATS = ["fp8", "fp8_e5m2", "int8", "int4", "fp6", "nvfp4", "mxfp4", "mxfp8"]
 
 
 def quantize(x, *arguments, **options):

@@ -29,6 +29,12 @@ class Launcher {
   // `await_previous_kernel` before it touches global memory.
   template <auto kKernel, int kSharedBytes = 0, class... Args>
   void launch(int64_t blocks, int threads, const Args&... args) const {
+    launch_clusters<kKernel, kSharedBytes>(blocks, 1, threads, args...);
+  }
+
+  // Each run of `cluster` blocks shares its memory. More than one needs 9.0.
+  template <auto kKernel, int kSharedBytes, class... Args>
+  void launch_clusters(int64_t blocks, unsigned cluster, int threads, const Args&... args) const {
     require(blocks <= INT32_MAX, "the call needs more than 2^31 blocks");
     if constexpr (kSharedBytes > 48 << 10) {
       static thread_local int raised_on = -1;
@@ -37,10 +43,13 @@ class Launcher {
         raised_on = device_;
       }
     }
-    cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
-    overlap.val.programmaticStreamSerializationAllowed = 1;
+    cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                        {cudaLaunchAttributeClusterDimension}};
+    attributes[0].val.programmaticStreamSerializationAllowed = 1;
+    attributes[1].val.clusterDim = {cluster, 1, 1};
+    const unsigned used = NEVE_ARCH < 90 ? 0 : cluster == 1 ? 1 : 2;
     const auto stream = static_cast<cudaStream_t>(TVMFFIEnvGetStream(kDLCUDA, device_));
-    const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), kSharedBytes, stream, &overlap, NEVE_ARCH >= 90};
+    const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), kSharedBytes, stream, attributes, used};
     check(cudaLaunchKernelEx(&config, kKernel, args...));
   }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <neve/ptx/barrier.cuh>
+#include <neve/ptx/cluster.cuh>
 
 namespace neve {
 
@@ -39,6 +40,7 @@ class Ring {
   __device__ int stage() const { return place_ & ~kOddLap; }
   __device__ void await_empty() { await(barriers_.empty[stage()], ~place_ / kOddLap); }
   __device__ void await_full() { await(barriers_.full[stage()], place_ / kOddLap); }
+  __device__ bool try_full() { return mbarrier_try_wait(barriers_.full[stage()], place_ / kOddLap); }
   __device__ void commit() { arrive_and_advance(barriers_.full[stage()]); }
   __device__ void release() { arrive_and_advance(barriers_.empty[stage()]); }
 
@@ -56,10 +58,16 @@ class Ring {
     advance();
   }
 
-  // For a warp that holds several stages, and releases them through a second Ring.
-  __device__ void advance() { place_ += stage() == kStages - 1 ? kOddLap - (kStages - 1) : 1; }
+  // For a cluster's blocks that fill each other's stages. Each lane gives the `mapa` of one block's `empty`, or 0.
+  __device__ void release_at(uint32_t empty) {
+    __syncwarp();
+    if (empty) mbarrier_arrive_cluster(empty + stage() * sizeof(uint64_t));
+    advance();
+  }
 
  private:
+  __device__ void advance() { place_ += stage() == kStages - 1 ? kOddLap - (kStages - 1) : 1; }
+
   __device__ static void await(uint64_t& barrier, uint32_t parity) {
     spin_until([&] { return mbarrier_try_wait(barrier, parity); });
   }

@@ -1,5 +1,6 @@
 // A matrix of 16-bit values in shared memory, in the one layout that TMA, wgmma and ldmatrix all take:
 // slabs of 64 columns, in which the 16-byte chunks of a row are permuted by the row's number.
+// A tile of 32 columns is one slab of half the width, which wgmma is not told of.
 #pragma once
 
 #include <neve/ptx/memory.cuh>
@@ -11,13 +12,15 @@ constexpr int kSlabColumns = 64;
 
 template <int kRows, int kColumns>
 struct alignas(1024) SwizzledTile {
-  static_assert(kRows % 8 == 0 && kColumns % kSlabColumns == 0);
-  static constexpr int kSlabs = kColumns / kSlabColumns, kSlabBytes = kRows * 128;
+  static constexpr int kWidth = kColumns == 32 ? 32 : kSlabColumns;
+  static constexpr int kSlabs = kColumns / kWidth, kSlabBytes = kRows * kWidth * 2;
+  static_assert(kRows % 8 == 0 && kColumns % kWidth == 0);
 
   char bytes[kSlabs * kSlabBytes];
 
   __device__ static uint32_t offset(uint32_t row, uint32_t column) {
-    return column / kSlabColumns * kSlabBytes + row * 128 + (column % kSlabColumns * 2 ^ row % 8 * 16);
+    if constexpr (kWidth == 32) return row * 64 + (column * 2 ^ row / 2 % 4 * 16);
+    else return column / kSlabColumns * kSlabBytes + row * 128 + (column % kSlabColumns * 2 ^ row % 8 * 16);
   }
   __device__ uint32_t address(int row, int column) const { return shared_address(bytes) + offset(row, column); }
 
@@ -34,6 +37,7 @@ struct alignas(1024) SwizzledTile {
 
  private:
   __device__ uint64_t describe(uint32_t row, uint32_t column, uint32_t leading_bytes) const {
+    static_assert(kWidth == kSlabColumns);
     constexpr uint64_t kSwizzle128 = uint64_t{1} << 62, kEightRows = uint64_t{1024 / 16} << 32;
     const uint32_t start = (shared_address(bytes) / 16 & 0x3FFF) + row * 8;
     return kSwizzle128 | kEightRows | (start + offset(0, column) / 16 + (leading_bytes / 16 << 16));

@@ -10,7 +10,8 @@ namespace neve {
 
 // For 16-bit values, with the contiguous axis first; strides are in elements. A box is `box_rows` along the second
 // axis, and lands as those rows of a slab of a SwizzledTile. What lies outside the tensor reads as zero.
-inline CUtensorMap slab_map(const void* data, const int64_t (&sizes)[4], const int64_t (&strides)[3], int box_rows) {
+inline CUtensorMap slab_map(const void* data, const int64_t (&sizes)[4], const int64_t (&strides)[3], int box_rows,
+                            int slab_columns = kSlabColumns) {
   static const auto encode = [] {
     void* function;
     cudaDriverEntryPointQueryResult found;
@@ -30,11 +31,13 @@ inline CUtensorMap slab_map(const void* data, const int64_t (&sizes)[4], const i
     byte_strides[axis] = strides[axis] * 2;
     span += (sizes[axis + 1] - 1) * strides[axis];
   }
-  const cuuint32_t box[4] = {kSlabColumns, static_cast<cuuint32_t>(box_rows), 1, 1}, steps[4] = {1, 1, 1, 1};
+  const cuuint32_t box[4] = {static_cast<cuuint32_t>(slab_columns), static_cast<cuuint32_t>(box_rows), 1, 1};
+  const cuuint32_t steps[4] = {1, 1, 1, 1};
+  const auto swizzle = slab_columns == kSlabColumns ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
   CUtensorMap map;
   const CUresult status =
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(data), extents, byte_strides, box, steps,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) fail("RuntimeError", "CUDA: cuTensorMapEncodeTiled gave error %d", status);
   // Drivers up to 13.1 set a bit that is wrong for a tensor under 128 KiB.

@@ -1,4 +1,4 @@
-// Codes times their scales, as a source for the row loop (neve/rows/loop.cuh).
+// Codes times their scales, or without scales the codes alone, as a source for the row loop (neve/rows/loop.cuh).
 #include <neve/rows/loop.cuh>
 
 namespace neve::dequant {
@@ -16,24 +16,35 @@ struct Source {
   Blocks blocks;
   const float* global_scale;
   Code code;
+  bool packed;
+  const uint8_t* zeros;
+  Strides zero_strides;
 
   template <class Share>
   __device__ void read(const Share& share, typename Share::Values& values, bool) const {
     Words<8> codes[kHeld];
-    uint32_t stored[kHeld] = {};
+    uint32_t stored[kHeld], zero[kHeld];
     const float global = global_scale ? *global_scale : 1;
     const uint8_t* row = data.row(share.place);
-    const int64_t first_scale = scales.offset(BlockPlace(blocks, share.place, 0).place, 0);
+    const Place block_row = BlockPlace(blocks, share.place, 0).place;
+    const int64_t first_scale = scales.offset(block_row, 0);
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
       const int block = blocks.columns.divide(share.column(i)).quotient;
-      if (share.count(i) > 0) stored[i] = scales.load(first_scale + scales.along_row(block));
-      codes[i] = load_codes<Share::kAligned>(code, row, share.column(i), share.count(i));
+      stored[i] = scales && share.count(i) > 0 ? scales.load(first_scale + scales.along_row(block)) : 0x3F800000;
+      zero[i] = zeros && share.count(i) > 0 ? zeros[zero_strides(block_row) + block] : 8;
+      codes[i] = packed ? load_packed_codes<Share::kAligned>(row, share.column(i), share.count(i))
+                        : load_codes<Share::kAligned>(code, row, share.column(i), share.count(i));
     }
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
-      const float scale = scales.value(stored[i]) * global;
       values[i] = decode(code, codes[i]);
+      if (code == Code::kInt4) {
+        if (packed) zero[i] = stored[i], stored[i] &= ~15;
+#pragma unroll
+        for (float& value : values[i].values) value -= zero[i] & 15;
+      }
+      const float scale = scales.value(stored[i]) * global;
 #pragma unroll
       for (float& value : values[i].values) value *= scale;
       // Beside E5M2, no code is over 448.
@@ -44,13 +55,14 @@ struct Source {
   }
 };
 
-void dequantize(Tensor data, Tensor scale, Tensor global_scale, Tensor out, int64_t code, int64_t block_rows,
-                int64_t block_columns, bool swizzled) {
+void dequantize(Tensor data, Tensor scale, Tensor zeros, Tensor global_scale, Tensor out, int64_t code,
+                int64_t block_rows, int64_t block_columns, bool swizzled, bool packed) {
   const Shape shape(out, out.size(out.rank() - 1));
   const Source source{Operand<const uint8_t>(data), Scales(scale, swizzled), Blocks(block_rows, block_columns),
-                      global_scale.data<const float>(), static_cast<Code>(code)};
+                      global_scale.data<const float>(), static_cast<Code>(code), packed,
+                      zeros ? zeros.data<const uint8_t>() : nullptr, Strides(zeros)};
   launch_rows<sizeof(Element) == 4>(Launcher(out), shape, source, PlainOutput<Element>(out),
-                                    is_aligned(source.code, data, kRun));
+                                    is_aligned(source.code, data, packed ? 32 : kRun));
 }
 
 }  // namespace neve::dequant

@@ -7,15 +7,13 @@ from torch import Tensor
 
 from neve.build.own import HALF
 from neve.ops.quant import reference
+from neve.ops.quant.checkpoints import AWQ_NIBBLES, unpack_words
 from neve.ops.quant.formats import ceil_div
 from neve.ops.quant.kernels import AWQ_DEQUANTIZE, PACKBITS, REPACK_FP6
 from neve.runtime import rows, tensors
 from neve.runtime.launch import find_launch, only_variant
 from neve.runtime.operator import Function, Operator
 from neve.runtime.rules import INDICES, Allocation, Arrays, Plan, as_choice, check_axes, check_dtype, check_shape
-
-# Column j of a word's eight is this nibble.
-_AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)
 
 
 def awq_dequantize(qweight: Tensor, scales: Tensor, qzeros: Tensor) -> Tensor:
@@ -69,8 +67,7 @@ def _plan_awq(arrays: Arrays, kernel: bool) -> Plan:
 
 
 def awq_reference(qweight: Tensor, scales: Tensor, qzeros: Tensor, out: Tensor) -> None:
-    shifts = 4 * torch.tensor(_AWQ_NIBBLES, dtype=torch.int32, device=out.device)
-    codes, zeros = ((words[..., None] >> shifts & 15).flatten(1) for words in (qweight, qzeros))
+    codes, zeros = (unpack_words(words, AWQ_NIBBLES).int() for words in (qweight, qzeros))
     in_groups = codes.unflatten(0, (len(scales), len(codes) // len(scales)))
     out.copy_(((in_groups - zeros[:, None]) * scales[:, None].float()).flatten(0, 1))
 

@@ -20,13 +20,14 @@ class Code(NamedTuple):
 
 
 # In the order of `Code` in rows/codes.cuh.
-E4M3, E5M2, INT8, FP6, E2M1 = range(5)
+E4M3, E5M2, INT8, FP6, E2M1, INT4 = range(6)
 CODES = (
     Code(8, "float8_e4m3fn", 448.0),
     Code(8, "float8_e5m2", 57344.0),
     Code(8, "int8", 127.0),
     Code(6, "uint8", 0.1171875),
     Code(4, "uint8", 6.0),
+    Code(4, "uint8", 7.0),
 )
 
 
@@ -41,6 +42,7 @@ FORMATS = {
     "fp8": Format(E4M3),
     "fp8_e5m2": Format(E5M2),
     "int8": Format(INT8),
+    "int4": Format(INT4),
     "fp6": Format(FP6),
     "nvfp4": Format(E2M1, "float8_e4m3fn", (1, 16)),
     "mxfp4": Format(E2M1, "float8_e8m0fnu", (1, 32)),
@@ -50,6 +52,25 @@ SCALE_LAYOUTS = ("row", "column", "swizzled")
 SWIZZLE_TILE = (128, 4)
 UNIT = 16
 """A kernel's thread quantises so many adjacent columns with one scale."""
+PACKING = 1
+"""The version of the order that `pack_weight` writes."""
+PACKED_RUN = 32
+"""Packing moves codes within runs of so many columns."""
+MIDDLE_ZERO = 8
+"""INT4's zero point, where it has no others."""
+
+
+class Encoding(NamedTuple):
+    """A quantised tensor, apart from its tensors."""
+
+    format: str
+    block: Block | None
+    scale_layout: str
+    packing: int
+
+    @property
+    def code(self) -> int:
+        return FORMATS[self.format].code
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
@@ -75,6 +96,17 @@ def as_scale_layout(layout: Any, format: str) -> str:
     if as_choice("scale_layout", layout, SCALE_LAYOUTS) == "swizzled" and FORMATS[format].block is None:
         raise ValueError(f"scale_layout 'swizzled' is for nvfp4, mxfp4 and mxfp8, not {format}")
     return str(layout)
+
+
+def check_packing(packing: Any, format: str, block: Block | None, layout: str) -> None:
+    if type(packing) is not int or not 0 <= packing <= PACKING:
+        raise ValueError(f"packing must be 0 or {PACKING}, not {packing!r}; a later release of neve may have others")
+    if packing and CODES[FORMATS[format].code].bits != 4:
+        raise ValueError(f"packing must be 0 in {format}, as only 4-bit formats are packed")
+    if packing and format == "int4" and (block is None or block[0] != 1):
+        raise ValueError(f"block must be one row high in packed int4, not {block}")
+    if packing and layout != (own := "row" if format == "int4" else "swizzled"):
+        raise ValueError(f"scale_layout must be {own!r} in packed {format}, not {layout!r}")
 
 
 def block_sides(shape: Sequence[int], block: Block | None, kernel: bool) -> Block:

@@ -47,6 +47,8 @@ def run_quantized(
                 f"out is {out.format} in blocks of {out.block}, with scales in the {out.scale_layout} layout; "
                 f"the result is {format} in blocks of {block}" + f", in the {layout} layout" * (layout is not None)
             )
+        if out.packing or out.zeros is not None:
+            raise ValueError("out must not be packed or have zeros, as the result has neither")
         if format == "nvfp4" and out.global_scale is None:
             raise ValueError("out.global_scale must be a tensor, as the result has one")
         outputs, layout = [out.data, out.scale, out.global_scale], out.scale_layout

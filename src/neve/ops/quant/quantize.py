@@ -25,7 +25,7 @@ def quantize(
 
     Args:
         x: `[..., rows, columns]`.
-        format: "fp8", "fp8_e5m2", "int8", "fp6", "nvfp4", "mxfp4" or "mxfp8".
+        format: "fp8", "fp8_e5m2", "int8", "int4", "fp6", "nvfp4", "mxfp4" or "mxfp8".
         block: the `(rows, columns)` that a scale covers, -1 meaning all. None is the whole tensor, or the format's own.
         scale: a static scale: a number, a scalar tensor or one for each block. In NVFP4, the global scale.
         scale_layout: the scales' order in memory: "row", "column" or "swizzled".

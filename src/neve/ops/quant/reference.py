@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from neve.ops.quant.formats import CODES, E2M1, E4M3, FP6, INT8, SWIZZLE_TILE, ceil_div
+from neve.ops.quant.formats import CODES, E2M1, E4M3, FP6, INT4, INT8, MIDDLE_ZERO, SWIZZLE_TILE, ceil_div
 from neve.runtime.rules import SMALLEST_NORMAL
 
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
@@ -21,21 +21,48 @@ def encode(values: Tensor, code: int) -> Tensor:
     if code == E2M1:
         size = values.abs()
         past = size > 0.25, size >= 0.75, size > 1.25, size >= 1.75, size > 2.5, size >= 3.5, size > 5
-        nibbles = 8 * (values.signbit() & ~values.isnan()).to(torch.uint8) + sum(x.to(torch.uint8) for x in past)
-        return nibbles[..., 0::2] | nibbles[..., 1::2] << 4
+        signs = 8 * (values.signbit() & ~values.isnan()).to(torch.uint8)
+        return join_nibbles(signs + sum(x.to(torch.uint8) for x in past))
+    if code == INT4:
+        return join_nibbles((values.nan_to_num(0).round().clamp(-8, 7) + MIDDLE_ZERO).to(torch.uint8))
     dtype = getattr(torch, CODES[code].dtype)
     codes = values.clamp(-largest, largest).to(dtype).view(torch.uint8)
     return codes.masked_fill(values.isnan(), _NAN_CODE).view(dtype)
 
 
 def decode(data: Tensor, code: int) -> Tensor:
+    """INT4 still has its zero point in it."""
+    if code == INT4:
+        return split_nibbles(data).float()
     if code == FP6:
         return unpack_fp6(data).view(torch.float8_e4m3fn).float()
     if code == E2M1:
-        nibbles = torch.stack([data & 15, data >> 4], -1).flatten(-2)
+        nibbles = split_nibbles(data)
         magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=data.device)[(nibbles & 7).long()]
         return torch.where(nibbles > 7, -magnitudes, magnitudes)
     return data.float()
+
+
+def split_nibbles(data: Tensor) -> Tensor:
+    return torch.stack([data & 15, data >> 4], -1).flatten(-2)
+
+
+def join_nibbles(nibbles: Tensor) -> Tensor:
+    return nibbles[..., 0::2] | nibbles[..., 1::2] << 4
+
+
+def pack_codes(data: Tensor) -> Tensor:
+    """Column `16 a + 8 b + 2 q + e` of each run of 32 becomes nibble `8 q + 4 e + 2 b + a`."""
+    return _reorder_nibbles(data, (2, 2, 4, 2), (-2, -1, -3, -4))
+
+
+def unpack_codes(data: Tensor) -> Tensor:
+    return _reorder_nibbles(data, (4, 2, 2, 2), (-1, -2, -4, -3))
+
+
+def _reorder_nibbles(data: Tensor, digits: tuple[int, ...], order: tuple[int, ...]) -> Tensor:
+    runs = split_nibbles(data).unflatten(-1, (data.shape[-1] // 16, *digits))
+    return join_nibbles(runs.movedim(order, (-4, -3, -2, -1)).flatten(-5))
 
 
 def pack_fp6(fp8: Tensor) -> Tensor:
@@ -80,16 +107,22 @@ def quantize(
 
 
 def dequantize(
-    data: Tensor, scales: Tensor, global_scale: Tensor | None, code: int, rows: int, columns: int, dtype: torch.dtype
-) -> Tensor:
-    values = decode(data, code)
+    data: Tensor, scales: Tensor, zeros: Tensor | None, global_scale: Tensor | None, dtype: torch.dtype, code: int,
+    rows: int, columns: int, swizzled: bool = False, packed: bool = False,
+) -> Tensor:  # fmt: skip
+    values = decode(unpack_codes(data) if packed else data, code)
+    if swizzled:
+        scales = unswizzle(scales, values.shape[-2], ceil_div(values.shape[-1], columns))
+    if packed and code == INT4:
+        words = scales.mT.view(torch.int32)
+        scales, zeros = (words & ~15).view(torch.float32), words & 15
     blocks, scales = _in_blocks(values, rows, columns), scales.float()
+    if code == INT4:
+        blocks = blocks - (MIDDLE_ZERO if zeros is None else _over_blocks(zeros & 15))
     if global_scale is not None:
         scales = scales * global_scale.reshape(())
-    if scales.dim() > 0:
-        scales = torch.atleast_2d(scales)[..., :, None, :, None]
     largest = min(torch.finfo(dtype).max, _LARGEST_FLOAT)
-    return _from_blocks(blocks * scales, values.shape).clamp(-largest, largest).to(dtype)
+    return _from_blocks(blocks * _over_blocks(scales), values.shape).clamp(-largest, largest).to(dtype)
 
 
 def swizzle(scales: Tensor) -> Tensor:
@@ -129,6 +162,11 @@ def _in_blocks(x: Tensor, rows: int, columns: int) -> Tensor:
     rows, columns = min(rows, max(height, 1)), min(columns, width)
     padded = F.pad(torch.atleast_2d(x), (0, -width % columns, 0, -height % rows))
     return padded.reshape(*outer, ceil_div(height, rows), rows, ceil_div(width, columns), columns)
+
+
+def _over_blocks(scales: Tensor) -> Tensor:
+    matrix: Tensor = torch.atleast_2d(scales)
+    return matrix[..., :, None, :, None]
 
 
 def _from_blocks(blocks: Tensor, shape: torch.Size) -> Tensor:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from neve.ops.quant import formats
-from neve.ops.quant.formats import CODES, FORMATS, UNIT, Block
+from neve.ops.quant.formats import CODES, FORMATS, PACKED_RUN, UNIT, Block, Encoding
 from neve.runtime import rows
 from neve.runtime.rules import (
     SMALLEST_NORMAL,
@@ -77,28 +77,72 @@ def plan_quantize(arrays: Arrays, kernel: bool, request: Request) -> Plan:
     return plan_output(arrays, kernel, x.shape, x.dtype, request)
 
 
-def plan_dequantize(arrays: Arrays, kernel: bool, format: str, block: Block | None, layout: str, dtype: str) -> Plan:
-    data, scale, code = arrays["x.data"], arrays["x.scale"], FORMATS[format].code
-    check_dtype(data, [CODES[code].dtype])
+def check_quantized(arrays: Arrays, name: str, encoding: Encoding, kernel: bool) -> tuple[int, ...]:
+    """Returns the shape that it stands for."""
+    (format, block, layout, packing), code = encoding, CODES[encoding.code]
+    for part in ("data", "scale"):
+        if f"{name}.{part}" not in arrays:
+            raise TypeError(f"{name}.{part} must be a tensor, not None")
+    data, scale = arrays[f"{name}.data"], arrays[f"{name}.scale"]
+    check_dtype(data, [code.dtype])
     rows.check_row_shape(data, kernel)
-    if CODES[code].bits == 6 and data.shape[-1] % 6 != 0:
-        raise ValueError(f"in fp6 the width of x.data must be a multiple of 6 bytes, not {data.shape[-1]}")
-    shape = (*data.shape[:-1], data.shape[-1] * 8 // CODES[code].bits)
-    result = Array("dtype", shape, dtype)
-    check_float(result, kernel)
-    if kernel:
-        rows.check_row_shape(result._replace(name="x"), kernel)
+    if code.bits == 6 and data.shape[-1] % 6 != 0:
+        raise ValueError(f"in fp6 the width of {data.name} must be a multiple of 6 bytes, not {data.shape[-1]}")
+    shape = (*data.shape[:-1], data.shape[-1] * 8 // code.bits)
+    rows.check_row_shape(Array(name, shape, code.dtype), kernel)
 
-    expected = formats.plan_scales(shape, format, block, layout)
+    expected = _plan_packed_scales(name, shape, format, block) if packing else formats.plan_scales(shape, *encoding[:3])
     check_dtype(scale, [expected.dtype])
     if block is None:
         _check_scalar(scale)
     else:
-        check_shape(scale, expected.shape, f"{layout} scales for x.data, in blocks of {block}")
-    if "x.global_scale" in arrays:
-        check_dtype(arrays["x.global_scale"], ["float32"])
-        _check_scalar(arrays["x.global_scale"])
-    return Plan([Allocation(shape, dtype)], (code, *formats.block_sides(shape, block, kernel), layout == "swizzled"))
+        check_shape(
+            scale, expected.shape, f"{'packed' if packing else layout} scales for {data.name}, in blocks of {block}"
+        )
+    if (zeros := arrays.get(f"{name}.zeros")) is not None:
+        check_dtype(zeros, ["uint8"])
+        check_shape(zeros, scale.shape, f"that of {scale.name}")
+    if (global_scale := arrays.get(f"{name}.global_scale")) is not None:
+        check_dtype(global_scale, ["float32"])
+        _check_scalar(global_scale)
+    return shape
+
+
+def operand_constants(shape: Sequence[int], encoding: Encoding, kernel: bool) -> tuple[Any, ...]:
+    """Those of `operand_schema`."""
+    sides = formats.block_sides(shape, encoding.block, kernel)
+    return encoding.code, *sides, encoding.scale_layout == "swizzled", encoding.packing != 0
+
+
+def operand_schema(name: str) -> str:
+    return f"int {name}_code, SymInt {name}_rows, SymInt {name}_columns, bool {name}_swizzled, bool {name}_packed"
+
+
+def plan_dequantize(arrays: Arrays, kernel: bool, encoding: Encoding, dtype: str) -> Plan:
+    shape = check_quantized(arrays, "x", encoding, kernel)
+    check_float(Array("dtype", shape, dtype), kernel)
+    return Plan([Allocation(shape, dtype)], operand_constants(shape, encoding, kernel))
+
+
+def plan_pack_weight(arrays: Arrays, kernel: bool, encoding: Encoding) -> Plan:
+    shape, (format, block, layout, _) = check_quantized(arrays, "w", encoding, kernel), encoding
+    outputs = formats.plan_data("w", shape, format), _plan_packed_scales("w", shape, format, packed_block(block))
+    return Plan(outputs, (formats.block_sides(shape, block, kernel)[0], layout == "swizzled"))
+
+
+def packed_block(block: Block | None) -> Block:
+    return 1, (-1 if block is None else block[1])
+
+
+def _plan_packed_scales(name: str, shape: Sequence[int], format: str, block: Block | None) -> Allocation:
+    if len(shape) < 2 or shape[-1] % PACKED_RUN != 0:
+        raise ValueError(
+            f"to be packed, {name} must be [..., N, K] with K a multiple of {PACKED_RUN}, not {list(shape)}"
+        )
+    if format != "int4":
+        return formats.plan_scales(shape, format, block, "swizzled")
+    *outer, down, across = formats.plan_scales(shape, format, block, "row").shape
+    return Allocation((*outer, across, down), "float32")
 
 
 def _check_scalar(scale: Array) -> None:

@@ -104,4 +104,11 @@ __device__ inline void ldmatrix_trans(uint32_t (&to)[4], uint32_t row) {
                : "memory");
 }
 
+// The reverse of ldmatrix, from 9.0.
+__device__ inline void stmatrix(uint32_t row, const uint32_t (&from)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(from[0]),
+               "r"(from[1]), "r"(from[2]), "r"(from[3])
+               : "memory");
+}
+
 }  // namespace neve

@@ -28,6 +28,41 @@ __device__ inline void cp_async_bulk_tensor(uint32_t to, const CUtensorMap& map,
       : "memory");
 }
 
+// The same into each block of the cluster that has a bit in `blocks`, at the same offsets.
+__device__ inline void cp_async_bulk_tensor_multicast(uint32_t to, const CUtensorMap& map, int4 at, uint64_t& barrier,
+                                                      uint16_t blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(&barrier)), "h"(blocks)
+      : "memory");
+}
+
+__device__ inline void cp_async_bulk_prefetch_tensor(const CUtensorMap& map, int4 at, CachePolicy policy) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;" ::"l"(&map),
+               "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "l"(policy.bits));
+}
+
+// The addresses and the size are multiples of 16. The barrier's phase is held open until the bytes have landed.
+__device__ inline void cp_async_bulk(uint32_t to, const void* from, int bytes, uint64_t& barrier) {
+  asm volatile(
+      "mbarrier.expect_tx.shared.b64 [%3], %2;"
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(shared_address(&barrier))
+      : "memory");
+}
+
+// The same from shared memory to global.
+__device__ inline void cp_async_bulk(void* to, uint32_t from, int bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from), "r"(bytes)
+               : "memory");
+}
+
+__device__ inline void cp_async_bulk_commit_group() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Until this thread's copies have read their sources.
+__device__ inline void cp_async_bulk_wait_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
 // Goes between ordinary writes to shared memory, cp.async's too, and their use by wgmma or TMA.
 __device__ inline void fence_proxy_async() {
 #if __CUDA_ARCH__ >= 900

@@ -37,7 +37,7 @@ __device__ inline void pin(T (&fragments)[kFragments][4]) {
 #define NEVE_WGMMA(N, TYPE, ADDS, OPERANDS, ...)                                                          \
   asm volatile("{.reg .pred adds; setp.ne.b32 adds, " ADDS ", 0; wgmma.mma_async.sync.aligned.m64n" #N    \
                "k16.f32." TYPE "." TYPE " {" NEVE_SUMS_##N "}, " OPERANDS ";}"                            \
-               : NEVE_BIND_##N                                                                            \
+               : NEVE_BIND_##N("+f")                                                                      \
                : "r"(int{adds}), __VA_ARGS__)
 
 #define NEVE_WGMMA_16_BIT(N, ADDS, OPERANDS, ...)                                               \

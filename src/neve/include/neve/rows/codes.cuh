@@ -7,18 +7,20 @@
 namespace neve::rows {
 
 // In the order of CODES in ops/quant/formats.py. FP6 is the FP8 values whose two top exponent bits are 0.
-enum class Code { kE4m3, kE5m2, kInt8, kFp6, kE2m1 };
+enum class Code { kE4m3, kE5m2, kInt8, kFp6, kE2m1, kInt4 };
+
+__host__ __device__ constexpr bool has_4_bits(Code code) { return code >= Code::kE2m1; }
 
 constexpr float kLargestFp6 = 0.1171875f;
 
 inline float largest_of(Code code) {
-  constexpr float kLargest[] = {448, 57344, 127, kLargestFp6, 6};
+  constexpr float kLargest[] = {448, 57344, 127, kLargestFp6, 6, 7};
   return kLargest[static_cast<int>(code)];
 }
 
 // Whether the rows are in whole, aligned runs of `columns`.
 inline bool is_aligned(Code code, Tensor codes, int columns) {
-  return !codes || codes.rows_aligned(columns / (code == Code::kE2m1 ? 2 : code == Code::kFp6 ? 4 : 1));
+  return !codes || codes.rows_aligned(columns / (has_4_bits(code) ? 2 : code == Code::kFp6 ? 4 : 1));
 }
 
 // Two codes, the first in the low byte.
@@ -92,6 +94,14 @@ __device__ inline uint32_t encode_e2m1(const Run& values) {
   return magnitudes | (signs & 0x88888888);
 }
 
+// Each plus 8.
+__device__ inline uint32_t encode_int4(const Run& values) {
+  uint32_t codes = 0;
+#pragma unroll
+  for (int i = kRun - 1; i >= 0; --i) codes = codes * 16 + clamp(__float2int_rn(values[i]), -8, 7) + 8;
+  return codes;
+}
+
 // FP6 gives the codes of E4M3.
 __device__ inline Words<16> encode_8_bit(Code code, const Unit& unit) {
   Words<8> halves[2];
@@ -115,6 +125,9 @@ __device__ inline void store_codes(Code code, uint8_t* row, uint32_t column, int
   if (code == Code::kE2m1) {
     return store_run<kAligned>(row + column / 2, Words<8>{encode_e2m1(unit[0]), encode_e2m1(unit[1])}, count >> 1);
   }
+  if (code == Code::kInt4) {
+    return store_run<kAligned>(row + column / 2, Words<8>{encode_int4(unit[0]), encode_int4(unit[1])}, count >> 1);
+  }
   if (code == Code::kFp6) {
 #pragma unroll
     for (int i = 0; i < kUnit; ++i) {
@@ -133,12 +146,22 @@ __device__ inline void store_codes(Code code, uint8_t* row, uint32_t column, int
 
 template <bool kAligned>
 __device__ inline Words<8> load_codes(Code code, const uint8_t* row, uint32_t column, int count) {
-  if (code == Code::kE2m1) return {load_run<4, kAligned>(row + column / 2, count >> 1).words[0]};
+  if (has_4_bits(code)) return {load_run<4, kAligned>(row + column / 2, count >> 1).words[0]};
   if (code == Code::kFp6) return unpack_fp6(load_run<6, kAligned>(row + column / 8 * 6, (count >> 3) * 6));
   return load_run<8, kAligned>(row + column, count);
 }
 
-// Of what `load_codes` returns.
+// What `load_codes` would give, of a row of 4-bit codes that is packed (ops/quant/pack_weight.py).
+template <bool kAligned>
+__device__ inline Words<8> load_packed_codes(const uint8_t* row, uint32_t column, int count) {
+  const Words<16> chunk = load_run<16, kAligned>(row + column / 32 * 16, count > 0 ? 16 : 0);
+  const uint32_t run = column / 8 % 4, byte = run % 2 * 0x1111, shift = run / 2 * 4;
+  const uint32_t first = __byte_perm(chunk.words[0], chunk.words[1], 0x6240 + byte) >> shift;
+  const uint32_t second = __byte_perm(chunk.words[2], chunk.words[3], 0x6240 + byte) >> shift;
+  return {(__byte_perm(first, second, 0x5410) & 0x0F0F0F0F) | (__byte_perm(first, second, 0x7632) & 0x0F0F0F0F) << 4};
+}
+
+// Of what `load_codes` returns. INT4 still has its zero point in it.
 __device__ inline Run decode(Code code, Words<8> codes) {
   if (code == Code::kE5m2) return decode_fp8<float8_e5m2>(codes);
   if (code == Code::kE4m3 || code == Code::kFp6) return decode_fp8<float8_e4m3fn>(codes);
@@ -146,6 +169,9 @@ __device__ inline Run decode(Code code, Words<8> codes) {
   if (code == Code::kInt8) {
 #pragma unroll
     for (int i = 0; i < kRun; ++i) values[i] = static_cast<int8_t>(codes.words[i / 4] >> i % 4 * 8);
+  } else if (code == Code::kInt4) {
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) values[i] = __uint_as_float((codes.words[0] >> 4 * i & 15) | 0x4B000000) - 0x1p23f;
   } else {
 #pragma unroll
     for (int i = 0; i < kRun; i += 2) {

@@ -1,0 +1,38 @@
+// Blocks that reach each other's shared memory, from 9.0.
+#pragma once
+
+#include <neve/ptx/memory.cuh>
+
+namespace neve {
+
+// Of every thread in the cluster that has not exited. It orders only shared memory, as global would take much longer.
+__device__ inline void cluster_sync() {
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;"
+               :
+               :
+               : "memory");
+}
+
+__device__ inline void fence_mbarrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+// Where the cluster's block of that rank has what this one has at `own`.
+__device__ inline uint32_t mapa(const void* own, int rank) {
+  uint32_t address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(own)), "r"(rank));
+  return address;
+}
+
+__device__ inline void mbarrier_arrive_cluster(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+__device__ inline float4 ld_shared_cluster(uint32_t address) {
+  float4 values;
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(values.x), "=f"(values.y), "=f"(values.z), "=f"(values.w)
+               : "r"(address)
+               : "memory");
+  return values;
+}
+
+}  // namespace neve

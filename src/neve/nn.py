@@ -1,0 +1,178 @@
+"""Layers for `torch.nn` models."""
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from neve.ops.gemm.linear import linear
+from neve.ops.quant import formats
+from neve.ops.quant.pack_weight import pack_weight
+from neve.ops.quant.quantize import quantize
+from neve.ops.quant.quantized import Quantized
+from neve.runtime.rules import as_choice
+
+_STATE_VERSION = 1
+_HEADER = "_extra_state"
+
+
+class QuantizedLinear(torch.nn.Module):
+    """`torch.nn.Linear` for inference, with a quantised weight `[out_features, in_features]`, which it packs.
+
+    Args:
+        activations: a format to quantise the input to. With None the weight alone is quantised.
+        activation_block: what a scale of the input covers; by default a token, or the format's own block.
+        activation_scale: a static scale for the input, as `quantize` takes it.
+
+    Codes and scales are held as integers of the same bits, which `.to(dtype)` leaves alone.
+    """
+
+    data: Tensor
+    scale: Tensor
+    global_scale: Tensor | None
+    activation_scale: Tensor | None
+
+    def __init__(
+        self,
+        weight: Quantized,
+        bias: Tensor | None = None,
+        *,
+        activations: str | None = None,
+        activation_block: Sequence[int] | None = None,
+        activation_scale: float | Tensor | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(weight, Quantized):
+            raise TypeError(f"weight must be a Quantized, not {type(weight).__name__}; from_linear quantises one")
+        if len(weight.shape) != 2:
+            raise ValueError(f"weight must be [out_features, in_features], but its shape is {list(weight.shape)}")
+        if activations is None and (activation_block is not None or activation_scale is not None):
+            raise ValueError("activation_block and activation_scale need activations, a format such as 'fp8'")
+        weight = pack_weight(weight)
+        if weight.scale_layout == "column":  # safetensors holds only contiguous tensors.
+            weight = dataclasses.replace(weight, scale_layout="row")
+        if activation_scale is not None:
+            activation_scale = torch.as_tensor(activation_scale, dtype=torch.float32, device=weight.data.device)
+        if activations is not None:
+            as_choice("activations", activations, formats.FORMATS)
+            if activation_block is None and activation_scale is None:
+                activation_block = _usual_block(activations)
+            activation_block = formats.as_block("activation_block", activation_block, activations)
+
+        self.out_features, self.in_features = weight.shape
+        self.activations, self.activation_block, self._encoding = activations, activation_block, weight.encoding
+        self.bias = None if bias is None else torch.nn.Parameter(bias.detach(), requires_grad=False)
+        self._check(weight, activation_scale)
+        for name in ("data", "scale", "global_scale"):
+            self.register_buffer(name, _as_bits(getattr(weight, name)))
+        self.register_buffer("activation_scale", _as_bits(activation_scale))
+
+    @classmethod
+    def from_linear(
+        cls, layer: torch.nn.Linear, format: str, *, block: Sequence[int] | None = None, **options: Any
+    ) -> Self:
+        """Rounds to nearest. By default a scale covers a row, 128 columns in INT4, or the format's own block."""
+        if not isinstance(layer, torch.nn.Linear):
+            raise TypeError(f"layer must be a torch.nn.Linear, not {type(layer).__name__}")
+        block = _usual_block(as_choice("format", format, formats.FORMATS)) if block is None else block
+        return cls(quantize(layer.weight.detach(), format, block=block), layer.bias, **options)
+
+    @classmethod
+    def from_checkpoint(
+        cls, layout: str, weight: Tensor, scale: Tensor, *, zeros: Tensor | None = None, group_size: int | None = None,
+        g_idx: Tensor | None = None, bias: Tensor | None = None, **options: Any,
+    ) -> Self:  # fmt: skip
+        """From the tensors that `Quantized.from_checkpoint` takes."""
+        packed = Quantized.from_checkpoint(layout, weight, scale, zeros=zeros, group_size=group_size, g_idx=g_idx)
+        return cls(packed, bias, **options)
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Tensor], prefix: str = "") -> Self:
+        """The layer whose `state_dict` this is, or whose keys in it start with `prefix`."""
+        if missing := [prefix + name for name in (_HEADER, "data", "scale") if prefix + name not in state]:
+            raise ValueError(f"state lacks {', '.join(missing)}, so it is no QuantizedLinear's")
+        header = _read_header(state[prefix + _HEADER])
+        data, scale, global_scale, static, bias = (
+            state.get(prefix + name) for name in ("data", "scale", "global_scale", "activation_scale", "bias")
+        )
+        weight = _from_bits(
+            formats.Encoding(*(header[name] for name in formats.Encoding._fields)), data, scale, global_scale
+        )
+        options = {name: header[name] for name in ("activations", "activation_block")}
+        return cls(weight, bias, **options, activation_scale=_as_floats(static))
+
+    @property
+    def weight(self) -> Quantized:
+        return _from_bits(self._encoding, self.data, self.scale, self.global_scale)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._multiply(x, self.weight, self.bias, _as_floats(self.activation_scale))
+
+    def extra_repr(self) -> str:
+        format, block = self._encoding[:2]
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+        return f"{sizes}, format={format}, block={block}, activations={self.activations}"
+
+    def get_extra_state(self) -> Tensor:
+        """What the other tensors mean, as the bytes of a JSON object."""
+        activations = {"activations": self.activations, "activation_block": self.activation_block}
+        text = json.dumps({"version": _STATE_VERSION, **self._encoding._asdict(), **activations})
+        return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        if (theirs := _read_header(state)) != (ours := _read_header(self.get_extra_state())):
+            raise ValueError(f"the state is of a layer {theirs}, but this one is {ours}: use from_state_dict")
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        # torch would check it only after it has overwritten the weight.
+        if prefix + _HEADER in state_dict:
+            self.set_extra_state(state_dict[prefix + _HEADER])
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def _multiply(self, x: Tensor, weight: Quantized, bias: Tensor | None, static: Tensor | None) -> Tensor:
+        if self.activations is None:
+            return linear(x, weight, bias=bias)
+        codes = quantize(x, self.activations, block=self.activation_block, scale=static, scale_layout="column")
+        return linear(codes, weight, bias=bias, out_dtype=x.dtype)
+
+    def _check(self, weight: Quantized, static: Tensor | None) -> None:
+        """By a call with no rows, while the tensors still have their dtypes."""
+        with torch.no_grad():
+            x = torch.empty(0, self.in_features, dtype=torch.bfloat16, device=weight.data.device)
+            self._multiply(x, weight, self.bias, static)
+
+
+def _usual_block(format: str) -> formats.Block:
+    return formats.FORMATS[format].block or (1, 128 if format == "int4" else -1)
+
+
+def _as_bits(tensor: Tensor | None) -> Tensor | None:
+    if tensor is None:
+        return None
+    return tensor.detach().view(torch.int32 if tensor.itemsize == 4 else torch.uint8).contiguous()
+
+
+def _as_floats(bits: Tensor | None) -> Tensor | None:
+    return None if bits is None else bits.view(torch.float32)
+
+
+def _from_bits(encoding: formats.Encoding, data: Any, scale: Any, global_scale: Tensor | None) -> Quantized:
+    format, block, layout, packing = encoding
+    own = formats.FORMATS[as_choice("format", format, formats.FORMATS)]
+    return Quantized(
+        data.view(getattr(torch, formats.CODES[own.code].dtype)), scale.view(getattr(torch, own.scale_dtype)),
+        format=format, block=block, global_scale=_as_floats(global_scale), scale_layout=layout, packing=packing,
+    )  # fmt: skip
+
+
+def _read_header(header: Tensor) -> dict[str, Any]:
+    try:
+        fields = dict(json.loads(bytes(header.tolist())))
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{_HEADER} is not a QuantizedLinear's: {error}") from None
+    if fields.get("version") != _STATE_VERSION:
+        raise ValueError(f"the state has version {fields.get('version')}; this release of neve reads {_STATE_VERSION}")
+    return fields

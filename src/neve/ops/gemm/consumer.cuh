@@ -1,0 +1,128 @@
+// The consumer warps' loop over K, in the two ways that a stage is added to the totals.
+#pragma once
+
+#include <neve/ptx/registers.cuh>
+
+#include "problem.cuh"
+#include "widen.cuh"
+
+namespace neve::gemm {
+
+template <class Tile>
+class Consumer {
+ public:
+  using Totals = typename Tile::Totals;
+
+  __device__ Consumer(const Problem& p, typename Tile::Shared& shared, int warp)
+      : p_(p), shared_(shared), row_(16 * warp), stages_(shared.stage_barriers) {
+    // Or the compiler would work these out again in each stage, between the products.
+    lane_ = threadIdx.x % 32;
+    forget(lane_);
+    if constexpr (NEVE_HOPPER) {
+      const int paired = p.schedule.paired();
+      empty_ = lane_ <= paired ? mapa(shared.stage_barriers.empty, (p.schedule.rank() & ~paired) + lane_) : 0;
+      forget(empty_);
+    }
+  }
+
+  __device__ void multiply(Totals& totals, const Work& work) {
+#pragma unroll 1
+    for (int k = work.first_k; k < work.end_k; k += Tile::kDepth) {
+      if (!next_is_full_) stages_.await_full();
+      if constexpr (kPromotes) promote_stage(totals, k + Tile::kDepth < work.end_k);
+      else accumulate_stage(totals);
+    }
+  }
+
+ private:
+  static constexpr int kSlabs = Tile::ColumnTile::kSlabs, kParts = Tile::kParts, kFragments = Tile::kPartColumns / 8;
+  using Rows = std::conditional_t<NEVE_HOPPER && !kWidens, SharedRows, RegisterRows>;
+
+  __device__ void release() {
+    if constexpr (NEVE_HOPPER) stages_.release_at(empty_);
+    else stages_.release();
+  }
+
+  __device__ void accumulate_stage(Totals& totals) {
+    const int stage = stages_.stage();
+    Rows rows[2];  // One is widened while the other is multiplied.
+    NarrowRows<Tile> narrow[kParts];
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      if constexpr (kWidens)
+        narrow[part].read(shared_.stages[stage].rows, shared_.scales[stage], row_ + part * Tile::kRowStep, p_.packed);
+      pin(totals[part]);
+    }
+#pragma unroll
+    for (int i = 0; i < kSlabs * kParts; ++i) {
+      const int slab = i / kParts, part = i % kParts, row = row_ + part * Tile::kRowStep;
+      if constexpr (kWidens) {
+        if (i >= 2) await_products<1>();
+        narrow[part].widen(rows[i % 2], slab);
+      } else {
+        take_rows<Tile>(rows[i % 2], shared_.stages, stage, row, slab);
+      }
+      start_product<Tile>(totals[part], rows[i % 2], shared_.stages, stage, part * Tile::kColumnStep, slab, true);
+    }
+    await_products<0>();
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) pin(totals[part]);
+    release();
+  }
+
+  // While one warpgroup scales, the other has the tensor cores.
+  __device__ void promote_stage(Totals& totals, bool more) {
+    const int stage = stages_.stage();
+    const typename Tile::StageScales& scales = shared_.scales[stage];
+    const int g = lane_ / 4, q = lane_ % 4;
+    // Read first, as the compiler would put them between the products.
+    float row_scales[kSlabs * kParts][2];
+#pragma unroll
+    for (int i = 0; i < 2 * kSlabs * kParts; ++i) {
+      const int slab = i / 2 / kParts, part = i / 2 % kParts, row = row_ + part * Tile::kRowStep + g + i % 2 * 8;
+      row_scales[i / 2][i % 2] = kScaleSpan ? __uint_as_float(scales.rows[slab][row]) : 1;
+      if (kScaleSpan && !Tile::kSwapped) row_scales[i / 2][i % 2] *= __uint_as_float(scales.columns[slab][part]);
+    }
+    Rows rows;
+#pragma unroll
+    for (int i = 0; i < kSlabs * kParts; ++i) {
+      const int slab = i / kParts, part = i % kParts, row = row_ + part * Tile::kRowStep;
+      const bool last = i + 1 == kSlabs * kParts;
+      Partial sums[kFragments][4];
+      if (part == 0 || Tile::kSwapped) take_rows<Tile>(rows, shared_.stages, stage, row, slab);
+      start_product<Tile>(sums, rows, shared_.stages, stage, part * Tile::kColumnStep, slab, false);
+
+      // Where each column has a scale, the factors are found while the product runs.
+      float factors[kFragments][4];
+#pragma unroll
+      for (int j = 0; j < kFragments; ++j) {
+        Vector<float, 2> of_columns{1, 1};
+        if constexpr (Tile::kSwapped && kScaleSpan > 0)
+          of_columns = load<2>(reinterpret_cast<const float*>(scales.columns[slab]) + 8 * j + 2 * q);
+#pragma unroll
+        for (int e = 0; e < 4; ++e) factors[j][e] = row_scales[i][e / 2] * of_columns[e % 2];
+      }
+      if constexpr (Tile::kSwapped && kScaleSpan > 0) pin(factors);
+      await_products<0>();
+      pin(sums);
+      if (last) release();
+      // The answer comes while the sums are scaled.
+      if (last) next_is_full_ = more && stages_.try_full();
+#pragma unroll
+      for (int e = 0; e < 4 * kFragments; ++e) {
+        float& total = totals[part][e / 4][e % 4];
+        total = fmaf(sums[e / 4][e % 4], factors[e / 4][e % 4], total);
+      }
+    }
+  }
+
+  const Problem& p_;
+  typename Tile::Shared& shared_;
+  const int row_;
+  int lane_;
+  int empty_;  // The barriers that this lane releases stages at: a block's of the pair, or none.
+  bool next_is_full_ = false;
+  Ring<Tile::kStages> stages_;
+};
+
+}  // namespace neve::gemm

@@ -1,0 +1,30 @@
+"""The matrix product and its variants. Each holds all its tiles, so no shape needs a compile of its own."""
+
+from pathlib import Path
+
+from neve.build.kernel import Kernel, Variant
+from neve.build.own import HALF, own_kernel
+
+_FP8 = ("float8_e4m3fn", "float8_e5m2")
+_NATIVE = [*((x, w) for x in _FP8 for w in _FP8), ("int8", "int8")]
+# With the columns under one word of their scales.
+_WIDENED = [*((w, 128) for w in (*_FP8, "int8", "mxfp8", "mxfp4", "int4")), ("nvfp4", 64), ("int4", 32)]
+
+
+def _variant(x: str, w: str, span: int) -> Variant:
+    return {"x_type": x, "w_type": w, "scale_span": span}
+
+
+LINEAR = own_kernel(
+    Path(__file__).with_name("linear.cu"),
+    [
+        *(_variant(x, x, 0) for x in HALF),
+        *(_variant(x, w, span) for x, w in _NATIVE for span in (0, 128)),
+        *(_variant(x, w, span) for x in HALF for w, span in _WIDENED),
+    ],
+)
+
+SAMPLES: tuple[tuple[Kernel, Variant], ...] = (
+    (LINEAR, _variant("float8_e4m3fn", "float8_e4m3fn", 128)),
+    (LINEAR, _variant("bfloat16", "int4", 128)),
+)

@@ -1,0 +1,145 @@
+// From a tile's totals to the result: total * (token's scale * feature's scale) + bias, rounded once.
+#pragma once
+
+#include <neve/ptx/grid.cuh>
+#include <neve/ptx/tma.cuh>
+
+#include "problem.cuh"
+
+namespace neve::gemm {
+
+constexpr int kMostSplits = 8;
+
+// Each of a tile's `kSharers` blocks finishes every such token. A thread has four features.
+template <class Tile, int kSharers>
+__device__ inline void write_share(const Problem& p, const typename Tile::Shared& shared, const Work& work) {
+  constexpr int kQuads = Tile::kFeatures / 4, kTokenStep = 32 * Tile::kConsumerWarps / kQuads * kSharers;
+  constexpr int kTurns = ceil_div(Tile::kTokens, kTokenStep), kRoom = kSharers == 1 ? 4 : kMostSplits / kSharers;
+  constexpr int kAtOnce = kTurns < kRoom ? kTurns : kRoom;
+  const int feature = threadIdx.x % kQuads * 4, split = p.schedule.split();
+  if (feature >= work.features.count) return;
+  const Vector<float, 4> scales = load<4>(shared.terms.feature_scales + feature);
+  const Vector<float, 4> biases = load<4>(shared.terms.biases + feature);
+  int token = threadIdx.x / kQuads * kSharers + split % kSharers;
+  // Without clusters each split has matrices of its own, which `add_splits_kernel` adds.
+  const int matrix = NEVE_HOPPER ? work.tokens.matrix : work.tokens.matrix * p.schedule.splits() + split;
+  char* to = p.out.at(matrix, work.tokens.first + token, work.features.first + feature);
+#pragma unroll 1
+  while (token < work.tokens.count) {
+    Vector<float, 4> sums[kAtOnce][kSharers];
+    float token_scales[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int own = min(token + i * kTokenStep, Tile::kTokens - 1);
+      token_scales[i] = shared.terms.token_scales[own];
+#pragma unroll
+      for (int sharer = 0; sharer < kSharers; ++sharer) {
+        const float* from = &shared.sums[own][feature];
+        if constexpr (kSharers == 1) sums[i][0] = load<4>(from);
+        else sums[i][sharer] = bit_cast<Vector<float, 4>>(ld_shared_cluster(mapa(from, p.schedule.rank_of(sharer))));
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i, token += kTokenStep, to += kTokenStep * p.out.bytes.strides[1]) {
+      Vector<float, 4>& sum = sums[i][0];
+#pragma unroll
+      for (int e = 0; e < 4; ++e) {
+#pragma unroll
+        for (int sharer = 1; sharer < kSharers; ++sharer) sum[e] += sums[i][sharer][e];
+        sum[e] = fmaf(sum[e], token_scales[i] * scales[e], biases[e]);
+      }
+      if (token < work.tokens.count) p.out.store(to, sum, work.features.count - feature);
+    }
+  }
+}
+
+// A swapped tile is turned round in the memory of its stages, where a cluster's blocks also add their splits up.
+template <class Tile>
+__device__ inline void write_swapped(const Problem& p, typename Tile::Shared& shared, const Work& work, int warp,
+                                     const typename Tile::Totals& totals) {
+  constexpr int kThreads = 32 * Tile::kConsumerWarps;
+  const int g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
+  bar_sync<1, kThreads>();
+#pragma unroll
+  for (int part = 0; part < Tile::kParts; ++part) {
+#pragma unroll
+    for (int i = 0; i < Tile::kTokens / 2; ++i) {
+      shared.sums[i / 4 * 8 + 2 * q + i % 2][part * Tile::kRowStep + 16 * warp + g + i / 2 % 2 * 8] =
+          totals[part][i / 4][i % 4];
+    }
+  }
+  const bool in_cluster = NEVE_HOPPER && p.schedule.team() > 1;
+  if (in_cluster) cluster_sync();
+  else bar_sync<1, kThreads>();
+
+  const int splits = NEVE_HOPPER ? p.schedule.splits() : 1;
+  if (splits == 1) write_share<Tile, 1>(p, shared, work);
+  if constexpr (NEVE_HOPPER) {
+    if (splits == 2) write_share<Tile, 2>(p, shared, work);
+    if (splits == 4) write_share<Tile, 4>(p, shared, work);
+    if (splits == 8) write_share<Tile, 8>(p, shared, work);
+  }
+}
+
+// Each warp leaves its rows to TMA, which writes them while the next tile is multiplied.
+template <class Tile>
+__device__ inline void write_upright(const Problem& p, typename Tile::Shared& shared, const Work& work, int warp,
+                                     const typename Tile::Totals& totals) {
+  constexpr int kFragments = Tile::kPartColumns / 8;
+  const int lane = threadIdx.x % 32, token = 16 * warp + lane % 16;
+  const float of_tokens[2] = {shared.terms.token_scales[16 * warp + lane / 4],
+                              shared.terms.token_scales[16 * warp + lane / 4 + 8]};
+  const auto write = [&]<class T, bool kByFeature>() {
+#pragma unroll
+    for (int column = 0; column < Tile::kColumns; column += 16) {
+      uint32_t pairs[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int fragment = column / 8 + i / 2, feature = 8 * fragment + lane % 4 * 2;
+        const Total* two = &totals[fragment / kFragments][fragment % kFragments][i % 2 * 2];
+        const float scale = of_tokens[i % 2];
+        const auto scales = kByFeature ? load<2>(shared.terms.feature_scales + feature) : Vector<float, 2>{1, 1};
+        const auto biases = kByFeature ? load<2>(shared.terms.biases + feature) : Vector<float, 2>{};
+        pairs[i] = pack<T>(fmaf(two[0], scale * scales[0], biases[0]), fmaf(two[1], scale * scales[1], biases[1]));
+      }
+      stmatrix(shared_address(&shared.outbox[token][column + lane / 16 * 8]), pairs);
+    }
+  };
+  cp_async_bulk_wait_read();
+  __syncwarp();
+  const bool by_feature = p.scales_features() || p.bias.data, half = p.out.half;
+  if (by_feature && half) write.template operator()<float16, true>();
+  else if (by_feature) write.template operator()<bfloat16, true>();
+  else if (half) write.template operator()<float16, false>();
+  else write.template operator()<bfloat16, false>();
+  fence_proxy_async();
+  __syncwarp();
+  if (lane < 16 && token < work.tokens.count) {
+    cp_async_bulk(p.out.at(work.tokens.matrix, work.tokens.first + token, work.features.first),
+                  shared_address(shared.outbox[token]), 2 * work.features.count);
+  }
+  cp_async_bulk_commit_group();
+}
+
+#if !NEVE_HOPPER
+constexpr int kAddingThreads = 128;
+
+// `partials` is [matrices * splits, tokens, features rounded up to 4], and a thread has four features.
+__global__ void add_splits_kernel(Rows<const float, 2> partials, Output out, int splits, Divisor quads, Divisor tokens,
+                                  int rows) {
+  const auto [row, quad] = quads.divide(blockIdx.x * kAddingThreads + threadIdx.x);
+  const auto [matrix, token] = tokens.divide(row);
+  admit_next_kernel();
+  await_previous_kernel();
+  if (row >= rows) return;
+  Vector<float, 4> sums{};
+  for (int split = 0; split < splits; ++split) {
+    const Vector<float, 4> own = load<4>(partials.row(matrix * splits + split, token) + 4 * quad);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums[i] += own[i];
+  }
+  out.store(out.at(matrix, token, 4 * quad), sums, out.bytes.width - 4 * quad);
+}
+#endif
+
+}  // namespace neve::gemm

@@ -1,0 +1,174 @@
+"""Chooses a product's tile from its shape and the card, by a model of its time. Needs no framework."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from neve.ops.gemm.rules import PLAIN
+from neve.ops.quant.formats import INT8, ceil_div
+
+
+class Card(NamedTuple):
+    sm_count: int
+    hopper: bool
+    multiplies_fp8: bool
+
+
+class Variant(NamedTuple):
+    x_type: str
+    w_type: str
+    scale_span: int
+
+    @property
+    def x_bits(self) -> int:
+        return _bits(self.x_type)
+
+    @property
+    def w_bits(self) -> int:
+        return _bits(self.w_type)
+
+
+class Shape(NamedTuple):
+    matrices: int
+    tokens: int
+    features: int
+    depth: int
+
+
+class Tile(NamedTuple):
+    features: int
+    tokens: int
+    upright: bool = False
+
+
+class Tiling(NamedTuple):
+    """The kernel's last arguments."""
+
+    tile: int
+    """Its place in `tiles`."""
+    features: int
+    """As many as each tile is given."""
+    splits: int
+    paired: bool
+
+
+_SPLIT_UNIT = 256
+_LARGEST_CLUSTER = 8
+_SHARED_BYTES = {True: 226 << 10, False: 99 << 10}
+
+# In microseconds, fitted to the times of 1,500 tilings of 170 products on an H100. Its choice there is 1.5% slower than
+# the best on average, and 18% at worst.
+_FIXED = 2.1
+_DRAM_BYTE, _L2_BYTE = 4.4e-5, 1.9e-5  # For one SM's share of the rate.
+_LATENCY = 0.61
+_BYTE_PRODUCT, _WIDENED_WEIGHT, _COLUMN_SCALE = 1.36e-7, 1.04e-5, 1.28e-7
+_BLOCK_OF_K = 0.138
+_ADDED_SUM, _ADDED_SPLIT = 1.65e-4, 0.05
+_CROWDING = 1.13  # Large clusters share SMs while others stay idle.
+_SECOND_KERNEL = 2.0
+
+
+def _bits(type_name: str) -> int:
+    return 16 if type_name.endswith("16") else 4 if type_name.endswith("4") else 8
+
+
+def fewest_tokens_for_cublas(x_code: int, w_code: int, native: bool, card: Card) -> float:
+    """From which cuBLAS is faster, with any quantised side dequantised first."""
+    if w_code == PLAIN:
+        return 129 if card.hopper else 33
+    if x_code == PLAIN or (native and w_code != INT8 and not card.multiplies_fp8):
+        return 1536 if card.hopper else 256
+    return math.inf
+
+
+@functools.lru_cache(4096)
+def choose_tiling(shape: Shape, variant: Variant, card: Card, upright: bool, batch_invariant: bool) -> Tiling:
+    """`upright` is whether the call allows such tiles."""
+    tilings = list(candidates(shape, variant, card, upright))
+    if batch_invariant:
+        splits = _invariant_splits(shape, variant, card)
+        tilings = [tiling for tiling in tilings if tiling.splits == splits]
+    return min(tilings, key=functools.partial(_microseconds, shape, variant, card))
+
+
+def _invariant_splits(shape: Shape, variant: Variant, card: Card) -> int:
+    """Nothing else changes the order of summation. Splits slow large batches, so they must pay well in small ones."""
+    if not card.hopper:  # There they would take scratch in proportion to the batch.
+        return 1
+    few = shape._replace(matrices=1, tokens=16)
+    tilings = candidates(few, variant, card, False)
+    return min(tilings, key=lambda tiling: _microseconds(few, variant, card, tiling) * tiling.splits**0.3).splits
+
+
+def tiles(variant: Variant, hopper: bool) -> list[Tile]:
+    """As in linear.cu."""
+    small = [Tile(64, 16), Tile(128, 16), Tile(128, 32), Tile(64, 64), Tile(128, 64)]
+    if not hopper:
+        return small + [Tile(128, 128)] * (variant == ("int8", "int8", 0))
+    if variant.x_bits == 8:
+        return [*small, Tile(128, 128), Tile(128, 128, True), Tile(256, 128, True)]
+    return [*small, Tile(128, 128), *[Tile(256, 128)] * (variant.w_bits < 16)]
+
+
+def candidates(shape: Shape, variant: Variant, card: Card, upright: bool) -> Iterator[Tiling]:
+    for index, tile in enumerate(tiles(variant, card.hopper)):
+        if tile.tokens >= max(2 * shape.tokens, 32):
+            continue
+        for paired in (False, True)[: 1 + (card.hopper and tile.tokens == 128)]:
+            if tile.upright:
+                yield from [Tiling(index, tile.features, 1, paired)] * upright
+                continue
+            for splits in (1, 2, 4, 8):
+                if splits <= ceil_div(shape.depth, _SPLIT_UNIT) and splits << paired <= _LARGEST_CLUSTER:
+                    yield _spread(shape, card, tile, Tiling(index, tile.features, splits, paired))
+
+
+def _usable_sms(card: Card, tiling: Tiling) -> int:
+    """A cluster must lie within one group of SMs, and those are of uneven sizes."""
+    return card.sm_count if not card.hopper or tiling.splits << tiling.paired <= 2 else max(card.sm_count * 6 // 7, 8)
+
+
+def _blocks(shape: Shape, tile: Tile, tiling: Tiling) -> int:
+    down, across = ceil_div(shape.tokens, tile.tokens), ceil_div(shape.features, tiling.features)
+    rows, columns = (down, across) if tile.upright else (across, down)
+    return shape.matrices * (ceil_div(rows, 1 << tiling.paired) << tiling.paired) * columns * tiling.splits
+
+
+def _spread(shape: Shape, card: Card, tile: Tile, tiling: Tiling) -> Tiling:
+    """With tiles as narrow as can be, without any SM getting one more."""
+    sms, team = _usable_sms(card, tiling), tiling.splits << tiling.paired
+    room = ceil_div(_blocks(shape, tile, tiling), sms) * sms
+    across = room // (shape.matrices * ceil_div(shape.tokens, tile.tokens) * team) << tiling.paired
+    return tiling._replace(features=8 * ceil_div(shape.features, 8 * across))
+
+
+def _microseconds(shape: Shape, variant: Variant, card: Card, tiling: Tiling) -> float:
+    tile, x_bytes, w_bytes = tiles(variant, card.hopper)[tiling.tile], variant.x_bits / 8, variant.w_bits / 8
+    tokens, blocks = min(shape.tokens, tile.tokens), _blocks(shape, tile, tiling)
+    depth = ceil_div(ceil_div(shape.depth, _SPLIT_UNIT), tiling.splits) * _SPLIT_UNIT
+    resident = 2 if card.hopper and tile.features <= 128 and tile.tokens <= 64 else 1
+    per_sm = ceil_div(blocks, _usable_sms(card, tiling))
+    blocks_of_k = ceil_div(per_sm, resident) * depth / 128  # That follow one another on an SM.
+
+    of_x, of_w = tokens * x_bytes, tiling.features * w_bytes
+    fetched = of_x + of_w - tiling.paired * (of_w if tile.upright else of_x) / 2
+    stored = shape.depth * (shape.tokens * x_bytes + shape.features * w_bytes) + 2 * shape.tokens * shape.features
+    stages = _SHARED_BYTES[card.hopper] // resident // (128 * (tile.tokens * x_bytes + tile.features * w_bytes))
+
+    per_weight = tile.tokens * x_bytes * _BYTE_PRODUCT
+    if w_bytes < x_bytes:
+        per_weight += _WIDENED_WEIGHT
+    elif variant.scale_span and not tile.upright:
+        per_weight += tile.tokens * _COLUMN_SCALE
+    crowding = _CROWDING if resident > 1 and tiling.splits > 2 else 1
+    limits = (
+        shape.matrices * stored * _DRAM_BYTE / card.sm_count,
+        blocks * depth * fetched * _L2_BYTE / card.sm_count,
+        blocks_of_k / max(stages - 1, 1) * _LATENCY,
+        per_sm * depth * tile.features * per_weight * crowding + blocks_of_k * _BLOCK_OF_K,
+    )
+    adding = per_sm * (tokens * tiling.features * _ADDED_SUM + tiling.splits * _ADDED_SPLIT)
+    adding += _SECOND_KERNEL * (not card.hopper)
+    # The limits overlap, though not wholly.
+    return _FIXED + math.pow(sum(limit**4 for limit in limits), 0.25) + adding * (tiling.splits > 1)

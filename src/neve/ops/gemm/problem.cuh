@@ -1,0 +1,116 @@
+// A call, as the kernel sees it.
+#pragma once
+
+#include <neve/reduce.cuh>
+#include <neve/rows/access.cuh>
+#include <neve/tensor_map.cuh>
+#include <neve/view.cuh>
+
+#include "schedule.cuh"
+#include "tile.cuh"
+
+namespace neve::gemm {
+
+// Of an axis counted from the last, which the tensor may lack.
+inline int64_t size_from_end(Tensor tensor, int axis) {
+  return axis < tensor.rank() ? tensor.size(tensor.rank() - 1 - axis) : 1;
+}
+
+inline int64_t stride_from_end(Tensor tensor, int axis) {
+  return axis < tensor.rank() ? tensor.stride(tensor.rank() - 1 - axis) : 0;
+}
+
+// An operand's scales, as words of 32 bits: one float32, or four bytes that follow each other along K.
+struct ScaleWords {
+  const uint32_t* words = nullptr;
+  int64_t matrix_stride = 0, row_stride = 0, column_stride = 0;
+  Divisor rows{1}, columns{1};  // Under one word.
+  bool swizzled = false;
+
+  ScaleWords() = default;
+  ScaleWords(Tensor tensor, int64_t block_rows, int64_t block_columns, bool swizzled) : swizzled(swizzled) {
+    if (!tensor) return;
+    const int per_word = 32 / tensor.dtype().bits;
+    words = tensor.data<const uint32_t>();
+    matrix_stride = stride_from_end(tensor, 2) / per_word, row_stride = stride_from_end(tensor, 1) / per_word;
+    column_stride = stride_from_end(tensor, 0);
+    rows = Divisor(block_rows), columns = Divisor(std::max<int64_t>(block_columns, 1) * per_word);
+    if (swizzled) rows = Divisor(128), row_stride *= 128, column_stride = 128;
+  }
+
+  __host__ __device__ explicit operator bool() const { return words; }
+
+  __device__ const uint32_t* row(int matrix, int row) const {
+    const auto [block, within] = rows.divide(row);
+    return words + matrix * matrix_stride + block * row_stride + (swizzled ? within % 32 * 4 + within / 32 : 0);
+  }
+  __device__ int64_t offset(int k) const { return columns.divide(k).quotient * column_stride; }
+};
+
+struct Operand {
+  CUtensorMap map;
+  Rows<const char, 2> bytes;
+  bool batched;
+  ScaleWords block_scales, row_scales;  // At most one of them.
+  const float* global_scale;
+
+  // With `block_columns` 0, a scale is for whole rows.
+  Operand(Tensor data, Tensor scale, Tensor global, int64_t block_rows, int64_t block_columns, bool swizzled)
+      : bytes(data), batched(size_from_end(data, 2) > 1), global_scale(global.data<const float>()) {
+    require(data.rows_aligned(16), "x and w: every row must start and end on a multiple of 16 bytes");
+    const int element = data.dtype().bits / 8;
+    bytes.width *= element, bytes.strides[0] *= element, bytes.strides[1] *= element;
+    (block_columns ? block_scales : row_scales) = ScaleWords(scale, block_rows, block_columns, swizzled);
+  }
+
+  void describe_to_tma(Tensor data, int box_rows, int slab_columns) {
+    map = slab_map(bytes.data, {bytes.width / 2, size_from_end(data, 1), size_from_end(data, 2), 1},
+                   {bytes.strides[1] / 2, bytes.strides[0] / 2, 0}, box_rows, slab_columns);
+  }
+};
+
+// Rows of float32, float16 or bfloat16.
+struct Output {
+  Rows<char, 2> bytes;
+  int element_bytes;
+  bool half, in_quads;
+
+  explicit Output(Tensor tensor)
+      : bytes(tensor), element_bytes(tensor.dtype().bits / 8), half(tensor.dtype().code != kDLBfloat),
+        in_quads(tensor.rows_aligned(4 * element_bytes)) {
+    for (int64_t& stride : bytes.strides) stride *= element_bytes;
+  }
+
+  __device__ char* at(int matrix, int token, int feature) const {
+    return bytes.row(matrix, token) + int64_t{feature} * element_bytes;
+  }
+
+  // The first `count` of four features.
+  __device__ void store(char* to, Vector<float, 4> values, int count) const {
+    const Words<8> halves = half ? from_floats<float16>(values) : from_floats<bfloat16>(values);
+    if (!in_quads) store_singly(to, from_floats<float>(values), halves, count, element_bytes);
+    else if (element_bytes == 4) store_run<true>(reinterpret_cast<float*>(to), from_floats<float>(values));
+    else store_run<true>(reinterpret_cast<uint16_t*>(to), halves);
+  }
+
+ private:
+  __device__ static void store_singly(char* to, Words<16> floats, Words<8> halves, int count, int element_bytes) {
+    if (element_bytes == 4) detail::store_pieces<4>(to, floats, 4 * count);
+    else detail::store_pieces<2>(to, halves, 2 * count);
+  }
+};
+
+struct Problem {
+  Operand x, w;
+  PerHead bias;
+  Output out;
+  Schedule schedule;
+  bool packed;
+  bool reads_weights_once;
+  int stage_bytes;  // That TMA delivers.
+
+  // If not, the weights' one scale goes with the tokens', and the result needs less work.
+  __device__ bool scales_features() const { return w.row_scales.row_stride != 0; }
+};
+
+}  // namespace neve::gemm

@@ -1,0 +1,92 @@
+// Brings the scales of a stage's blocks into shared memory, from any layout.
+//
+// Even one cp.async in a stage slows the products of a large FP8 tile by 3%, and one for each 32 rows by 9%
+// (H100, 4096 x 7168 x 16384), so they are used only where nothing else can be.
+#pragma once
+
+#include <neve/ptx/tma.cuh>
+
+#include "problem.cuh"
+
+namespace neve::gemm {
+
+// A word for each of `kCount` rows, copied by `kThreads` threads.
+template <int kCount, int kThreads>
+class RowScales {
+ public:
+  __device__ RowScales(const ScaleWords& scales, Span span)
+      : scales_(scales), own_(threadIdx.x % kThreads), count_(scales ? span.count : 0) {
+    // A row past the end repeats the last.
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i)
+      rows_[i] = scales.row(span.matrix, span.first + min(own_ + i * kThreads, count_ - 1));
+    first_ = scales.row(span.matrix, span.first);
+    const auto words = reinterpret_cast<uintptr_t>(first_) / 4 | scales.column_stride | count_;
+    in_bulk_ = NEVE_HOPPER && scales.rows.value == 1 && scales.row_stride == 1 && words % 4 == 0;
+  }
+
+  __device__ void prefetch(int k) const {
+#pragma unroll
+    for (int i = 0; i < kHeld && count_ > 0; ++i) prefetch_l2(rows_[i] + scales_.offset(k));
+  }
+
+  template <int kWords, int kRoom>
+  __device__ void copy(uint32_t (&to)[kWords][kRoom], int k, int end_k, uint64_t& barrier) const {
+    if (kCount == 0 || count_ <= 0) return;
+    if (in_bulk_ && k + (kWords - 1) * kScaleSpan < end_k) {
+      if constexpr (NEVE_HOPPER) {
+        if (!elect_sync()) return;
+#pragma unroll
+        for (int word = 0; word < kWords; ++word)
+          cp_async_bulk(shared_address(to[word]), first_ + scales_.offset(k + word * kScaleSpan), 4 * count_, barrier);
+      }
+    } else if (own_ < kCount) {
+#pragma unroll
+      for (int word = 0; word < kWords; ++word) {
+        const bool within = word == 0 || k + word * kScaleSpan < end_k;  // Or else it is zeros.
+        const int64_t offset = scales_.offset(within ? k + word * kScaleSpan : k);
+#pragma unroll
+        for (int i = 0; i < kHeld; ++i)
+          cp_async<4>(shared_address(&to[word][own_ + i * kThreads]), rows_[i] + offset, within);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kHeld = ceil_div(kCount, kThreads);
+  static_assert(kHeld <= 1 || kCount % kThreads == 0);
+
+  const ScaleWords& scales_;
+  const int own_, count_;
+  const uint32_t *first_, *rows_[std::max(kHeld, 1)];
+  bool in_bulk_;
+};
+
+// One word for each part of an upright tile. A warp holds those of 32 stages, a lane for each.
+template <int kParts>
+class PartScales {
+ public:
+  __device__ PartScales(const ScaleWords& scales, Span span) : scales_(scales), span_(span) {}
+
+  __device__ void look_ahead(int k, int end_k) {
+    const int own = k + threadIdx.x % 32 * kBlock;
+    if (!scales_ || k % (32 * kBlock) != 0 || own >= end_k) return;
+#pragma unroll
+    for (int part = 0; part < kParts; ++part)
+      held_[part] = scales_.row(span_.matrix, span_.first + min(part * kBlock, span_.count - 1))[scales_.offset(own)];
+  }
+
+  template <int kRoom>
+  __device__ void copy(uint32_t (&to)[1][kRoom], int k, int, uint64_t&) const {
+    if (!scales_ || k / kBlock % 32 != threadIdx.x % 32) return;
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) to[0][part] = held_[part];
+  }
+
+ private:
+  const ScaleWords& scales_;
+  const Span span_;
+  uint32_t held_[std::max(kParts, 1)] = {};
+};
+
+}  // namespace neve::gemm

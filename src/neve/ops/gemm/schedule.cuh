@@ -1,0 +1,86 @@
+// Deals tiles out to blocks. The rest of the kernel knows only the `Work` that it is given.
+#pragma once
+
+#include <neve/integer.cuh>
+
+namespace neve::gemm {
+
+// Some rows of one matrix of an operand, and of the result.
+struct Span {
+  int matrix, first, count;  // The count is 0 or less for the second tile of a pair that lies past the end.
+};
+
+struct Work {
+  Span tokens, features;
+  int first_k, end_k;
+};
+
+// A team of blocks makes one tile, or a pair of tiles that have the same columns, and splits K. On Hopper it is a
+// cluster.
+class Schedule {
+ public:
+  // Splits end on multiples of this whatever the tile, so that all tiles sum in the same order.
+  static constexpr int kSplitUnit = 256;
+
+  struct Shape {
+    int64_t matrices, tokens, features, depth;
+  };
+
+  // A tile may be given fewer features than it has room for, so that every SM gets as many.
+  template <class Tile>
+  Schedule(Tile, Shape shape, int tile_features, int splits, bool paired)
+      : tokens_(shape.tokens), features_(shape.features), depth_(shape.depth), tile_features_(tile_features),
+        splits_(splits), team_(splits << paired), paired_(paired) {
+    const int of_tokens = ceil_div(tokens_, Tile::kTokens), of_features = ceil_div(features_, tile_features);
+    const int64_t columns_of_tiles = Tile::kSwapped ? of_tokens : of_features;
+    rows_of_tiles_ = ceil_div(Tile::kSwapped ? of_features : of_tokens, 1 << paired);
+    per_band_ = Divisor(kBand * columns_of_tiles), per_matrix_ = Divisor(rows_of_tiles_ * columns_of_tiles);
+    turns_ = teams_ = shape.matrices * per_matrix_.value;
+  }
+
+  // Fewer teams then take several turns each.
+  void limit_blocks(int blocks) { teams_ = std::min(teams_, std::max(blocks / team(), 1)); }
+  int64_t blocks() const { return int64_t{teams_} * team(); }
+
+  __host__ __device__ int team() const { return team_.value; }
+  __host__ __device__ int splits() const { return splits_.value; }
+  __host__ __device__ bool paired() const { return paired_; }
+  __device__ int rank() const { return team_.divide(blockIdx.x).remainder; }
+  __device__ int split() const { return rank() >> paired_; }
+  __device__ int place_in_pair() const { return rank() & paired_; }
+  __device__ int rank_of(int split) const { return (split << paired_) + place_in_pair(); }
+
+  template <class Tile, class Visit>
+  __device__ void for_each(Visit visit) const {
+    int turn = team_.divide(blockIdx.x).quotient;
+    do visit(work<Tile>(turn));
+    while (!Tile::kSwapped && (turn += teams_) < turns_);
+  }
+
+ private:
+  // Tiles are walked down bands of this many rows, so that those in flight share both operands in L2.
+  static constexpr int kBand = 8;
+
+  template <class Tile>
+  __device__ Work work(int turn) const {
+    const auto [matrix, in_matrix] = per_matrix_.divide(turn);
+    const auto [band, in_band] = per_band_.divide(in_matrix);
+    const unsigned height = min(kBand, rows_of_tiles_ - band * kBand);
+    const int row = ((band * kBand + in_band % height) << paired_) + place_in_pair(), column = in_band / height;
+    const int token = (Tile::kSwapped ? column : row) * Tile::kTokens;
+    const int feature = (Tile::kSwapped ? row : column) * tile_features_;
+    const auto boundary = [&](int split) {
+      return min(splits_.divide(split * ceil_div(depth_, kSplitUnit)).quotient * kSplitUnit, depth_);
+    };
+    return {{matrix, token, min(tokens_ - token, Tile::kTokens)},
+            {matrix, feature, min(features_ - feature, tile_features_)},
+            boundary(split()),
+            boundary(split() + 1)};
+  }
+
+  int tokens_, features_, depth_, tile_features_, rows_of_tiles_, turns_, teams_;
+  Divisor splits_, team_, per_band_, per_matrix_;
+  int paired_;
+};
+
+}  // namespace neve::gemm

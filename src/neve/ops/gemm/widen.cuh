@@ -1,0 +1,129 @@
+// Turns narrow weights and their scales into fragments of x's type, in registers. With g = lane / 4 and q = lane % 4,
+// a thread needs columns 8 j + 2 q + {0, 1} of the rows g and g + 8.
+#pragma once
+
+#include <neve/ptx/bits.cuh>
+
+#include "product.cuh"
+
+namespace neve::gemm {
+
+// Templates throughout, as the variants of 8-bit x have no such type.
+template <class T>
+using Pair = std::conditional_t<std::is_same_v<T, float16>, __half2, __nv_bfloat162>;
+
+template <class T>
+__device__ inline uint32_t times(uint32_t a, uint32_t b) {
+  return bit_cast<uint32_t>(__hmul2_rn(bit_cast<Pair<T>>(a), bit_cast<Pair<T>>(b)));
+}
+
+// Of the 16 columns from `column`, under this word.
+__device__ inline float scale_in(uint32_t word, int column) {
+  if constexpr (kWeightsAre<nvfp4>) {
+    const uint2 halves = widen_fp8<float8_e4m3fn>(word);
+    const float2 two = unpack<float16>(column % 64 < 32 ? halves.x : halves.y);
+    return column % 32 ? two.y : two.x;
+  } else if constexpr (kWeightsAre<mxfp4, mxfp8>) {
+    return __uint_as_float(max(__byte_perm(word, 0, 0x4440 + column % 128 / 32) << 23, 1u << 22));
+  } else {
+    return __uint_as_float(word);
+  }
+}
+
+// Of 32 codes in their natural order, the thread's eight as a packed weight has them (ops/quant/pack_weight.py).
+__device__ inline uint32_t packed_word(uint4 codes, int q) {
+  const uint32_t own = 0x40 + 0x11 * q;
+  const uint32_t bytes = __byte_perm(__byte_perm(codes.x, codes.y, own), __byte_perm(codes.z, codes.w, own), 0x5410);
+  const uint32_t swapped = (bytes >> 12 ^ bytes) & 0xF0F0;
+  return bytes ^ swapped ^ swapped << 12;
+}
+
+// Pair j of a packed word.
+template <class T>
+__device__ inline uint32_t widen_nibbles(uint32_t codes, int j, uint32_t scale_word, int column, bool packed) {
+  constexpr bool kHalf = std::is_same_v<T, float16>;
+  const int shift = j % 2 * 8 + j / 2 * 4;
+  const float scale = scale_in(scale_word, column);
+  uint32_t values;
+  if constexpr (kWeightsAre<int4>) {
+    // The power of two at which the type's last place is 1.
+    constexpr uint32_t kBias = kHalf ? 0x64006400 : 0x43004300;
+    const uint32_t zero = (scale_word & (packed ? 15 : 0)) * 0x10001 + (packed ? kBias : kBias + 0x80008);
+    const uint32_t biased = lop3_and_or(codes >> shift, 0x000F000F, kBias);
+    values = bit_cast<uint32_t>(__hsub2(bit_cast<Pair<T>>(biased), bit_cast<Pair<T>>(zero)));
+  } else {
+    // In the type's lowest exponents, where the subnormal code is subnormal too.
+    constexpr int kDrop = kHalf ? 3 : 6;
+    constexpr float kRebias = kHalf ? 0x1p14f : 0x1p126f;
+    const uint32_t top = codes << (12 - shift);
+    values = times<T>(lop3_and_or(top >> kDrop, 0x70007000 >> kDrop, top & 0x80008000), pack<T>(kRebias, kRebias));
+  }
+  return times<T>(values, pack<T>(scale, scale));
+}
+
+template <class T>
+__device__ inline uint32_t widen_bytes(uint32_t two, float scale) {
+  float2 values;
+  if constexpr (kWeightsAre<int8>) {
+    const auto value = [&](int i) { return __uint_as_float(__byte_perm(two ^ 0x8080, 0x4B00, 0x5440 + i)); };
+    values = {value(0) - (0x1p23f + 128), value(1) - (0x1p23f + 128)};
+  } else {
+    values = unpack<float16>(widen_fp8<std::conditional_t<kWeightsAre<mxfp8>, float8_e4m3fn, W>>(two).x);
+  }
+  return pack<T>(values.x * scale, values.y * scale);
+}
+
+// A thread's share of a stage's weights, in two rows. `row` is the first of the warp's 16.
+template <class Tile>
+class NarrowRows {
+ public:
+  // 4-bit codes and all scales are read at once, so that their latency is paid once.
+  __device__ void read(typename Tile::RowTile& tile, const typename Tile::StageScales& scales, int row, bool packed) {
+    const int lane = threadIdx.x % 32;
+    tile_ = &tile, row_ = row + lane / 4, packed_ = packed;
+#pragma unroll
+    for (int i = 0; i < 2 * Tile::kScaleWords; ++i) scales_[i / 2][i % 2] = scales.rows[i / 2][row_ + i % 2 * 8];
+    if constexpr (kWeightBits == 4) {
+      if (packed) {
+#pragma unroll
+        for (int slab = 0; slab < kSlabs; ++slab)
+          ldmatrix(words_[slab], tile.address(row + lane % 16, slab * 16 + lane / 16 * 8));
+      } else {
+#pragma unroll
+        for (int i = 0; i < 4 * kSlabs; ++i)
+          words_[i / 4][i % 4] = packed_word(tile.template at<uint4>(row_ + i % 2 * 8, i / 2 * 8), lane % 4);
+      }
+    }
+  }
+
+  // Those that meet a slab of x.
+  __device__ void widen(RegisterRows& rows, int slab) const {
+    using T = typename Tile::ColumnType;
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int column = slab * kSlabColumns + step * 16;
+        const uint32_t word = scales_[column * Tile::kScaleWords / Tile::kDepth][i % 2];
+        if constexpr (kWeightBits == 4) {
+          const uint32_t codes = words_[slab][step / 2 * 2 + i % 2];
+          rows[step][i] = widen_nibbles<T>(codes, step % 2 * 2 + i / 2, word, column, packed_);
+        } else {
+          const int pair = column / 2 + i / 2 * 4 + threadIdx.x % 4;
+          rows[step][i] = widen_bytes<T>(tile_->template at<uint16_t>(row_ + i % 2 * 8, pair), scale_in(word, column));
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr int kSlabs = Tile::ColumnTile::kSlabs;
+
+  typename Tile::RowTile* tile_;
+  int row_;
+  bool packed_;
+  uint32_t scales_[Tile::kScaleWords][2];
+  uint32_t words_[kSlabs][4];  // Of the upper and the lower row, and again for the next 32 columns.
+};
+
+}  // namespace neve::gemm

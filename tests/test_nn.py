@@ -1,0 +1,202 @@
+"""QuantizedLinear, alone and in SmolLM2."""
+
+import copy
+import json
+
+import pytest
+import torch
+
+import neve
+from neve.nn import QuantizedLinear
+from tests.support.memory import assert_same_bits
+from tests.support.models import SMOLLM2, recording
+from tests.support.products import BF16, FP8_BLOCKS, INT4, ROW, Side, assert_accurate
+
+pytestmark = pytest.mark.no_memcheck
+
+# The options, and the relative error that their rounding should stay under.
+RECIPES = {
+    "fp8 weights": ({"format": "fp8"}, 0.03),
+    "fp8": ({"format": "fp8", "activations": "fp8"}, 0.045),
+    "fp8 static": ({"format": "fp8", "block": (-1, -1), "activations": "fp8", "activation_scale": 0.02}, 0.045),
+    "fp8 blocks": ({"format": "fp8", "block": (128, 128), "activations": "fp8", "activation_block": (1, 128)}, 0.045),
+    "int8": ({"format": "int8", "activations": "int8"}, 0.015),
+    "int4": ({"format": "int4"}, 0.09),
+    "fp6": ({"format": "fp6"}, 0.03),
+    "mxfp4": ({"format": "mxfp4", "activations": "mxfp8"}, 0.14),
+    "nvfp4": ({"format": "nvfp4", "activations": "nvfp4"}, 0.16),
+}
+every_recipe = pytest.mark.parametrize("recipe", RECIPES)
+
+
+def layers(recipe, device="cpu", seed=0):
+    torch.manual_seed(seed)
+    plain = torch.nn.Linear(288, 200, dtype=BF16, device=device)
+    return plain, QuantizedLinear.from_linear(plain, **RECIPES[recipe][0])
+
+
+def tokens(device="cpu"):
+    return torch.randn(2, 9, 288, dtype=BF16, device=device)
+
+
+@every_recipe
+def test_it_follows_the_layer_that_it_was_made_from(device, recipe):
+    (plain, ours), x = layers(recipe, device), tokens(device)
+    result, expected = ours(x), plain(x).detach().float()
+    assert (result.dtype, ours.in_features, ours.out_features) == (BF16, 288, 200)
+    assert (result - expected).norm() / expected.norm() < RECIPES[recipe][1]
+
+
+@every_recipe
+def test_its_state_passes_through_safetensors(recipe):
+    safetensors = pytest.importorskip("safetensors.torch")
+    saved, x = torch.nn.Sequential(layers(recipe)[1]), tokens()
+    state = safetensors.load(safetensors.save(saved.state_dict()))
+    other, on_meta = torch.nn.Sequential(layers(recipe, seed=1)[1]), torch.nn.Sequential(layers(recipe, "meta")[1])
+    other.load_state_dict(state)
+    on_meta.load_state_dict(state, assign=True)
+    assert_same_bits([other(x), on_meta(x), QuantizedLinear.from_state_dict(state, "0.")(x)], [saved(x)] * 3)
+
+
+@every_recipe
+def test_a_cast_of_the_model_leaves_the_weight_alone(device, recipe):
+    layer = layers(recipe)[1]
+    cast = copy.deepcopy(layer).to(device, torch.float16)
+    assert_same_bits(neve.dequantize(cast.weight), neve.dequantize(layer.weight))
+    assert cast(tokens(device).half()).dtype == cast.bias.dtype == torch.float16
+
+
+@pytest.mark.parametrize("recipe", ["fp8 blocks", "int4"])
+def test_it_compiles(device, recipe):
+    torch.compiler.reset()
+    layer, x = layers(recipe, device)[1], tokens(device)
+    assert_same_bits(torch.compile(layer, fullgraph=True, dynamic=True)(x), layer(x))
+
+
+def stored_state(**changes):
+    header = {
+        "version": 1, "format": "int4", "block": [1, 32], "scale_layout": "row", "packing": 1, "activations": None,
+        "activation_block": None, **changes,
+    }  # fmt: skip
+    return {
+        "_extra_state": torch.tensor(list(json.dumps(header).encode()), dtype=torch.uint8),
+        "data": torch.tensor([[0x95] * 16], dtype=torch.uint8),
+        "scale": torch.tensor([[0x3F000003]], dtype=torch.int32),
+        "bias": torch.tensor([0.25]),
+    }
+
+
+def test_version_1_of_the_state_stays_readable():
+    """Codes of 5 in the first 16 columns and of 9 in the rest, with a zero point of 3 and a scale of a half."""
+    assert QuantizedLinear.from_state_dict(stored_state())(torch.eye(32))[:, 0].tolist() == [1.25] * 16 + [3.25] * 16
+
+
+def test_a_state_of_another_kind_is_refused_before_anything_is_loaded():
+    layer = QuantizedLinear.from_linear(torch.nn.Linear(32, 1), "int4")
+    before = copy.deepcopy(layer.state_dict())
+    for state, message in (
+        (stored_state(), r"the state is of a layer .*\[1, 32\].* but this one is .*\[1, 128\]"),
+        (stored_state(version=2), "the state has version 2; this release of neve reads 1"),
+        (
+            stored_state() | {"_extra_state": torch.zeros(3, dtype=torch.uint8)},
+            "_extra_state is not a QuantizedLinear's",
+        ),
+    ):
+        with pytest.raises(ValueError, match=message):
+            layer.load_state_dict(state)
+    assert_same_bits(layer.state_dict().values(), before.values())
+    with pytest.raises(ValueError, match="state lacks _extra_state, data, scale"):
+        QuantizedLinear.from_state_dict(torch.nn.Linear(2, 2).state_dict())
+
+
+def test_from_a_checkpoints_tensors():
+    ones, halves = torch.full((4, 8), 0x19191919, dtype=torch.int32), torch.full((1, 8), 0.5)
+    layer = QuantizedLinear.from_checkpoint("gptq", ones, halves, bias=torch.arange(8.0))
+    assert layer(torch.eye(32)[:2]).tolist() == [[i + 0.5 for i in range(8)], [i - 3.5 for i in range(8)]]
+
+
+def test_bad_arguments_are_refused_when_it_is_made():
+    w = neve.quantize(torch.randn(8, 32), "fp8")
+    for message, arguments, options in (
+        ("weight must be a Quantized", (w.data,), {}),
+        (r"bias must have shape \[8\]", (w, torch.zeros(32)), {}),
+        ("activations must be one of", (w,), {"activations": "fp16"}),
+        ("activation_scale need activations", (w,), {"activation_scale": 1.0}),
+        ("w.scale must be float32", (neve.Quantized(w.data, w.scale.half(), format="fp8"),), {}),
+    ):
+        with pytest.raises((TypeError, ValueError), match=message):
+            QuantizedLinear(*arguments, **options)
+
+
+TEXT = (
+    "A glacier begins as snow that does not melt in summer. Year after year, new snow falls on top of the old, and its "
+    "weight presses the air out of the layers below. The flakes turn into small grains, and the grains slowly grow "
+    "together into solid ice. When the ice is thick enough, it starts to move downhill under its own weight. Most "
+    "glaciers move only a few centimetres a day, but over thousands of years they can carve deep valleys out of hard "
+    "rock. They carry stones and sand with them, and leave these behind in long ridges when they melt. Glaciers hold "
+    "most of the fresh water on Earth. Many rivers depend on them during the dry season, and millions of people depend "
+    "on those rivers for drinking water, for farming and for electricity. As the climate warms, glaciers in almost "
+    "every mountain range are getting smaller, and the water that they lose raises the level of the sea."
+)
+
+
+def load_smollm2():
+    transformers = pytest.importorskip("transformers")
+    ids = transformers.AutoTokenizer.from_pretrained(SMOLLM2)(TEXT, return_tensors="pt").input_ids
+    return transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=BF16).requires_grad_(False), ids
+
+
+def projections(model):
+    return {name: layer for name, layer in model.named_modules() if name.endswith("_proj")}
+
+
+@pytest.mark.model
+def test_the_perplexity_of_smollm2():
+    model, ids = load_smollm2()
+    plain = projections(model)
+
+    def perplexity(make):
+        for name, layer in plain.items():
+            model.set_submodule(name, make(layer))
+        return model(ids, labels=ids).loss.exp().item()
+
+    baseline = perplexity(lambda layer: layer)
+    for recipe, most in (("fp8", 1.05), ("fp8 blocks", 1.05), ("int4", 1.7)):
+        ours = perplexity(lambda layer: QuantizedLinear.from_linear(layer, **RECIPES[recipe][0]))  # noqa: B023
+        print(f"{recipe}: {ours:.2f} against {baseline:.2f}")
+        assert ours != baseline and 0.95 < ours / baseline < most
+
+
+def record_products():
+    """The inputs and weights of the projections in two layers, of which the eleventh has huge outliers."""
+    (model, ids), recorded = load_smollm2(), []
+    for name, layer in projections(model).items():
+        if name.split(".")[2] in ("0", "11") and not name.endswith(("k_proj", "up_proj")):
+            layer.register_forward_pre_hook(lambda layer, given: recorded.append((given[0][0], layer.weight.data)))
+    model(ids)
+    return recorded
+
+
+@pytest.fixture(scope="module")
+def recorded():
+    return recording("products", record_products)
+
+
+@pytest.mark.model
+@pytest.mark.parametrize(
+    ("x", "w"),
+    [
+        (Side(BF16), Side(BF16)),
+        (Side("fp8", ROW), Side("fp8", ROW)),
+        FP8_BLOCKS,
+        (Side("int8", ROW), Side("int8", ROW)),
+        (Side(BF16), INT4._replace(zeros=False)),
+        (Side(BF16), Side("mxfp4", packed=True)),
+        (Side("nvfp4"), Side("nvfp4")),
+    ],
+    ids=str,
+)
+def test_smollm2s_own_weights_and_activations(recorded, device, x, w):
+    for inputs, weight in recorded:
+        for count in (1, 20, len(inputs)):
+            assert_accurate(device, x.of(inputs[:count]), w.of(weight))
