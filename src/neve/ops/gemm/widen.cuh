@@ -24,7 +24,7 @@ __device__ inline float scale_in(uint32_t word, int column) {
     const float2 two = unpack<float16>(column % 64 < 32 ? halves.x : halves.y);
     return column % 32 ? two.y : two.x;
   } else if constexpr (kWeightsAre<mxfp4, mxfp8>) {
-    return __uint_as_float(max(__byte_perm(word, 0, 0x4440 + column % 128 / 32) << 23, 1u << 22));
+    return __uint_as_float(__byte_perm(word, 0, 0x4440 + column % 128 / 32) << 23);  // 2^-127 counts as 0.
   } else {
     return __uint_as_float(word);
   }
@@ -43,7 +43,6 @@ template <class T>
 __device__ inline uint32_t widen_nibbles(uint32_t codes, int j, uint32_t scale_word, int column, bool packed) {
   constexpr bool kHalf = std::is_same_v<T, float16>;
   const int shift = j % 2 * 8 + j / 2 * 4;
-  const float scale = scale_in(scale_word, column);
   uint32_t values;
   if constexpr (kWeightsAre<int4>) {
     // The power of two at which the type's last place is 1.
@@ -51,14 +50,21 @@ __device__ inline uint32_t widen_nibbles(uint32_t codes, int j, uint32_t scale_w
     const uint32_t zero = (scale_word & (packed ? 15 : 0)) * 0x10001 + (packed ? kBias : kBias + 0x80008);
     const uint32_t biased = lop3_and_or(codes >> shift, 0x000F000F, kBias);
     values = bit_cast<uint32_t>(__hsub2(bit_cast<Pair<T>>(biased), bit_cast<Pair<T>>(zero)));
-  } else {
+  } else if constexpr (kHalf) {
     // In the type's lowest exponents, where the subnormal code is subnormal too.
-    constexpr int kDrop = kHalf ? 3 : 6;
-    constexpr float kRebias = kHalf ? 0x1p14f : 0x1p126f;
-    const uint32_t top = codes << (12 - shift);
-    values = times<T>(lop3_and_or(top >> kDrop, 0x70007000 >> kDrop, top & 0x80008000), pack<T>(kRebias, kRebias));
+    const uint32_t magnitudes = shift <= 9 ? codes << (9 - shift) : codes >> (shift - 9);
+    const uint32_t signs = codes << (12 - shift) & 0x80008000;
+    values = times<T>(lop3_and_or(magnitudes, 0x0E000E00, signs), pack<T>(0x1p14f, 0x1p14f));
+  } else {
+    // Likewise. One multiplication copies the code to where its magnitude belongs, and to where its sign does.
+    const uint32_t copies = (codes >> (shift & 8) & 0x000F000F << (shift & 4)) * (0x1040 >> (shift & 4));
+    values = times<T>(copies & 0x81C081C0, pack<T>(0x1p126f, 0x1p126f));
   }
-  return times<T>(values, pack<T>(scale, scale));
+  // Two scales are rounded at once, and the multiplication picks its half for nothing.
+  const int other = kWeightsAre<nvfp4> ? 16 : 32;
+  const float first = scale_in(scale_word, column & ~other), second = scale_in(scale_word, column | other);
+  const auto two = bit_cast<Pair<T>>(pack<T>(first, second));
+  return times<T>(values, bit_cast<uint32_t>(column & other ? Pair<T>(two.y, two.y) : Pair<T>(two.x, two.x)));
 }
 
 template <class T>
