@@ -92,6 +92,13 @@ def pytest_terminal_summary(terminalreporter):
 
 
 @pytest.fixture
+def same_draws():
+    import torch
+
+    torch.manual_seed(0)
+
+
+@pytest.fixture
 def gpu(request):
     """The device for tensors that must reach a kernel."""
     if not request.config.getoption("inputs_on_cpu"):

@@ -17,7 +17,12 @@ if TYPE_CHECKING:
     from neve.ops.attention.mla_attention import mla_attention as mla_attention
     from neve.ops.attention.paged_attention import paged_attention as paged_attention
     from neve.ops.attention.ragged_attention import ragged_attention as ragged_attention
+    from neve.ops.gemm.grouped_linear import grouped_linear as grouped_linear
     from neve.ops.gemm.linear import linear as linear
+    from neve.ops.moe.lora import lora_ as lora_
+    from neve.ops.moe.moe import moe as moe
+    from neve.ops.moe.moe_route import moe_route as moe_route
+    from neve.ops.moe.moe_sort import moe_sort as moe_sort
     from neve.ops.norm.rms_norm import add_rms_norm_ as add_rms_norm_
     from neve.ops.norm.rms_norm import rms_norm as rms_norm
     from neve.ops.norm.rms_norm_rope import rms_norm_rope as rms_norm_rope
@@ -53,6 +58,11 @@ _HOMES = {
     "Quantized": "neve.ops.quant.quantized",
     "pack_weight": "neve.ops.quant.pack_weight",
     "linear": "neve.ops.gemm.linear",
+    "grouped_linear": "neve.ops.gemm.grouped_linear",
+    "lora_": "neve.ops.moe.lora",
+    "moe": "neve.ops.moe.moe",
+    "moe_route": "neve.ops.moe.moe_route",
+    "moe_sort": "neve.ops.moe.moe_sort",
     "sample": "neve.ops.sampling.sample",
     "sampling_probs": "neve.ops.sampling.sampling_probs",
     "build_draft_tree": "neve.ops.speculative.build_draft_tree",
@@ -69,10 +79,15 @@ __all__ = [
     "attention",
     "build_draft_tree",
     "dequantize",
+    "grouped_linear",
     "lightning_attention_",
     "linear",
+    "lora_",
     "merge_attention",
     "mla_attention",
+    "moe",
+    "moe_route",
+    "moe_sort",
     "pack_weight",
     "paged_attention",
     "quantize",

@@ -100,6 +100,9 @@ def assert_accurate(device, x, w, dtype=BF16, bias=None, **options):
     result = multiply(device, x[0], w[0], dtype, bias, **options).to(x[1].device)
     half = next((side.dtype for side, _ in (x, w) if isinstance(side, torch.Tensor)), FP16 if dtype == FP16 else BF16)
     plain = product(x[1].to(half).float(), w[1].to(half).float(), bias).to(dtype)
+    if dtype == FP32 and torch.cuda.is_available():  # Only then does it show that tensor cores truncate their sums.
+        left, right = (values.to("cuda", half) for _, values in (x, w))
+        plain = torch.mm(left, right.T, out_dtype=FP32).to(plain.device) + (0 if bias is None else bias)
     in_fp8 = all(getattr(side, "format", "").startswith(("fp8", "fp6")) for side, _ in (x, w))
     assert_within_bound(
         result, product(x[1], w[1], bias), plain, 2**-11 * product(x[1].abs(), w[1].abs()) if in_fp8 else 0

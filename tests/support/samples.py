@@ -181,6 +181,48 @@ def _multiply_fp8(x, w, scale, bias):
     return neve.linear(neve.Quantized(x, scale, format="fp8", block=(1, 128)), weight, bias=bias)
 
 
+def _grouped_linear(tokens):
+    return {
+        "x": _randn(tokens, 320),
+        "w": _randn(5, 200, 320) / 16,
+        "offsets": _offsets(9, tokens),
+        "lens": _integers(0, tokens + 1, 9),
+        "weight_ids": _integers(0, 5, 9),
+        "bias": _randn(5, 200),
+    }
+
+
+def _lora(tokens):
+    weights = {"a": _randn(5, 16, 320) / 16, "b": _randn(5, 200, 16) / 4}
+    return {"y": _randn(tokens, 200), "x": _randn(tokens, 320), **weights, "adapter_ids": _integers(-1, 5, tokens)}
+
+
+def _moe_route(tokens):
+    return {"logits": torch.randn(tokens, 48), "bias": torch.randn(48) / 64}
+
+
+def _moe_sort(tokens):
+    return {"ids": _integers(0, 12, tokens, 3), "expert_map": _integers(-1, 9, 12)}
+
+
+def _sort_and_offsets(ids, expert_map):
+    """Each place of the order with the offsets, as the suite expects a row for each token."""
+    order, offsets = neve.moe_sort(ids, 9, expert_map=expert_map)
+    return torch.cat([order[:, None], offsets.expand(len(order), -1)], 1)
+
+
+def _moe(tokens):
+    return {
+        "x": _randn(tokens, 320),
+        "w_up": _randn(9, 144, 320) / 16,
+        "w_down": _randn(9, 320, 72) / 16,
+        "weights": torch.rand(tokens, 3) / 2,
+        **_moe_sort(tokens),
+        "up_bias": _randn(9, 144),
+        "down_bias": _randn(9, 320),
+    }
+
+
 def _integers(low, high, *shape):
     return torch.randint(low, high, shape, dtype=torch.int32)
 
@@ -246,6 +288,11 @@ SAMPLES = [
     Sample("pack_weight", _rows, any_rank=True, call=_pack_int4),
     Sample("linear", _linear, any_rank=True),
     Sample("linear", _linear_fp8, call=_multiply_fp8),
+    Sample("grouped_linear", _grouped_linear),
+    Sample("lora_", _lora, written=("y",)),
+    Sample("moe_route", _moe_route, constants={"top_k": 4, "groups": 6, "top_groups": 3}),
+    Sample("moe_sort", _moe_sort, call=_sort_and_offsets),
+    Sample("moe", _moe),
     Sample("sample", _sample),
     Sample("sampling_probs", _sampling_probs),
     Sample("build_draft_tree", _build_draft_tree),

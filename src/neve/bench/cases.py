@@ -2,13 +2,20 @@
 
 from collections.abc import Sequence
 
-from neve.bench import attention_cases, gemm_cases, row_cases, sampling_cases
+from neve.bench import attention_cases, gemm_cases, moe_cases, row_cases, sampling_cases
 
-Case = attention_cases.AttentionCase | row_cases.RowCase | sampling_cases.SamplingCase | gemm_cases.GemmCase
+Case = (
+    attention_cases.AttentionCase
+    | row_cases.RowCase
+    | sampling_cases.SamplingCase
+    | gemm_cases.GemmCase
+    | moe_cases.MoeCase
+)
 
 SUITES: dict[str, Sequence[Case]] = {
     **attention_cases.SUITES,
     **row_cases.SUITES,
     **sampling_cases.SUITES,
     **gemm_cases.SUITES,
+    **moe_cases.SUITES,
 }

@@ -21,11 +21,14 @@ class Inputs:
 
 
 def draw_inputs(case: GemmCase) -> Inputs:
-    return Inputs(case, [(_draw(case.tokens, k, case.x, True), _draw(n, k, case.w, False)) for n, k in case.weights])
+    return Inputs(
+        case,
+        [(draw_operand((case.tokens, k), case.x, True), draw_operand((n, k), case.w, False)) for n, k in case.weights],
+    )
 
 
-def _draw(rows: int, depth: int, side: Side, is_x: bool) -> Any:
-    values = torch.randn(rows, depth, dtype=torch.bfloat16, device="cuda")
+def draw_operand(shape: tuple[int, ...], side: Side, is_x: bool, deviation: float = 1.0) -> Any:
+    values = torch.empty(shape, dtype=torch.bfloat16, device="cuda").normal_(0, deviation)
     if side.format is None:
         return values
     drawn = neve.quantize(values, side.format, block=side.block, scale_layout="column" if is_x else "row")

@@ -5,10 +5,11 @@ import importlib.metadata
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from neve.bench import attention, attention_peers, gemm, row_peers, sampling
+from neve.bench import attention, attention_peers, gemm, moe, row_peers, sampling
 from neve.bench.attention_cases import AttentionCase
 from neve.bench.cases import Case
 from neve.bench.gemm_cases import GemmCase
+from neve.bench.moe_cases import MoeCase
 from neve.bench.row_cases import RowCase
 from neve.bench.sampling_cases import SamplingCase
 from neve.bench.timing import Call
@@ -63,6 +64,7 @@ PEERS = {
     ),
     "flashinfer-sampling": Peer(_FLASHINFER, sampling.flashinfer_call, lambda case: isinstance(case, SamplingCase)),
     "torch-compiled": Peer("torch", row_peers.compiled_call, lambda case: isinstance(case, RowCase)),
+    "torch-grouped": Peer("torch", moe.torch_call, lambda case: isinstance(case, MoeCase)),
     "torch-8-bit": Peer("torch", gemm.torch_8_bit_call, _is_8_bit),
     "deepgemm": Peer(
         "sgl-deep-gemm", gemm.deepgemm_call, lambda case: _is_8_bit(case) and _has_weights(case, "fp8", (128, 128))

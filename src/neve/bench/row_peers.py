@@ -1,6 +1,5 @@
 """The row operators in FlashInfer, and their references under torch.compile."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from neve.bench.row_cases import HEAD_DIM, RowCase
 from neve.bench.rows import PAGE_SIZE, Inputs
-from neve.bench.timing import Call
+from neve.bench.timing import Call, compiled_for
 from neve.ops.activation.activation import reference as activation_reference
 from neve.ops.activation.rules import KINDS
 from neve.ops.norm.rms_norm import reference as norm_reference
@@ -64,15 +63,8 @@ def flashinfer_call(inputs: Inputs) -> Call:
 
 def compiled_call(inputs: Inputs) -> Call:
     """Results that neve writes in place are returned, as a copy into an input could cost another pass."""
-    compiled = _compiled(inputs.case.operator, inputs.case.name)
+    compiled = compiled_for(inputs.case.name, _REFERENCES[inputs.case.operator])
     return lambda: compiled(**inputs.arguments)[0]
-
-
-@functools.lru_cache(maxsize=1)
-def _compiled(operator: str, case_name: str) -> Callable[..., Any]:
-    """Anew for each case, so that it is made for that shape."""
-    torch.compiler.reset()
-    return torch.compile(_REFERENCES[operator], dynamic=False, fullgraph=True)
 
 
 def _quantize(x: Tensor, format: str, block: Any = None, scale: Any = None, scale_layout: str = "row") -> Results:

@@ -1,9 +1,11 @@
 """The one timing method: replays of a CUDA graph of several calls, on inputs that rotate past L2."""
 
+import functools
 import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -18,6 +20,13 @@ _REPLAYS = 7
 def input_sets(bytes_per_call: int) -> int:
     """How many sets of inputs keep each call from finding its own in L2."""
     return min(_MOST_INPUT_SETS, math.ceil(_ROTATED_BYTES / bytes_per_call))
+
+
+@functools.lru_cache(maxsize=1)
+def compiled_for(case_name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Anew for each case, so that it is made for that shape."""
+    torch.compiler.reset()
+    return torch.compile(function, dynamic=False, fullgraph=True)
 
 
 class Timer:

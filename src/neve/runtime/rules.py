@@ -92,3 +92,11 @@ def as_count(name: str, value: Any) -> int:
     if count < 0:
         raise ValueError(f"{name} must be at least 0, or None for no limit, not {value}")
     return count
+
+
+def as_positive(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1, not {value}")
+    return value if isinstance(value, int) else int(value)

@@ -20,6 +20,12 @@ def dtype_name(tensor: torch.Tensor) -> str:
     return DTYPE_NAMES[tensor.dtype]
 
 
+def optional_dtype_name(name: str, dtype: Any) -> str | None:
+    if dtype is not None and not isinstance(dtype, torch.dtype):
+        raise TypeError(f"{name} must be a torch.dtype or None, not {dtype!r}")
+    return None if dtype is None else DTYPE_NAMES[dtype]
+
+
 def describe(required: Mapping[str, Any], optional: Mapping[str, Any]) -> dict[str, Array]:
     """The tensors of a call, by name, without the optional ones that are None. They must share a device."""
     arrays: dict[str, Array] = {}

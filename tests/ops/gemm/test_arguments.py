@@ -55,8 +55,8 @@ MALFORMED = {
 UNSERVED = {
     "K is 1000; .* multiple of 16 for w in fp8": (fp8(3, 1000), fp8(8, 1000), {}),
     "K is 48; .* multiple of 32 for w in nvfp4": (plain(3, 48), neve.quantize(plain(8, 48), "nvfp4"), {}),
-    "K is 1001; .* multiple of 8 unless": (plain(3, 1001), plain(8, 1001), {"batch_invariant": True}),
-    "K is 12; .* multiple of 8 unless": (plain(3, 12), plain(8, 12), {"out_dtype": FP32}),
+    "K is 1001; .* multiple of 8 for w in bfloat16": (plain(3, 1001), plain(8, 1001), {"batch_invariant": True}),
+    "K is 12; .* multiple of 8": (plain(3, 12), plain(8, 12), {"out_dtype": FP32}),
     "x is float32; on a GPU it must be bfloat16 or float16": (X.float(), BLOCKS, {}),
     "out_dtype is float64": (X, W, {"out_dtype": torch.float64}),
     "a block is 24 wide": (X, fp8(8, 256, block=(1, 24)), {}),

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import neve
-from neve.ops.gemm import launch, plan
+from neve.ops.gemm import forms, grouped_plan, launch, plan
 from neve.ops.gemm.kernels import LINEAR
 from neve.runtime.launch import Launch
 from tests.support.products import FP32, PAIRS, on
@@ -22,8 +22,8 @@ shapes = st.builds(plan.Shape, st.sampled_from([1, 1, 3, 300]), sizes, sizes, si
 
 def test_the_tested_pairs_reach_every_variant(monkeypatch):
     reached = []
-    monkeypatch.setattr(launch, "find_card", lambda device: H100)
-    monkeypatch.setattr(launch, "find_launch", lambda *_, **variant: reached.append(variant) or Launch(print, 1))
+    monkeypatch.setattr(forms, "find_card", lambda device: H100)
+    monkeypatch.setattr(forms, "find_launch", lambda *_, **variant: reached.append(variant) or Launch(print, 1))
     for x, w in PAIRS:
         with OpRecorder() as recorded:
             neve.linear(*on("meta", (x.exact(2, 512)[0], w.exact(8, 512)[0])), out_dtype=FP32)
@@ -54,3 +54,11 @@ def test_batch_invariant_splits_depend_on_the_weight_alone(shape, tokens, varian
 def test_one_token_keeps_most_of_the_card_busy(variant, features, depth):
     tiling = plan.choose_tiling(plan.Shape(1, 1, features, depth), variant, H100, True, False)
     assert features / tiling.features * tiling.splits > 0.75 * H100.sm_count
+
+
+@settings(deadline=None, database=None)
+@given(sizes, st.integers(0, 5000), sizes, st.booleans(), st.sampled_from(VARIANTS), cards)
+def test_any_grouped_shape_gets_a_tiling_that_the_kernel_can_run(rows, segments, features, halves, variant, card):
+    index, part_rows, paired, blocks = grouped_plan.choose_tiling(rows, segments, features, halves, variant, card)
+    assert 0 < part_rows <= grouped_plan.tiles(variant, card.hopper)[index].features // 2 and part_rows % 8 == 0
+    assert blocks > 0 and blocks % (1 + paired) == 0 and (card.hopper or not paired)

@@ -1,4 +1,5 @@
 // Activations, as a source for the row loop (neve/rows/loop.cuh): f(x), f(gate) up, or x 2 sigmoid(its head's logit).
+#include <neve/activation.cuh>
 #include <neve/rows/loop.cuh>
 
 namespace neve::activation {
@@ -6,38 +7,19 @@ namespace neve::activation {
 using namespace rows;
 using Element = DTYPE;
 
-// In the order of KINDS in rules.py.
-enum class Kind { kSilu, kGelu, kGeluTanh, kGeluSigmoid, kGptOss };
-
-// x sigmoid(t), for a `power` of -t in base 2.
-__device__ inline float times_sigmoid(float x, float power) {
-  if constexpr (sizeof(Element) == 4) return x / (1 + exp2f(power));
-  else return x * rcp(1 + ex2(power));
-}
-
 template <int kHeld>
-__device__ inline void activate(Kind kind, Run (&values)[kHeld]) {
-  const auto apply = [&](auto function) {
+__device__ inline void activate(Activation kind, Run (&values)[kHeld]) {
+  with_activation<Element>(kind, [&](auto function) {
 #pragma unroll
     for (int i = 0; i < kHeld * kRun; ++i) values[i / kRun][i % kRun] = function(values[i / kRun][i % kRun]);
-  };
-  if (kind == Kind::kGelu) {
-    apply([](float x) { return fmaf(0.5f * x, erff(x * 0.70710678f), 0.5f * x); });
-  } else if (kind == Kind::kGeluTanh) {
-    // 1 + tanh(t) is 2 sigmoid(2 t).
-    constexpr float kLinear = -2 * 0.79788456f * kLog2E;
-    apply([](float x) { return times_sigmoid(x, x * fmaf(x * x, 0.044715f * kLinear, kLinear)); });
-  } else {
-    const float slope = kind == Kind::kSilu ? -kLog2E : -1.702f * kLog2E;
-    apply([&](float x) { return times_sigmoid(x, x * slope); });
-  }
+  });
 }
 
 struct Plain {
   static constexpr bool kNormalizes = false;
   Operand<const Element> x, head_logits;
   Divisor head_dim;
-  Kind kind;
+  Activation kind;
 
   template <class Share>
   __device__ void read(const Share& share, typename Share::Values& values, bool) const {
@@ -56,7 +38,7 @@ struct Plain {
       share.load_all(x.row(share.place), values);
 #pragma unroll
       for (int i = 0; i < kHeld * kRun; ++i) {
-        values[i / kRun][i % kRun] *= times_sigmoid(2, -kLog2E * to_floats<Logit>(logits[i / kCount])[0]);
+        values[i / kRun][i % kRun] *= times_sigmoid<Element>(2, -kLog2E * to_floats<Logit>(logits[i / kCount])[0]);
       }
     };
     if (head_logits.wide) load(reinterpret_cast<const float*>(head_logits.data) + first);
@@ -69,7 +51,7 @@ struct Plain {
 struct Gated {
   static constexpr bool kNormalizes = false;
   Operand<const Element> x;
-  Kind kind;
+  Activation kind;
   bool interleaved;
   float limit;
 
@@ -91,13 +73,10 @@ struct Gated {
       if (interleaved) deinterleave<Element>(first[i], second[i]);
       gates[i] = to_floats<Element>(first[i]), ups[i] = to_floats<Element>(second[i]);
     }
-    if (limit < kInfinity || kind == Kind::kGptOss) {
+    if (limit < kInfinity || kind == Activation::kGptOss) {
 #pragma unroll
-      for (int i = 0; i < kHeld * kRun; ++i) {
-        float &gate = gates[i / kRun][i % kRun], &up = ups[i / kRun][i % kRun];
-        gate = min_nan(gate, limit), up = max_nan(min_nan(up, limit), -limit);
-        if (kind == Kind::kGptOss) up += 1;
-      }
+      for (int i = 0; i < kHeld * kRun; ++i)
+        limit_pair(kind, limit, gates[i / kRun][i % kRun], ups[i / kRun][i % kRun]);
     }
     activate(kind, gates);
 #pragma unroll
@@ -117,11 +96,12 @@ void activation(Tensor x, Tensor head_logits, Tensor given_scale, Tensor out, Te
   const Operand<const Element> input(x);
   const Launcher launcher(x);
   if (gated) {
-    const Gated source{input, static_cast<Kind>(kind), interleaved, limit == 0 ? kInfinity : static_cast<float>(limit)};
+    const Gated source{input, static_cast<Activation>(kind), interleaved,
+                       limit == 0 ? kInfinity : static_cast<float>(limit)};
     return launch_rows<sizeof(Element) == 4>(launcher, shape, source, output, in_whole_runs({x}));
   }
   const Divisor head_dim(head_logits ? shape.width / head_logits.size(head_logits.rank() - 1) : kRun);
-  const Plain source{input, Operand<const Element>(head_logits), head_dim, static_cast<Kind>(kind)};
+  const Plain source{input, Operand<const Element>(head_logits), head_dim, static_cast<Activation>(kind)};
   launch_rows<sizeof(Element) == 4>(launcher, shape, source, output, in_whole_runs({x}) && head_dim.value % kRun == 0);
 }
 

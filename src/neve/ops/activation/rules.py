@@ -6,7 +6,7 @@ from typing import Any
 from neve.runtime import rows
 from neve.runtime.rules import SMALLEST_NORMAL, Arrays, as_choice, as_float
 
-# In the order of `Kind` in activation.cu.
+# In the order of `Activation` in neve/activation.cuh.
 KINDS = ("silu", "gelu", "gelu_tanh", "gelu_sigmoid", "gpt_oss")
 
 

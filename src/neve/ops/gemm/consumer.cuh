@@ -2,8 +2,9 @@
 #pragma once
 
 #include <neve/ptx/registers.cuh>
+#include <neve/ptx/tma.cuh>
 
-#include "problem.cuh"
+#include "operands.cuh"
 #include "widen.cuh"
 
 namespace neve::gemm {
@@ -13,14 +14,14 @@ class Consumer {
  public:
   using Totals = typename Tile::Totals;
 
-  __device__ Consumer(const Problem& p, typename Tile::Shared& shared, int warp)
+  // `rank` is the block's in its cluster.
+  __device__ Consumer(const Operands& p, typename Tile::Shared& shared, int warp, int rank, int paired)
       : p_(p), shared_(shared), row_(16 * warp), stages_(shared.stage_barriers) {
     // Or the compiler would work these out again in each stage, between the products.
     lane_ = threadIdx.x % 32;
     forget(lane_);
     if constexpr (NEVE_HOPPER) {
-      const int paired = p.schedule.paired();
-      empty_ = lane_ <= paired ? mapa(shared.stage_barriers.empty, (p.schedule.rank() & ~paired) + lane_) : 0;
+      empty_ = lane_ <= paired ? mapa(shared.stage_barriers.empty, (rank & ~paired) + lane_) : 0;
       forget(empty_);
     }
   }
@@ -29,6 +30,7 @@ class Consumer {
 #pragma unroll 1
     for (int k = work.first_k; k < work.end_k; k += Tile::kDepth) {
       if (!next_is_full_) stages_.await_full();
+      if constexpr (NEVE_HOPPER && Tile::kGrouped) fence_proxy_async();  // x may have come by cp.async.
       if constexpr (kPromotes) promote_stage(totals, k + Tile::kDepth < work.end_k);
       else accumulate_stage(totals);
     }
@@ -36,6 +38,7 @@ class Consumer {
 
  private:
   static constexpr int kSlabs = Tile::ColumnTile::kSlabs, kParts = Tile::kParts, kFragments = Tile::kPartColumns / 8;
+  static_assert(kParts <= 2 && (!kScaleSpan || Tile::kDepth % kBlock == 0));
   using Rows = std::conditional_t<NEVE_HOPPER && !kWidens, SharedRows, RegisterRows>;
 
   __device__ void release() {
@@ -116,7 +119,7 @@ class Consumer {
     }
   }
 
-  const Problem& p_;
+  const Operands& p_;
   typename Tile::Shared& shared_;
   const int row_;
   int lane_;

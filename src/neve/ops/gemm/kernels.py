@@ -1,4 +1,4 @@
-"""The matrix product and its variants. Each holds all its tiles, so no shape needs a compile of its own."""
+"""The matrix products and their variants. Each holds all its tiles, so no shape needs a compile of its own."""
 
 from pathlib import Path
 
@@ -15,16 +15,16 @@ def _variant(x: str, w: str, span: int) -> Variant:
     return {"x_type": x, "w_type": w, "scale_span": span}
 
 
-LINEAR = own_kernel(
-    Path(__file__).with_name("linear.cu"),
-    [
-        *(_variant(x, x, 0) for x in HALF),
-        *(_variant(x, w, span) for x, w in _NATIVE for span in (0, 128)),
-        *(_variant(x, w, span) for x in HALF for w, span in _WIDENED),
-    ],
-)
+_VARIANTS = [
+    *(_variant(x, x, 0) for x in HALF),
+    *(_variant(x, w, span) for x, w in _NATIVE for span in (0, 128)),
+    *(_variant(x, w, span) for x in HALF for w, span in _WIDENED),
+]
+LINEAR = own_kernel(Path(__file__).with_name("linear.cu"), _VARIANTS)
+GROUPED_LINEAR = own_kernel(Path(__file__).with_name("grouped_linear.cu"), _VARIANTS)
 
 SAMPLES: tuple[tuple[Kernel, Variant], ...] = (
     (LINEAR, _variant("float8_e4m3fn", "float8_e4m3fn", 128)),
     (LINEAR, _variant("bfloat16", "int4", 128)),
+    (GROUPED_LINEAR, _variant("bfloat16", "bfloat16", 0)),
 )

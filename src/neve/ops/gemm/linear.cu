@@ -2,9 +2,9 @@
 //
 // Few tokens are bound by reading w, and from about 300 (8-bit) or 100 (4-bit) by the tensor cores.
 //
-// Producer warps fill a ring of stages (loads.cuh), and one or two groups of four consumer warps multiply them
+// Producer warps fill a ring of stages (dense_producer.cuh), and one or two groups of four consumer warps multiply them
 // (consumer.cuh). The operands' formats (widen.cuh), their scales (scale_loads.cuh), the tier's tensor cores
-// (product.cuh) and the order of the tiles (schedule.cuh) are each a piece of their own. A tile stands one of two ways:
+// (product.cuh) and the order of the tiles (dense_schedule.cuh) are each a piece of their own. A tile has two stances:
 //
 // Swapped, features are the product's rows. They fill its 64 even for one token, and only rows can come from
 // registers, where narrow weights are widened. A block makes one tile, and up to eight split K and add their sums in
@@ -12,33 +12,29 @@
 //
 // Upright, tokens are the rows. That is for many tokens of 8 bits on Hopper: a thread then has two token scales and not
 // 32. Blocks stay for many tiles, and write one while they multiply the next.
-#include <neve/ptx/registers.cuh>
-
 #include "consumer.cuh"
-#include "loads.cuh"
-#include "output.cuh"
+#include "dense_output.cuh"
+#include "dense_producer.cuh"
+#include "dense_tile.cuh"
 
 namespace neve::gemm {
 
 template <class Tile>
 __global__ void __launch_bounds__(Tile::kThreads, Tile::kResident) linear_kernel(const __grid_constant__ Problem p) {
-  static_assert(sizeof(typename Tile::Shared) <= Tile::kBudget);
-  extern __shared__ __align__(1024) char memory[];
-  // By way of a shuffle, or the address would be found anew for each stage, from a slow special register.
-  auto& shared = *static_cast<typename Tile::Shared*>(__cvta_shared_to_generic(uniform(shared_address(memory))));
+  typename Tile::Shared& shared = shared_memory<Tile>();
   const int warp = uniform(threadIdx.x / 32);
   shared.stage_barriers.init(Producer<Tile>::kFillingWarps, Tile::kConsumerWarps << p.schedule.paired());
   shared.terms_barriers.init(1, Tile::kConsumerWarps);
-  Producer<Tile>::preset_scales(p, shared);
+  preset_scales<Tile>(p, shared);
   __syncthreads();
   if (NEVE_HOPPER && p.schedule.paired()) fence_mbarrier_init(), cluster_sync();
 
   if (warp >= Tile::kConsumerWarps) {
-    if constexpr (Tile::kMovesRegisters) setmaxnreg_dec<56>();
+    if constexpr (Tile::kMovesRegisters) setmaxnreg_dec<kProducerRegisters>();
     Producer<Tile>(p, shared, warp - Tile::kConsumerWarps).run();
   } else {
-    if constexpr (Tile::kMovesRegisters) setmaxnreg_inc<224>();
-    Consumer<Tile> consumer(p, shared, warp);
+    if constexpr (Tile::kMovesRegisters) setmaxnreg_inc<kConsumerRegisters>();
+    Consumer<Tile> consumer(p, shared, warp, p.schedule.rank(), p.schedule.paired());
     Ring terms(shared.terms_barriers);
     p.schedule.for_each<Tile>([&](const Work& work) {
       typename Tile::Totals totals = {};
@@ -77,12 +73,10 @@ void linear(Tensor x, Tensor x_scale, Tensor x_global_scale, Tensor w, Tensor w_
   for_each_tile([&]<class Tile>(Tile tile) {
     if (tile_index-- != 0) return;
     require(tile_features <= Tile::kFeatures, "the tile has no room for so many features");
-    Problem p{Operand(x, x_scale, x_global_scale, x_block_rows, x_block_columns, false),
-              Operand(w, w_scale, w_global_scale, w_block_rows, w_block_columns, swizzled),
-              PerHead(bias, 0),
-              Output(partials ? partials : out),
+    Problem p{{Operand(x, x_scale, x_global_scale, x_block_rows, x_block_columns, false),
+               Operand(w, w_scale, w_global_scale, w_block_rows, w_block_columns, swizzled), PerHead(bias, 0),
+               Output(partials ? partials : out), packed},
               Schedule(tile, shape, tile_features, splits, paired),
-              packed,
               Tile::kSwapped && shape.tokens <= Tile::kTokens};
     if constexpr (NEVE_HOPPER) {
       // TMA is slow to fill a box with zeros. Rows that it leaves out give only results that are not written.
@@ -91,8 +85,7 @@ void linear(Tensor x, Tensor x_scale, Tensor x_global_scale, Tensor w, Tensor w_
       const int columns = paired || !Tile::kSwapped ? Tile::kColumns : tokens;
       (Tile::kSwapped ? p.w : p.x).describe_to_tma(Tile::kSwapped ? w : x, rows, Tile::RowTile::kWidth);
       (Tile::kSwapped ? p.x : p.w).describe_to_tma(Tile::kSwapped ? x : w, columns >> paired, kSlabColumns);
-      p.stage_bytes = rows * sizeof(typename Tile::RowTile) / Tile::kRows +
-                      columns * sizeof(typename Tile::ColumnTile) / Tile::kColumns;
+      p.stage_bytes = Tile::bytes_of(rows, columns);
     }
     if constexpr (!Tile::kSwapped) p.schedule.limit_blocks(sm_count);
     launcher.launch_clusters<linear_kernel<Tile>, sizeof(typename Tile::Shared)>(

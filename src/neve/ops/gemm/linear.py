@@ -5,12 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from neve.ops.gemm import rules
-from neve.ops.gemm.launch import find_product, split_arguments
-from neve.ops.gemm.operand import Operand
-from neve.ops.quant import reference
-from neve.ops.quant.formats import Encoding
-from neve.ops.quant.quantized import TENSORS, Quantized
+from neve.ops.gemm import operand, rules
+from neve.ops.gemm.launch import find_product
+from neve.ops.quant.quantized import Quantized
 from neve.runtime import tensors
 from neve.runtime.operator import Operator
 
@@ -33,46 +30,30 @@ def linear(
         out_dtype: by default that of `out`, or of a side that is not quantised, or else bfloat16.
         batch_invariant: give a row the same bits whatever other rows the call has.
     """
-    if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
-        raise TypeError(f"out_dtype must be a torch.dtype or None, not {out_dtype!r}")
-    (x_tensors, x_encoding), (w_tensors, w_encoding) = _parts(x), _parts(w)
-    options = x_encoding, w_encoding, out_dtype and tensors.DTYPE_NAMES[out_dtype], bool(batch_invariant)
-    result: Tensor = _OPERATOR.run([*x_tensors, *w_tensors, bias, out], options)[-1]
+    parts, encodings = operand.parts_of(x, w)
+    options = encodings, tensors.optional_dtype_name("out_dtype", out_dtype), bool(batch_invariant)
+    result: Tensor = _OPERATOR.run([*parts, bias, out], options)[-1]
     return result
 
 
-def _parts(side: Tensor | Quantized) -> tuple[tuple[Any, ...], Encoding | None]:
-    if isinstance(side, Quantized):
-        return (side.data, side.scale, side.zeros, side.global_scale), side.encoding
-    return (side, None, None, None), None
-
-
 def _reference(*arguments: Any) -> None:
-    (x, w, bias, out), batch_invariant = split_arguments(arguments), arguments[-1]
-    dtype = torch.float64 if torch.float64 in (x.data.dtype, w.data.dtype, out.dtype) else torch.float32
-    left, right = _values(x, dtype), _values(w, dtype)
+    x, w, bias, out, batch_invariant = operand.split_arguments(arguments, 2, 2)
+    left, right = (side.values(operand.exact_dtype(x.data, w.data, out)) for side in (x, w))
     if batch_invariant and out.numel() > 0:
-        # BLAS chooses its order of summation by the number of rows.
         matrices = zip(left, right, strict=True) if right.dim() == 3 else [(left.reshape(-1, x.depth), right)]
-        sums = torch.stack([matrix @ row.clone() for rows, matrix in matrices for row in rows]).view(out.shape)
+        sums = torch.stack([operand.multiply_by_rows(*pair) for pair in matrices]).view(out.shape)
     else:
         sums = left @ right.mT
     out.copy_(sums if bias is None else sums + (bias[:, None] if bias.dim() == 2 else bias))
 
 
-def _values(side: Operand, dtype: torch.dtype) -> Tensor:
-    if side.code == rules.PLAIN:
-        return side.data.to(dtype).contiguous()
-    return reference.dequantize(side.data, side.scale, side.zeros, side.global_scale, dtype, *side[4:]).contiguous()
-
-
 _OPERATOR = Operator(
     "linear",
-    inputs=(*(name for side in "xw" for name in (side, *(f"{side}.{part}" for part in TENSORS[1:]))), "bias"),
+    inputs=(*operand.tensor_names("x", "w"), "bias"),
     outputs=("out",),
     required=("x", "w"),
     strided=("x.scale", "w.scale", "bias"),
-    constants=rules.CONSTANTS,
+    constants=f"{operand.schema('x', 'w')}, bool batch_invariant",
     plan=rules.plan_linear,
     reference=_reference,
     find=find_product,

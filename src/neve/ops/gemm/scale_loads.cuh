@@ -6,23 +6,39 @@
 
 #include <neve/ptx/tma.cuh>
 
-#include "problem.cuh"
+#include "operands.cuh"
 
 namespace neve::gemm {
+
+// An operand without scales along K has ones for them. All the block's threads call it.
+template <class Tile>
+__device__ inline void preset_scales(const Operands& p, typename Tile::Shared& shared) {
+  if (!kScaleSpan || (p.w.block_scales && (kWidens || p.x.block_scales))) return;
+  float* all = reinterpret_cast<float*>(shared.scales);
+  for (int i = threadIdx.x; i < sizeof shared.scales / 4; i += Tile::kThreads) all[i] = 1;
+  fence_proxy_async();
+}
+
+struct SameRow {
+  __device__ explicit operator bool() const { return false; }
+  __device__ int operator()(int row) const { return row; }
+};
 
 // A word for each of `kCount` rows, copied by `kThreads` threads.
 template <int kCount, int kThreads>
 class RowScales {
  public:
-  __device__ RowScales(const ScaleWords& scales, Span span)
+  // `source`, if true, says where each row of the span is gathered from.
+  template <class Source = SameRow>
+  __device__ RowScales(const ScaleWords& scales, Span span, Source source = {})
       : scales_(scales), own_(threadIdx.x % kThreads), count_(scales ? span.count : 0) {
     // A row past the end repeats the last.
 #pragma unroll
     for (int i = 0; i < kHeld; ++i)
-      rows_[i] = scales.row(span.matrix, span.first + min(own_ + i * kThreads, count_ - 1));
+      rows_[i] = scales.row(span.matrix, count_ > 0 ? source(span.first + min(own_ + i * kThreads, count_ - 1)) : 0);
     first_ = scales.row(span.matrix, span.first);
     const auto words = reinterpret_cast<uintptr_t>(first_) / 4 | scales.column_stride | count_;
-    in_bulk_ = NEVE_HOPPER && scales.rows.value == 1 && scales.row_stride == 1 && words % 4 == 0;
+    in_bulk_ = NEVE_HOPPER && !source && scales.rows.value == 1 && scales.row_stride == 1 && words % 4 == 0;
   }
 
   __device__ void prefetch(int k) const {
@@ -30,31 +46,34 @@ class RowScales {
     for (int i = 0; i < kHeld && count_ > 0; ++i) prefetch_l2(rows_[i] + scales_.offset(k));
   }
 
+  // To each word's entries from `place`.
   template <int kWords, int kRoom>
-  __device__ void copy(uint32_t (&to)[kWords][kRoom], int k, int end_k, uint64_t& barrier) const {
+  __device__ void copy(uint32_t (&to)[kWords][kRoom], int place, int k, int end_k, uint64_t& barrier) const {
     if (kCount == 0 || count_ <= 0) return;
     if (in_bulk_ && k + (kWords - 1) * kScaleSpan < end_k) {
       if constexpr (NEVE_HOPPER) {
         if (!elect_sync()) return;
 #pragma unroll
         for (int word = 0; word < kWords; ++word)
-          cp_async_bulk(shared_address(to[word]), first_ + scales_.offset(k + word * kScaleSpan), 4 * count_, barrier);
+          cp_async_bulk(shared_address(to[word] + place), first_ + scales_.offset(k + word * kScaleSpan), 4 * count_,
+                        barrier);
       }
-    } else if (own_ < kCount) {
+    } else {
 #pragma unroll
       for (int word = 0; word < kWords; ++word) {
         const bool within = word == 0 || k + word * kScaleSpan < end_k;  // Or else it is zeros.
         const int64_t offset = scales_.offset(within ? k + word * kScaleSpan : k);
 #pragma unroll
-        for (int i = 0; i < kHeld; ++i)
-          cp_async<4>(shared_address(&to[word][own_ + i * kThreads]), rows_[i] + offset, within);
+        for (int i = 0; i < kHeld; ++i) {
+          const int row = own_ + i * kThreads;
+          if (row < kCount) cp_async<4>(shared_address(&to[word][place + row]), rows_[i] + offset, within);
+        }
       }
     }
   }
 
  private:
   static constexpr int kHeld = ceil_div(kCount, kThreads);
-  static_assert(kHeld <= 1 || kCount % kThreads == 0);
 
   const ScaleWords& scales_;
   const int own_, count_;
@@ -77,7 +96,7 @@ class PartScales {
   }
 
   template <int kRoom>
-  __device__ void copy(uint32_t (&to)[1][kRoom], int k, int, uint64_t&) const {
+  __device__ void copy(uint32_t (&to)[1][kRoom], int, int k, int, uint64_t&) const {
     if (!scales_ || k / kBlock % 32 != threadIdx.x % 32) return;
 #pragma unroll
     for (int part = 0; part < kParts; ++part) to[0][part] = held_[part];

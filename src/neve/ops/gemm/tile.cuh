@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <neve/pipeline.cuh>
+#include <neve/reduce.cuh>
 #include <neve/swizzled_tile.cuh>
 
 #include "formats.cuh"
@@ -10,17 +11,22 @@
 namespace neve::gemm {
 
 constexpr int kGroupRows = 64;  // Of a product, for four warps.
+constexpr int kProducerRegisters = 56, kConsumerRegisters = 224;  // Where they are moved.
+
+// linear.cu describes the first two, and grouped_linear.cu the third, which is swapped too.
+enum class Stance { kUpright, kSwapped, kGrouped };
 
 // The tensor cores multiply `kRows` of one operand by `kColumns` of the other, in one or two parts, and a stage holds
 // `kDepth` of K. Registers and shared memory are cut so that an SM holds `kResident` blocks.
-template <bool kSwappedTile, int kTileFeatures, int kTileTokens, int kTileDepth, int kResidentBlocks>
+template <Stance kStance, int kTileFeatures, int kTileTokens, int kTileDepth, int kResidentBlocks>
 struct Tile {
-  static constexpr bool kSwapped = kSwappedTile;
+  static constexpr bool kSwapped = kStance != Stance::kUpright, kGrouped = kStance == Stance::kGrouped;
   static constexpr int kFeatures = kTileFeatures, kTokens = kTileTokens, kDepth = kTileDepth;
   static constexpr int kResident = kResidentBlocks;
 
   static constexpr int kRows = kSwapped ? kFeatures : kTokens, kColumns = kSwapped ? kTokens : kFeatures;
-  static constexpr int kPartRows = std::min(kRows, 2 * kGroupRows), kPartColumns = std::min(kColumns, 128);
+  static constexpr int kPartRows = kGrouped ? kRows / 2 : std::min(kRows, 2 * kGroupRows);
+  static constexpr int kPartColumns = kSwapped ? kColumns : kBlock;
   static constexpr int kParts = kRows * kColumns / (kPartRows * kPartColumns);
   static constexpr int kRowStep = kSwapped ? kPartRows : 0, kColumnStep = kSwapped ? 0 : kPartColumns;
   using RowType = std::conditional_t<kSwapped, W, X>;
@@ -29,7 +35,8 @@ struct Tile {
 
   // Only a whole warpgroup can hand its registers over.
   static constexpr bool kMovesRegisters = NEVE_HOPPER && kResident == 1 && kPartRows > kGroupRows;
-  static constexpr int kConsumerWarps = kPartRows / 16, kProducerWarps = NEVE_HOPPER && !kMovesRegisters ? 2 : 4;
+  static constexpr int kConsumerWarps = kPartRows / 16;
+  static constexpr int kProducerWarps = NEVE_HOPPER && !kMovesRegisters && !kGrouped ? 2 : 4;
   static constexpr int kThreads = 32 * (kConsumerWarps + kProducerWarps);
 
   // Swizzled tiles count in 16-bit columns.
@@ -52,41 +59,24 @@ struct Tile {
     float token_scales[kTokens], feature_scales[kFeatures], biases[kFeatures];
   };
 
-  // The padding of these two keeps a warp's writes in different banks.
-  using Sums = float[kSwapped ? kTokens : 1][kFeatures + 4];
-  using Outbox = uint16_t[kSwapped ? 1 : kTokens][kSwapped ? 8 : kColumns + 8];
-
   static constexpr int kBudget = NEVE_HOPPER ? (228 << 10) / kResident - 1024 : 99 << 10;
-  static constexpr int kStages = std::min<int>(
-      (kBudget - sizeof(Terms) - sizeof(Outbox) - 16) / (sizeof(Stage) + sizeof(StageScales) + 16), 16);
 
-  struct Shared {
-    union {
-      Stage stages[kStages];
-      alignas(16) Sums sums;
-    };
-    alignas(16) Outbox outbox;
-    Terms terms;
-    StageScales scales[kStages];
-    RingBarriers<kStages> stage_barriers;
-    RingBarriers<1> terms_barriers;
-    static_assert(kParts <= 2 && kDepth % kBlock == 0 && kStages >= 2);
-    static_assert(kSwapped || (NEVE_HOPPER && kXBits == 8));
-  };
+  static constexpr int bytes_of(int rows, int columns) {
+    return rows * (sizeof(RowTile) / kRows) + columns * (sizeof(ColumnTile) / kColumns);
+  }
+
+  // As many as fit beside so many other bytes.
+  static constexpr int stages_beside(int bytes) {
+    return std::min<int>((kBudget - bytes - sizeof(Terms) - 16) / (sizeof(Stage) + sizeof(StageScales) + 16), 16);
+  }
 };
 
-// Small stages are made deeper, which spreads the cost of their barriers, where the registers allow.
-constexpr int depth_of(int features, int tokens) {
-  return features * kWeightBits <= 512 && (tokens == 16 || !kWidens) && kScaleSpan != 32 ? 2 * kBlock : kBlock;
+template <class Tile>
+__device__ inline typename Tile::Shared& shared_memory() {
+  static_assert(sizeof(typename Tile::Shared) <= Tile::kBudget && Tile::kStages >= 2);
+  extern __shared__ __align__(1024) char memory[];
+  // By way of a shuffle, or the address would be found anew for each stage, from a slow special register.
+  return *static_cast<typename Tile::Shared*>(__cvta_shared_to_generic(uniform(shared_address(memory))));
 }
-
-// Features are the rows.
-template <int kFeatures, int kTokens>
-using Swapped = Tile<true, kFeatures, kTokens, depth_of(kFeatures, kTokens),
-                     NEVE_HOPPER && kFeatures <= 128 && kTokens <= 64 ? 2 : 1>;
-
-// Tokens are the rows.
-template <int kFeatures>
-using Upright = Tile<false, kFeatures, 128, kBlock, 1>;
 
 }  // namespace neve::gemm

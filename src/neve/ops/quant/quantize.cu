@@ -97,14 +97,14 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 __global__ void __launch_bounds__(kThreads)
-    scale_kernel(const float* magnitudes, int count, float largest, bool pow2, float* scale) {
+    scale_kernel(const float* magnitudes, int count, float largest, uint32_t dropped, float* scale) {
   admit_next_kernel();
   await_previous_kernel();
   float magnitude = 0;
 #pragma unroll 8
   for (int i = threadIdx.x; i < count; i += kThreads) magnitude = fmaxf(magnitude, magnitudes[i]);
   const float exact = scale_for(block_reduce(magnitude, kThreads / 32, LargestMagnitude()), largest);
-  if (threadIdx.x == 0) *scale = pow2 ? ceil_pow2(exact) : exact;
+  if (threadIdx.x == 0) *scale = round_up(exact, dropped);
 }
 
 // `magnitudes` is scratch, which says that the tensor's one scale must be found.
@@ -127,7 +127,8 @@ void quantize(Tensor x, Tensor given_scale, Tensor out, Tensor scale, Tensor glo
       launcher.launch<magnitude_kernel<true>>(blocks, kThreads, shape, source, tensor, magnitudes.data<float>());
     else launcher.launch<magnitude_kernel<false>>(blocks, kThreads, shape, source, tensor, magnitudes.data<float>());
     const float largest = largest_of(static_cast<Code>(code)) * (global_scale ? largest_of(Code::kE4m3) : 1);
-    launcher.launch<scale_kernel>(1, kThreads, magnitudes.data<const float>(), blocks, largest, pow2,
+    launcher.launch<scale_kernel>(1, kThreads, magnitudes.data<const float>(), blocks, largest,
+                                  dropped_bits(static_cast<Code>(code), pow2),
                                   given_scale.data<float>());
   }
 

@@ -84,14 +84,14 @@ def quantize(
     blocks, largest, global_scale = _in_blocks(x.float(), rows, columns), CODES[code].largest, None
     magnitudes = blocks.abs().nan_to_num(0, torch.inf).amax((-3, -1), keepdim=True)
     if scale_dtype == torch.float8_e4m3fn:
-        global_scale = _scale_for(_largest(magnitudes), largest * 448, False) if given is None else given.reshape(())
+        global_scale = _scale_for(_largest(magnitudes), largest * 448, 0) if given is None else given.reshape(())
         scales = encode(magnitudes / magnitudes.new_tensor(largest) / global_scale, E4M3)
         divisors = scales.float() * global_scale
         quotients = (blocks / divisors).masked_fill(divisors == 0, 0)
     else:
         if given is None:
-            pow2 = pow2 or scale_dtype != torch.float32
-            scales = _scale_for(_largest(magnitudes) if whole else magnitudes, largest, pow2)
+            dropped = 0x7FFFFF if pow2 or scale_dtype != torch.float32 else 0xFFFF if code == INT4 else 0
+            scales = _scale_for(_largest(magnitudes) if whole else magnitudes, largest, dropped)
         else:
             scales = given.reshape(()) if given.numel() == 1 else given.reshape(magnitudes.shape)
         quotients = blocks / scales
@@ -178,8 +178,9 @@ def _largest(magnitudes: Tensor) -> Tensor:
     return magnitudes.amax() if magnitudes.numel() else magnitudes.new_zeros(())
 
 
-def _scale_for(magnitudes: Tensor, largest: float, pow2: bool) -> Tensor:
+def _scale_for(magnitudes: Tensor, largest: float, dropped: int) -> Tensor:
+    """Rounded up, so that the `dropped` bits are 0."""
     # By a tensor, as CUDA would multiply by a number's reciprocal.
     scales = magnitudes.clamp(max=_LARGEST_FLOAT) / magnitudes.new_tensor(largest)
-    scales = scales.clamp(SMALLEST_NORMAL, 2.0**127 if pow2 else _LARGEST_FLOAT)
-    return (scales.view(torch.int32) + 0x7FFFFF & 0x7F800000).view(torch.float32) if pow2 else scales
+    scales = scales.clamp(SMALLEST_NORMAL, 2.0**127 if dropped else _LARGEST_FLOAT)
+    return (scales.view(torch.int32) + dropped & ~dropped).view(torch.float32) if dropped else scales

@@ -30,11 +30,12 @@ __device__ inline void cp_async_bulk_tensor(uint32_t to, const CUtensorMap& map,
 
 // The same into each block of the cluster that has a bit in `blocks`, at the same offsets.
 __device__ inline void cp_async_bulk_tensor_multicast(uint32_t to, const CUtensorMap& map, int4 at, uint64_t& barrier,
-                                                      uint16_t blocks) {
+                                                      uint16_t blocks, CachePolicy policy) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
-      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(&barrier)), "h"(blocks)
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;" ::"r"(to),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(&barrier)), "h"(blocks),
+      "l"(policy.bits)
       : "memory");
 }
 

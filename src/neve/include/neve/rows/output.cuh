@@ -57,7 +57,7 @@ class QuantizedOutput {
         largest_(largest_of(code_)),
         inverse_largest_(1 / largest_),
         given_constant_(a.given_constant),
-        pow2_(a.pow2 || scales_.type() == Scales::kE8m0) {
+        dropped_(dropped_bits(static_cast<Code>(a.code), a.pow2 || scales_.type() == Scales::kE8m0)) {
     const bool is_nvfp4 = a.global_scale.data(), is_scalar = a.scale.rank() == 0;
     const bool in_lanes =
         std::has_single_bit<uint64_t>(a.block_columns) && a.block_columns % kUnit == 0 && a.block_columns <= 32 * kUnit;
@@ -110,7 +110,7 @@ class QuantizedOutput {
  private:
   __device__ float exact_scale(float magnitude) const {
     const float scale = scale_for(magnitude, largest_);
-    return pow2_ ? ceil_pow2(scale) : scale;
+    return round_up(scale, dropped_);
   }
 
   template <bool kAligned>
@@ -163,7 +163,7 @@ class QuantizedOutput {
   Scales scales_, given_;
   Code code_;
   float largest_, inverse_largest_, given_constant_;
-  bool pow2_;
+  uint32_t dropped_;
   int lanes_;
   float* tensor_scale_;
   int2 padded_{};  // The columns and rows of swizzled scales.

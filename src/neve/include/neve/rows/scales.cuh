@@ -12,8 +12,11 @@ __device__ inline float scale_for(float magnitude, float largest) {
   return fminf(fmaxf(fminf(magnitude, kLargestFloat) / largest, kSmallestScale), kLargestFloat);
 }
 
-__device__ inline float ceil_pow2(float scale) {
-  return __uint_as_float(min((__float_as_uint(scale) + 0x7FFFFF) & 0x7F800000, 0x7F000000u));
+// The low bits that a scale goes without. INT4's fit bfloat16, in which `linear` applies them.
+inline uint32_t dropped_bits(Code code, bool pow2) { return pow2 ? 0x7FFFFF : code == Code::kInt4 ? 0xFFFF : 0; }
+
+__device__ inline float round_up(float scale, uint32_t dropped) {
+  return dropped ? __uint_as_float(min((__float_as_uint(scale) + dropped) & ~dropped, 0x7F000000u)) : scale;
 }
 
 // NaN is passed over.

@@ -4,7 +4,7 @@
 #include <neve/ptx/grid.cuh>
 #include <neve/ptx/tma.cuh>
 
-#include "problem.cuh"
+#include "dense_schedule.cuh"
 
 namespace neve::gemm {
 

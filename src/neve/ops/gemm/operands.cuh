@@ -1,15 +1,26 @@
-// A call, as the kernel sees it.
+// A product's tensors, as the kernels see them.
 #pragma once
 
+#include <neve/integer.cuh>
 #include <neve/reduce.cuh>
 #include <neve/rows/access.cuh>
 #include <neve/tensor_map.cuh>
 #include <neve/view.cuh>
 
-#include "schedule.cuh"
 #include "tile.cuh"
 
 namespace neve::gemm {
+
+// Some rows of one matrix of an operand, and of the result.
+struct Span {
+  int matrix, first, count;  // The count is 0 or less for one that lies past the end.
+};
+
+// What a block does in one turn. The pipeline knows no more of the schedule.
+struct Work {
+  Span tokens, features;
+  int first_k, end_k;
+};
 
 // Of an axis counted from the last, which the tensor may lack.
 inline int64_t size_from_end(Tensor tensor, int axis) {
@@ -63,6 +74,10 @@ struct Operand {
     (block_columns ? block_scales : row_scales) = ScaleWords(scale, block_rows, block_columns, swizzled);
   }
 
+  __device__ float row_scale(int matrix, int row) const {
+    return row_scales ? __uint_as_float(*row_scales.row(matrix, row)) : 1;
+  }
+
   void describe_to_tma(Tensor data, int box_rows, int slab_columns) {
     map = slab_map(bytes.data, {bytes.width / 2, size_from_end(data, 1), size_from_end(data, 2), 1},
                    {bytes.strides[1] / 2, bytes.strides[0] / 2, 0}, box_rows, slab_columns);
@@ -100,17 +115,20 @@ struct Output {
   }
 };
 
-struct Problem {
+struct Operands {
   Operand x, w;
   PerHead bias;
   Output out;
-  Schedule schedule;
   bool packed;
-  bool reads_weights_once;
-  int stage_bytes;  // That TMA delivers.
 
   // If not, the weights' one scale goes with the tokens', and the result needs less work.
   __device__ bool scales_features() const { return w.row_scales.row_stride != 0; }
+
+  __device__ float common_scale(int matrix) const {
+    const float global = (x.global_scale ? *x.global_scale : 1) * (w.global_scale ? *w.global_scale : 1);
+    return scales_features() ? global : global * w.row_scale(matrix, 0);
+  }
+  __device__ float feature_scale(int matrix, int row) const { return scales_features() ? w.row_scale(matrix, row) : 1; }
 };
 
 }  // namespace neve::gemm

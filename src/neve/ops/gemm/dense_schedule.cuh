@@ -1,19 +1,9 @@
-// Deals tiles out to blocks. The rest of the kernel knows only the `Work` that it is given.
+// Deals the tiles of `linear` out to blocks.
 #pragma once
 
-#include <neve/integer.cuh>
+#include "operands.cuh"
 
 namespace neve::gemm {
-
-// Some rows of one matrix of an operand, and of the result.
-struct Span {
-  int matrix, first, count;  // The count is 0 or less for the second tile of a pair that lies past the end.
-};
-
-struct Work {
-  Span tokens, features;
-  int first_k, end_k;
-};
 
 // A team of blocks makes one tile, or a pair of tiles that have the same columns, and splits K. On Hopper it is a
 // cluster.
@@ -81,6 +71,12 @@ class Schedule {
   int tokens_, features_, depth_, tile_features_, rows_of_tiles_, turns_, teams_;
   Divisor splits_, team_, per_band_, per_matrix_;
   int paired_;
+};
+
+struct Problem : Operands {
+  Schedule schedule;
+  bool reads_weights_once;
+  int stage_bytes;  // That TMA delivers.
 };
 
 }  // namespace neve::gemm

@@ -1,10 +1,11 @@
-// The producer warps: they fill the stages with both operands and their blocks' scales, and then the tile's terms.
+// The producer warps of `linear`. They fill the stages with both operands and their scales, and then the tile's terms.
 #pragma once
 
 #include <neve/ptx/grid.cuh>
-#include <neve/ptx/tma.cuh>
 
+#include "dense_schedule.cuh"
 #include "scale_loads.cuh"
+#include "tile_loads.cuh"
 
 namespace neve::gemm {
 
@@ -16,14 +17,6 @@ class Producer {
 
   // How many warps fill each stage. On Hopper the first drives TMA, and the second copies scales.
   static constexpr int kFillingWarps = NEVE_HOPPER ? 1 + (kScaleSpan > 0) : Tile::kProducerWarps;
-
-  // An operand without scales along K has ones for them. All the block's threads call it.
-  __device__ static void preset_scales(const Problem& p, typename Tile::Shared& shared) {
-    if (!kScaleSpan || (p.w.block_scales && (kWidens || p.x.block_scales))) return;
-    float* all = reinterpret_cast<float*>(shared.scales);
-    for (int i = threadIdx.x; i < sizeof shared.scales / 4; i += Tile::kThreads) all[i] = 1;
-    fence_proxy_async();
-  }
 
   __device__ void run() {
     if (NEVE_HOPPER && warp_ == 0 && lane() < 2) prefetch_tensormap(lane() ? p_.x.map : p_.w.map);
@@ -46,15 +39,6 @@ class Producer {
   __device__ const Operand& columns() const { return Tile::kSwapped ? p_.x : p_.w; }
   __device__ static Span row_span(const Work& work) { return Tile::kSwapped ? work.features : work.tokens; }
   __device__ static Span column_span(const Work& work) { return Tile::kSwapped ? work.tokens : work.features; }
-
-  template <class Slabs, class Visit>
-  __device__ static void for_each_box(const Operand& operand, Span span, int k, int bits, Visit visit) {
-#pragma unroll
-    for (int slab = 0; slab < Slabs::kSlabs; ++slab) {
-      const int column = k / 16 * bits + slab * Slabs::kWidth;
-      visit(slab * Slabs::kSlabBytes, ::int4{column, span.first, operand.batched ? span.matrix : 0, 0});
-    }
-  }
 
   // The first stages are fetched into L2 while the kernel before still runs. L2 is coherent, so it does no harm if
   // that kernel writes them. More than two hold TMA up.
@@ -95,12 +79,12 @@ class Producer {
       if constexpr (!Tile::kSwapped) of_columns.look_ahead(k, work.end_k);
       stages_.await_empty();
       if constexpr (!NEVE_HOPPER) {
-        copy_rows(shared_.stages[stages_.stage()].rows, rows(), row_span(work), k, kRowBits);
-        copy_rows(shared_.stages[stages_.stage()].columns, columns(), column_span(work), k, kXBits);
+        copy_rows<Tile::kRows>(shared_.stages[stages_.stage()].rows, 0, rows(), row_span(work), k, kRowBits);
+        copy_rows<Tile::kColumns>(shared_.stages[stages_.stage()].columns, 0, columns(), column_span(work), k, kXBits);
       }
       typename Tile::StageScales& scales = shared_.scales[stages_.stage()];
-      of_rows.copy(scales.rows, k, work.end_k, stages_.full_barrier());
-      of_columns.copy(scales.columns, k, work.end_k, stages_.full_barrier());
+      of_rows.copy(scales.rows, 0, k, work.end_k, stages_.full_barrier());
+      of_columns.copy(scales.columns, 0, k, work.end_k, stages_.full_barrier());
       stages_.commit_copies();
     }
   }
@@ -118,33 +102,16 @@ class Producer {
       for_each_box<typename Tile::ColumnTile>(columns(), column_span(work), k, kXBits, [&](int offset, ::int4 at) {
         const uint32_t to = stage.columns.address(0, 0) + offset + first * 128;
         at.y += first;
-        if (!p_.schedule.paired()) cp_async_bulk_tensor(to, columns().map, at, full, createpolicy(false));
-        else cp_async_bulk_tensor_multicast(to, columns().map, at, full, 3 << (p_.schedule.rank() & ~1));
+        const CachePolicy kept = createpolicy(false);
+        if (!p_.schedule.paired()) cp_async_bulk_tensor(to, columns().map, at, full, kept);
+        else cp_async_bulk_tensor_multicast(to, columns().map, at, full, 3 << (p_.schedule.rank() & ~1), kept);
       });
     }
     stages_.commit_bytes(p_.stage_bytes);
   }
 
-  // What lies past the operand's end becomes zeros, as with TMA.
-  template <int kRows, int kColumns>
-  __device__ void copy_rows(SwizzledTile<kRows, kColumns>& tile, const Operand& operand, Span span, int k, int bits) {
-    constexpr int kChunks = kColumns / 8, kRowsAtOnce = 32 * kFillingWarps / kChunks;
-    const int thread = warp_ * 32 + lane(), chunk = thread % kChunks, byte = k / 8 * bits + chunk * 16;
-    const char* from = operand.bytes.row(span.matrix, span.first + thread / kChunks) + byte;
-#pragma unroll 4
-    for (int row = thread / kChunks; row < kRows; row += kRowsAtOnce) {
-      const bool wanted = row < span.count && byte < operand.bytes.width;
-      cp_async<16>(tile.address(row, chunk * 8), wanted ? from : operand.bytes.data, wanted);
-      from += kRowsAtOnce * operand.bytes.strides[1];
-    }
-  }
-
   __device__ void load_terms(const Work& work) {
-    const auto scale_of = [](const Operand& operand, Span span, int row) {
-      return operand.row_scales ? __uint_as_float(*operand.row_scales.row(span.matrix, span.first + row)) : 1.f;
-    };
-    float common = (p_.x.global_scale ? *p_.x.global_scale : 1) * (p_.w.global_scale ? *p_.w.global_scale : 1);
-    if (!p_.scales_features()) common *= scale_of(p_.w, work.features, 0);
+    const float common = p_.common_scale(work.features.matrix);
     // With K split between kernels, the bias must be added once.
     const bool biased = NEVE_HOPPER || p_.schedule.split() == 0;
     typename Tile::Terms& terms = shared_.terms;
@@ -152,8 +119,8 @@ class Producer {
 #pragma unroll 2
     for (int i = lane(); i < max(work.tokens.count, work.features.count); i += 32) {
       const bool has_token = i < work.tokens.count, has_feature = i < work.features.count;
-      const float token_scale = has_token ? scale_of(p_.x, work.tokens, i) : 0;
-      const float feature_scale = has_feature && p_.scales_features() ? scale_of(p_.w, work.features, i) : 1;
+      const float token_scale = has_token ? p_.x.row_scale(work.tokens.matrix, work.tokens.first + i) : 0;
+      const float feature_scale = has_feature ? p_.feature_scale(work.features.matrix, work.features.first + i) : 1;
       const float bias = has_feature && biased ? p_.bias.at(work.features.matrix, work.features.first + i) : 0;
       if (has_token) terms.token_scales[i] = token_scale * common;
       if (has_feature) terms.feature_scales[i] = feature_scale, terms.biases[i] = bias;

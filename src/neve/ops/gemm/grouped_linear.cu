@@ -1,0 +1,96 @@
+// Products of segments of x's rows, each with a weight of its own. The rows may be gathered, and the results scattered,
+// added to what is there, or gated: with that it is also both products of a layer of experts, and of LoRA.
+//
+// Segments of up to about 250 rows are bound by reading their weights, and longer ones by the tensor cores.
+//
+// It is the pipeline of linear.cu with swapped tiles, as a segment may have a single row. Blocks stay for many tiles,
+// and K is never split, so a row's bits do not depend on the others. A tile has two parts, so that a gate and its `up`
+// meet in one block.
+#include "consumer.cuh"
+#include "grouped_output.cuh"
+#include "grouped_producer.cuh"
+
+namespace neve::gemm {
+
+template <class Tile>
+__global__ void __launch_bounds__(Tile::kThreads, Tile::kResident)
+    grouped_kernel(const __grid_constant__ GroupedProblem p) {
+  typename Tile::Shared& shared = shared_memory<Tile>();
+  const int warp = uniform(threadIdx.x / 32);
+  shared.stage_barriers.init(GroupedProducer<Tile>::filling_warps(p), Tile::kConsumerWarps << p.paired);
+  shared.terms_barriers.init(1, Tile::kConsumerWarps);
+  shared.extras.work_barriers.init(1, Tile::kThreads / 32 - 1);
+  preset_scales<Tile>(p, shared);
+  __syncthreads();
+  if (NEVE_HOPPER && p.paired) fence_mbarrier_init(), cluster_sync();
+
+  if (warp >= Tile::kConsumerWarps) {
+    if constexpr (Tile::kMovesRegisters) setmaxnreg_dec<kProducerRegisters>();
+    GroupedProducer<Tile>(p, shared).run(warp - Tile::kConsumerWarps);
+  } else {
+    if constexpr (Tile::kMovesRegisters) setmaxnreg_inc<kConsumerRegisters>();
+    Consumer<Tile> consumer(p, shared, warp, blockIdx.x & p.paired, p.paired);
+    Ring terms(shared.terms_barriers);
+    for_each_handed_work(shared.extras, [&](const Work& work) {
+      typename Tile::Totals totals = {};
+      consumer.multiply(totals, work);
+      terms.await_full();
+      write_grouped<Tile>(p, shared, work, warp, totals);
+      terms.release();
+    });
+    // The other block still releases stages here.
+    if (NEVE_HOPPER && p.paired) cluster_sync();
+  }
+}
+
+// grouped_plan.py has the same list.
+template <class Visit>
+void for_each_tile(Visit visit) {
+  visit(GroupedTile<128, 16>()), visit(GroupedTile<128, 32>());
+#if NEVE_HOPPER
+  visit(GroupedTile<256, 64>()), visit(GroupedTile<256, kMostTokens>());
+#else
+  visit(GroupedTile<128, 64>());
+#endif
+}
+
+// With `slots_per_token`, row i of the segments is row order[i] / slots_per_token of x. A limit of 0 is none.
+void grouped_linear(Tensor x, Tensor x_scale, Tensor x_global_scale, Tensor w, Tensor w_scale, Tensor w_global_scale,
+                    Tensor bias, Tensor offsets, Tensor lens, Tensor weight_ids, Tensor order, Tensor out,
+                    int64_t x_block_rows, int64_t x_block_columns, int64_t w_block_rows, int64_t w_block_columns,
+                    bool swizzled, bool packed, int64_t slots_per_token, bool scatters, bool accumulates, bool clears,
+                    int64_t gating, int64_t activation, double limit, double factor, int64_t tile_index,
+                    int64_t part_rows, bool paired, int64_t blocks) {
+  if (!out) return;
+  const int rows = (slots_per_token ? out : x).size(0), features = w.size(1);
+  const bool halves = static_cast<Gating>(gating) == Gating::kHalves;
+  const Launcher launcher(out);
+  for_each_tile([&]<class Tile>(Tile) {
+    if (tile_index-- != 0) return;
+    require(part_rows <= Tile::kPartRows, "the tile has no room for so many features");
+    GroupedProblem p{{Operand(x, x_scale, x_global_scale, x_block_rows, x_block_columns, false),
+                      Operand(w, w_scale, w_global_scale, w_block_rows, w_block_columns, swizzled), PerHead(bias, 0),
+                      Output(out), packed}};
+    p.segments = {Indices(offsets), Indices(lens), Indices(weight_ids), offsets ? int(offsets.size(0)) - 1 : rows, rows,
+                  int(w.size(0))};
+    p.sources = {Indices(order), Divisor(std::max<int64_t>(slots_per_token, 1)), slots_per_token != 0};
+    p.scatters = scatters, p.accumulates = accumulates, p.clears = clears;
+    p.gating = static_cast<Gating>(gating), p.activation = static_cast<Activation>(activation);
+    p.limit = limit == 0 ? kInfinity : limit, p.factor = factor;
+    p.depth = x.size(1), p.features = features, p.part_rows = part_rows, p.paired = paired;
+    p.feature_tiles = ceil_div<int>(features >> halves, part_rows << !halves);
+    if constexpr (NEVE_HOPPER) {
+      const int tokens = std::min<int64_t>(x.size(0), Tile::kTokens);
+      p.w.describe_to_tma(w, part_rows, Tile::RowTile::kWidth);
+      p.x.describe_to_tma(x, tokens, kSlabColumns);
+      p.stage_bytes = Tile::bytes_of(2 * part_rows, p.sources.gathers ? 0 : tokens);
+    }
+    launcher.launch_clusters<grouped_kernel<Tile>, sizeof(typename Tile::Shared)>(blocks, 1 + paired, Tile::kThreads,
+                                                                                  p);
+  });
+  require(tile_index < 0, "there is no such tile");
+}
+
+}  // namespace neve::gemm
+
+NEVE_EXPORT(grouped_linear, neve::gemm::grouped_linear)

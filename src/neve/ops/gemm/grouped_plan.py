@@ -1,0 +1,53 @@
+"""Chooses a grouped product's tile. The segments' sizes are on the device, so it goes by what they are likely to be."""
+
+import math
+from typing import NamedTuple
+
+from neve.ops.gemm.plan import Card, Tile, Variant
+from neve.ops.quant.formats import ceil_div
+
+
+class GroupedTiling(NamedTuple):
+    """The kernel's last arguments."""
+
+    tile: int
+    """Its place in `tiles`."""
+    part_rows: int
+    paired: bool
+    blocks: int
+
+
+# Past so many tiles for each SM, a last round that leaves some idle costs less than narrower tiles would.
+_FEW_ROUNDS = 3
+
+
+def tiles(variant: Variant, hopper: bool) -> list[Tile]:
+    """As in grouped_linear.cu."""
+    small = [Tile(128, 16), Tile(128, 32)]
+    if not hopper:
+        return [*small, Tile(128, 64)]
+    most = 96 if variant.x_bits == 8 and variant.scale_span else 144 if variant.w_bits == 16 else 128
+    return [*small, Tile(256, 64), Tile(256, most)]
+
+
+def choose_tiling(rows: int, segments: int, features: int, halves: bool, variant: Variant, card: Card) -> GroupedTiling:
+    """As if each row fell to a segment at random. With `halves`, a tile's two parts are a gate's rows and its up's."""
+    segments = max(segments, 1)
+    active = max(min(round(segments * (1 - (1 - 1 / segments) ** rows)) + rows // segments, rows, segments), 1)
+    if rows <= 16:  # A token's choices differ.
+        active = min(rows, segments)
+    mean = rows / active
+    longest = min(mean + 2.5 * math.sqrt(mean), rows)
+    own = tiles(variant, card.hopper)
+    index = next((index for index, tile in enumerate(own) if longest <= tile.tokens), len(own) - 1)
+    tile, paired = own[index], card.hopper and longest > own[-1].tokens
+
+    # Narrower tiles give every SM some of the weights to read.
+    down, per_part = active * math.ceil(longest / (tile.tokens << paired)), ceil_div(features, 2)
+    teams, part_rows = max(card.sm_count >> paired, 1), tile.features // 2
+    if (rounds := ceil_div(down * ceil_div(per_part, part_rows), teams)) <= _FEW_ROUNDS:
+        part_rows = 8 * ceil_div(per_part, 8 * (rounds * teams // down))
+    across = ceil_div(per_part, part_rows) if halves else ceil_div(features, 2 * part_rows)
+    most_turns = (min(rows, segments) + rows // tile.tokens) * across
+    resident = 2 if card.hopper and tile.features == 128 else 1
+    return GroupedTiling(index, part_rows, paired, min(most_turns, teams * resident) << paired)

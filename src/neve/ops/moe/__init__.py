@@ -1,0 +1,1 @@
+"""Mixtures of experts, and LoRA."""

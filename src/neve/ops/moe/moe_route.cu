@@ -1,0 +1,123 @@
+// Chooses each token's experts. A warp takes a token and holds its logits; each choice is two warp-wide reductions.
+// Latency bounds it.
+#include <neve/integer.cuh>
+#include <neve/launch.cuh>
+#include <neve/ptx/grid.cuh>
+#include <neve/reduce.cuh>
+
+#include "choices.cuh"
+
+namespace neve::moe {
+
+constexpr int kWarps = 4;
+
+struct Routing {
+  PerHead logits, bias;
+  Rows<float, 1> weights;
+  Rows<int, 1> ids;
+  int tokens, experts, groups, top_groups;
+  Divisor group_size;
+  bool sigmoid, renormalizes;
+  float scale;
+};
+
+// Keys have the order of their floats, with NaN as -infinity. 0 is below them all.
+__device__ inline uint32_t key_of(float value) {
+  const uint32_t bits = __float_as_uint(fmaxf(value, -kInfinity) + 0.f);
+  return bits >> 31 ? ~bits : bits | 1u << 31;
+}
+
+__device__ inline float value_of(uint32_t key) { return __uint_as_float(key >> 31 ? key ^ 1u << 31 : ~key); }
+
+// Takes the largest key out, the first if several are equal. A lane has the experts lane + 32 i.
+template <int kHeld>
+__device__ inline int take_best(uint32_t (&keys)[kHeld], uint32_t& best) {
+  uint32_t own = 0;
+  int expert = 0;
+#pragma unroll
+  for (int i = kHeld - 1; i >= 0; --i) {
+    if (keys[i] >= own) own = keys[i], expert = threadIdx.x % 32 + 32 * i;
+  }
+  best = __reduce_max_sync(kAllLanes, own);
+  expert = __reduce_min_sync(kAllLanes, own == best ? expert : kMostExperts);
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) keys[i] = threadIdx.x % 32 + 32 * i == expert ? 0 : keys[i];
+  return expert;
+}
+
+// A group counts by its best expert, or with a bias by its best two.
+template <int kHeld>
+__device__ inline void keep_best_groups(const Routing& p, uint32_t (&keys)[kHeld]) {
+  const int lane = threadIdx.x % 32;
+  const auto group_of = [&](int i) { return p.group_size.divide(lane + 32 * i).quotient; };
+  uint32_t of_group[1] = {}, best, second;
+  for (int group = 0; group < p.groups; ++group) {
+    uint32_t members[kHeld];
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) members[i] = group_of(i) == group ? keys[i] : 0;
+    take_best(members, best);
+    if (p.bias.data && p.group_size.value > 1)
+      take_best(members, second), best = key_of(value_of(best) + value_of(second));
+    if (lane == group) of_group[0] = best;
+  }
+  uint32_t kept = 0;
+  for (int i = 0; i < p.top_groups; ++i) kept |= 1u << take_best(of_group, best);
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) keys[i] = keys[i] && kept >> group_of(i) & 1 ? keys[i] : 0;
+}
+
+template <int kHeld>
+__global__ void __launch_bounds__(32 * kWarps) route_kernel(const __grid_constant__ Routing p) {
+  const int lane = threadIdx.x % 32, token = blockIdx.x * kWarps + threadIdx.x / 32;
+  admit_next_kernel();
+  await_previous_kernel();
+  if (token >= p.tokens) return;
+
+  float logits[kHeld], largest = -kInfinity, total = 0;
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    logits[i] = lane + 32 * i < p.experts ? p.logits.at(token, lane + 32 * i) : -kInfinity;
+    largest = fmaxf(largest, logits[i]);
+  }
+  if (!p.sigmoid) {
+    largest = warp_reduce(largest, Max());
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) total += expf(logits[i] - largest);
+    total = warp_reduce(total, Sum());
+  }
+  const auto score = [&](float logit) { return p.sigmoid ? 1 / (1 + expf(-logit)) : expf(logit - largest) / total; };
+
+  // Without a bias the logits have the scores' order, and tell apart more of them.
+  uint32_t keys[kHeld], best;
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    const int expert = lane + 32 * i;
+    keys[i] = expert >= p.experts ? 0 : key_of(p.bias.data ? score(logits[i]) + p.bias[expert] : logits[i]);
+  }
+  if (p.top_groups < p.groups) keep_best_groups(p, keys);
+
+  int own = 0;
+  for (int choice = 0; choice < p.ids.width; ++choice) {
+    const int expert = take_best(keys, best);
+    if (lane == choice) own = expert;
+  }
+  float weight = lane < p.ids.width ? score(p.logits.at(token, own)) : 0;
+  if (p.renormalizes) weight /= warp_reduce(weight, Sum()) + 1e-20f;
+  if (lane < p.ids.width) p.weights.row(token)[lane] = weight * p.scale, p.ids.row(token)[lane] = own;
+}
+
+void moe_route(Tensor logits, Tensor bias, Tensor weights, Tensor ids, bool sigmoid, bool renormalize, int64_t groups,
+               int64_t top_groups, double scale) {
+  if (!ids) return;
+  const int tokens = logits.size(0), experts = logits.size(1), blocks = ceil_div(tokens, kWarps);
+  const Routing p{PerHead(logits, 0), PerHead(bias, 0), Rows<float, 1>(weights), Rows<int, 1>(ids), tokens, experts,
+                  int(groups), int(top_groups), Divisor(experts / groups), sigmoid, renormalize, float(scale)};
+  const Launcher launcher(ids);
+  if (experts <= 128) launcher.launch<route_kernel<4>>(blocks, 32 * kWarps, p);
+  else if (experts <= 384) launcher.launch<route_kernel<12>>(blocks, 32 * kWarps, p);
+  else launcher.launch<route_kernel<kMostExperts / 32>>(blocks, 32 * kWarps, p);
+}
+
+}  // namespace neve::moe
+
+NEVE_EXPORT(moe_route, neve::moe::moe_route)

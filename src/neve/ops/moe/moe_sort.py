@@ -1,0 +1,61 @@
+"""Groups the tokens' choices by expert."""
+
+import torch
+from torch import Tensor
+
+from neve.ops.moe import rules
+from neve.ops.moe.kernels import MOE_SORT
+from neve.runtime.launch import find_launch, only_variant
+from neve.runtime.operator import Operator
+
+
+def moe_sort(
+    ids: Tensor, num_experts: int, *, align: int = 1, expert_map: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """`order` and `offsets`: expert e has `order[offsets[e] : offsets[e + 1]]`, rising indices of the flat ids.
+
+    Args:
+        ids: `[tokens, top_k]` or `[tokens]`. Those out of range are left out.
+        align: pad each expert's indices to a multiple of this. Padding, and the rest of `order`, is `ids.numel()`.
+        expert_map: for each id its expert here, or -1.
+    """
+    order, offsets = _OPERATOR.run([ids, expert_map, None, None], (num_experts, align))[-2:]
+    return order, offsets
+
+
+def sort_on_gpu(ids: Tensor, expert_map: Tensor | None, experts: int) -> tuple[Tensor, Tensor]:
+    """For other ops, which have checked the arguments."""
+    order, offsets = ids.new_empty(ids.numel(), dtype=torch.int32), ids.new_empty(experts + 1, dtype=torch.int32)
+    find_launch(MOE_SORT, ids.get_device()).function(ids, expert_map, order, offsets, 1)
+    return order, offsets
+
+
+def local_experts(ids: Tensor, expert_map: Tensor | None, experts: int) -> Tensor:
+    """-1 for one that is not here."""
+    ids = ids.long()
+    if expert_map is not None:
+        ids = expert_map[ids.clamp(0, len(expert_map) - 1)].long().masked_fill((ids < 0) | (ids >= len(expert_map)), -1)
+    return ids.masked_fill((ids < 0) | (ids >= experts), -1)
+
+
+def _reference(ids: Tensor, expert_map: Tensor | None, order: Tensor, offsets: Tensor, align: int) -> None:
+    local = local_experts(ids, expert_map, len(offsets) - 1).flatten()
+    order.fill_(len(local))
+    offsets[0] = start = 0
+    for expert in range(len(offsets) - 1):
+        (slots,) = torch.where(local == expert)
+        order[start : start + len(slots)] = slots
+        offsets[expert + 1] = start = start + len(slots) + -len(slots) % align
+
+
+_OPERATOR = Operator(
+    "moe_sort",
+    inputs=("ids", "expert_map"),
+    outputs=("order", "offsets"),
+    required=("ids",),
+    strided=("ids", "expert_map"),
+    constants="int align",
+    plan=rules.plan_sort,
+    reference=_reference,
+    find=only_variant(MOE_SORT),
+)

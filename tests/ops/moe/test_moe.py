@@ -1,0 +1,227 @@
+"""The layer of experts."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import neve
+from neve.ops.gemm import grouped_plan
+from tests.support.accuracy import assert_within_bound
+from tests.support.graphs import capture
+from tests.support.memory import Embedded, assert_same_bits, poisoned, poisoned_allocations
+from tests.support.products import BF16, FP8_BLOCKS, FP16, INT4, ROW, Side, on, own_dtype
+
+pytestmark = pytest.mark.usefixtures("same_draws")
+
+PLAIN = Side(BF16), Side(BF16)
+FORMS = [
+    PLAIN,
+    (Side(FP16), Side(FP16)),
+    FP8_BLOCKS,
+    (Side("fp8", ROW), Side("fp8", (-1, -1))),
+    (Side("int8", ROW), Side("int8", ROW)),
+    (Side(BF16), Side("fp8", (128, 128))),
+    (Side(FP16), INT4),
+    (Side(BF16), Side("mxfp4", packed=True)),
+    (Side("mxfp8"), Side("mxfp4")),
+]
+every_form = pytest.mark.parametrize("form", FORMS, ids=lambda form: f"{form[0]}-{form[1]}")
+ACTIVATIONS = {
+    "silu": lambda gate, up: F.silu(gate) * up,
+    "gelu": lambda gate, up: F.gelu(gate) * up,
+    "gelu_tanh": lambda gate, up: F.gelu(gate, approximate="tanh") * up,
+    "gpt_oss": lambda gate, up: gate * (1.702 * gate).sigmoid() * (up + 1),
+}
+
+
+class Layer:
+    def __init__(self, form=PLAIN, tokens=9, experts=8, hidden=288, width=160, top_k=3, where="cpu", **options):
+        x, w = self.form = form
+        self.x = x.of(torch.randn(tokens, hidden, device=where))
+        self.up = w.of(torch.randn(experts, 2 * width, hidden, device=where) / hidden**0.5)
+        self.down = w.of(torch.randn(experts, hidden, width, device=where) / width**0.5)
+        best = torch.randn(tokens, experts, device=where).topk(top_k)
+        self.weights, self.ids, self.options, self.dtype = (
+            best.values.softmax(-1),
+            best.indices,
+            options,
+            own_dtype(x, w),
+        )
+
+    def with_biases(self):
+        for name, weight in (("up_bias", self.up), ("down_bias", self.down)):
+            self.options[name] = torch.randn(weight[1].shape[:2], device=self.ids.device).to(self.dtype)
+        return self
+
+    def arguments(self, device):
+        return on(device, (self.x[0], self.up[0], self.down[0], self.weights, self.ids))
+
+    def run(self, device):
+        out = Embedded(poisoned(self.x[1].shape, self.dtype, device))
+        with poisoned_allocations():
+            neve.moe(*self.arguments(device), **on(device, self.options), out=out.view)
+        out.assert_guards_intact()
+        return out.view.to(self.ids.device)
+
+    def by_torch(self, dtype):
+        """An expert at a time. In 16 bits, with activations that are quantised as x is if it is in plain 8 bits."""
+        x, result, limit = self.x[1].to(dtype), torch.zeros_like(self.x[1], dtype=dtype), self.options.get("limit")
+        for expert, weights in enumerate(zip(self.up[1], self.down[1], strict=True)):
+            token, choice = torch.where(self.ids == expert)
+
+            def product(rows, which, expert=expert, weights=weights):
+                bias = self.options.get(("up_bias", "down_bias")[which])
+                sums = rows.double() @ weights[which].to(dtype).double().T
+                return (sums + (0 if bias is None else bias[expert])).to(dtype)
+
+            sums = product(x[token], 0)
+            gate, up = (sums[:, ::2], sums[:, 1::2]) if self.options.get("interleaved") else sums.chunk(2, -1)
+            if limit:
+                gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+            hidden = ACTIVATIONS[self.options.get("activation", "silu")](gate, up)
+            if dtype != torch.float64 and self.form[0].format in ("fp8", "int8"):
+                hidden = self.form[0].of(hidden)[1]
+            result.index_add_(0, token, product(hidden, 1) * self.weights[token, choice, None].to(dtype))
+        return result
+
+    def check(self, device):
+        result = self.run(device)
+        assert_within_bound(result, self.by_torch(torch.float64), self.by_torch(self.dtype))
+        return result
+
+
+@pytest.mark.curated
+@every_form
+@pytest.mark.parametrize("tokens", [1, 9, 500])
+def test_every_form_is_within_the_bound(device, form, tokens):
+    Layer(form, tokens).with_biases().check(device)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("limit", [None, 0.7])
+def test_activations(device, activation, interleaved, limit):
+    Layer(width=72, activation=activation, interleaved=interleaved, limit=limit).with_biases().check(device)
+
+
+@pytest.mark.gpu
+@every_form
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_every_tiling_gives_the_same_bits(gpu, monkeypatch, form, interleaved):
+    layer = Layer(form, 250, 4, interleaved=interleaved).with_biases()
+    expected = layer.check(gpu)
+    for index in range(4):
+
+        def forced(rows, segments, features, halves, variant, card, index=index):
+            tiles = grouped_plan.tiles(variant, card.hopper)
+            index = min(index, len(tiles) - 1)
+            return grouped_plan.GroupedTiling(
+                index, tiles[index].features // 2 - 24 * (index % 2), card.hopper and index == 2, 6
+            )
+
+        monkeypatch.setattr(grouped_plan, "choose_tiling", forced)
+        assert_same_bits(layer.run(gpu), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.no_memcheck
+@pytest.mark.parametrize("form", [PLAIN, FP8_BLOCKS, FORMS[-2]], ids=str)
+@pytest.mark.parametrize(
+    ("tokens", "experts", "hidden", "width"), [(3000, 64, 2048, 768), (70, 32, 2880, 2880), (9000, 1024, 128, 64)]
+)
+def test_large_layers(form, tokens, experts, hidden, width):
+    Layer(form, tokens, experts, hidden, width, 8, "cuda").check("cuda")
+
+
+@every_form
+def test_a_token_has_the_same_bits_alone(device, form):
+    layer = Layer(form, 200).with_biases()
+    values = torch.randn(200, 288)
+    results = []
+    for count in (200, 20, 1):
+        layer.x, layer.weights, layer.ids = form[0].of(values[:count]), layer.weights[:count], layer.ids[:count]
+        results.append(layer.run(device)[:1])
+    assert_same_bits(results[1:], results[:1] * 2)
+
+
+@pytest.mark.parametrize(
+    "ids", [[[2, -1], [-1, -1], [7, 0]], [[8, 1], [8, 2**40], [3, 3]], [[3, 3]], [[-1, 8]]], ids=str
+)
+def test_ids_out_of_range_add_nothing_and_a_repeated_one_adds_twice(device, ids):
+    layer = Layer(tokens=len(ids), top_k=2).with_biases()
+    layer.ids = torch.tensor(ids)
+    absent = (layer.ids < 0) | (layer.ids > 7)
+    layer.weights[absent] = torch.nan
+    assert (layer.check(device)[absent.all(1)] == 0).all() and layer.ids.tolist() == ids
+
+
+@pytest.mark.parametrize("form", [PLAIN, FP8_BLOCKS], ids=str)
+def test_unused_experts_may_have_weights_of_nan(device, form):
+    for counts in ([0, 5, 0, 0, 130, 0], [0, 0, 0, 0, 0, 135]):
+        layer = Layer(form, 135, 6, top_k=1)
+        layer.ids = torch.arange(6).repeat_interleave(torch.tensor(counts))[torch.randperm(135), None]
+        for weight, _ in (layer.up, layer.down):
+            getattr(weight, "scale", weight)[torch.tensor(counts) == 0] = torch.nan
+        layer.check(device)
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_the_shares_of_expert_parallel_ranks_add_up(device, tokens):
+    layer = Layer(tokens=tokens)
+    (x, up, down, weights, ids), shares = layer.arguments(device), []
+    for rank in range(2):
+        local = torch.tensor([expert // 2 if expert % 2 == rank else -1 for expert in range(8)], device=device)
+        shares.append(neve.moe(x, up[rank::2], down[rank::2], weights, ids, expert_map=local).cpu())
+    assert_within_bound(shares[0] + shares[1], layer.by_torch(torch.float64), layer.by_torch(BF16))
+
+
+@pytest.mark.gpu
+@pytest.mark.no_memcheck
+@pytest.mark.parametrize("form", [PLAIN, FP8_BLOCKS], ids=str)
+def test_a_graph_serves_any_routing_and_keeps_its_scratch(form):
+    layer = Layer(form, 135, 6, top_k=1, where="cuda")
+    graph, result = capture(lambda: neve.moe(*layer.arguments("cuda")))
+    Layer(form, 5000, where="cuda").run("cuda")
+    sevens = [torch.full([2**size], 7, device="cuda") for size in range(6, 20) for _ in range(8)]
+    for expert in (5, -1, 1):
+        layer.ids[5:] = expert
+        graph.replay()
+        assert_same_bits(result, layer.check("cuda"))
+    assert all((seven == 7).all() for seven in sevens)
+
+
+@pytest.mark.gpu
+@pytest.mark.no_memcheck
+def test_two_streams_at_once():
+    layers = [Layer(tokens=tokens, hidden=1024, where="cuda") for tokens in (4, 600)]
+    expected, results = [layer.run("cuda").clone() for layer in layers], []
+    torch.cuda.synchronize()
+    for stream, layer in [(torch.cuda.Stream(), layer) for layer in layers] * 20:
+        with torch.cuda.stream(stream):
+            results.append(neve.moe(*layer.arguments("cuda")))
+    torch.cuda.synchronize()
+    assert_same_bits(results, expected * 20)
+
+
+@pytest.mark.gpu
+@pytest.mark.no_memcheck
+def test_scratch_is_linear_in_tokens_times_top_k():
+    arguments = Layer(tokens=500, experts=512, top_k=4, where="cuda").arguments("cuda")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    neve.moe(*arguments)
+    assert torch.cuda.max_memory_allocated() - before < 1.25 * 500 * 4 * 2 * (288 + 160)
+
+
+def test_what_is_refused():
+    x, up, down, weights, ids = Layer().arguments("meta")
+    for error, message, arguments, options in (
+        (ValueError, r"w_up must have shape \[8, 320, 288\]", (x, up[:, :160], down, weights, ids), {}),
+        (ValueError, r"weights must have shape \[9, 3\]", (x, up, down, weights[:, :2], ids), {}),
+        (ValueError, r"down_bias must have shape \[8, 288\]", (x, up, down, weights, ids), {"down_bias": up[..., 0]}),
+        (TypeError, "w_down must be bfloat16, like x", (x, up, down.half(), weights, ids), {}),
+        (ValueError, "activation must be one of", (x, up, down, weights, ids), {"activation": "relu"}),
+        (neve.UnsupportedError, "K is 12; .* for w_down", (x, up[:, :24], down[..., :12], weights, ids), {}),
+    ):
+        with pytest.raises(error, match=message):
+            neve.moe(*arguments, **options)
