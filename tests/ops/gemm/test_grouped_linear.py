@@ -77,7 +77,7 @@ def test_every_tiling_is_exact(gpu, monkeypatch, x, w):
     )
     for index, paired in [*itertools.product(range(4), [False]), (2, True), (3, True)]:
 
-        def forced(rows, segments, features, halves, variant, card, index=index, paired=paired):
+        def forced(rows, segments, features, depth, gated, variant, card, index=index, paired=paired):
             tiles = grouped_plan.tiles(variant, card.hopper)
             index = min(index, len(tiles) - 1)
             return grouped_plan.GroupedTiling(

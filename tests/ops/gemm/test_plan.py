@@ -57,8 +57,8 @@ def test_one_token_keeps_most_of_the_card_busy(variant, features, depth):
 
 
 @settings(deadline=None, database=None)
-@given(sizes, st.integers(0, 5000), sizes, st.booleans(), st.sampled_from(VARIANTS), cards)
-def test_any_grouped_shape_gets_a_tiling_that_the_kernel_can_run(rows, segments, features, halves, variant, card):
-    index, part_rows, paired, blocks = grouped_plan.choose_tiling(rows, segments, features, halves, variant, card)
+@given(sizes, st.integers(0, 5000), sizes, sizes, st.booleans(), st.sampled_from(VARIANTS), cards)
+def test_any_grouped_shape_gets_a_tiling_that_the_kernel_can_run(rows, segments, features, depth, gated, variant, card):
+    index, part_rows, paired, blocks = grouped_plan.choose_tiling(rows, segments, features, depth, gated, variant, card)
     assert 0 < part_rows <= grouped_plan.tiles(variant, card.hopper)[index].features // 2 and part_rows % 8 == 0
     assert blocks > 0 and blocks % (1 + paired) == 0 and (card.hopper or not paired)

@@ -112,7 +112,7 @@ def test_every_tiling_gives_the_same_bits(gpu, monkeypatch, form, interleaved):
     expected = layer.check(gpu)
     for index in range(4):
 
-        def forced(rows, segments, features, halves, variant, card, index=index):
+        def forced(rows, segments, features, depth, gated, variant, card, index=index):
             tiles = grouped_plan.tiles(variant, card.hopper)
             index = min(index, len(tiles) - 1)
             return grouped_plan.GroupedTiling(

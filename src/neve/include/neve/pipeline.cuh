@@ -65,9 +65,10 @@ class Ring {
     advance();
   }
 
- private:
+  // For a warp that holds several stages, and releases them through a second Ring.
   __device__ void advance() { place_ += stage() == kStages - 1 ? kOddLap - (kStages - 1) : 1; }
 
+ private:
   __device__ static void await(uint64_t& barrier, uint32_t parity) {
     spin_until([&] { return mbarrier_try_wait(barrier, parity); });
   }

@@ -14,9 +14,10 @@ class Consumer {
  public:
   using Totals = typename Tile::Totals;
 
-  // `rank` is the block's in its cluster.
-  __device__ Consumer(const Operands& p, typename Tile::Shared& shared, int warp, int rank, int paired)
-      : p_(p), shared_(shared), row_(16 * warp), stages_(shared.stage_barriers) {
+  // `rank` is the block's in its cluster. `fences` is for stages that wgmma reads and cp.async has filled.
+  __device__ Consumer(const Operands& p, typename Tile::Shared& shared, int warp, int rank, int paired,
+                      bool fences = false)
+      : p_(p), shared_(shared), row_(16 * warp), fences_(fences), stages_(shared.stage_barriers), held_(stages_) {
     // Or the compiler would work these out again in each stage, between the products.
     lane_ = threadIdx.x % 32;
     forget(lane_);
@@ -26,27 +27,40 @@ class Consumer {
     }
   }
 
+  // Only the first `kColumns` of each part, unless that is 0.
+  template <int kColumns = 0>
   __device__ void multiply(Totals& totals, const Work& work) {
+    constexpr int kFragments = (kColumns ? kColumns : Tile::kPartColumns) / 8;
 #pragma unroll 1
     for (int k = work.first_k; k < work.end_k; k += Tile::kDepth) {
       if (!next_is_full_) stages_.await_full();
-      if constexpr (NEVE_HOPPER && Tile::kGrouped) fence_proxy_async();  // x may have come by cp.async.
-      if constexpr (kPromotes) promote_stage(totals, k + Tile::kDepth < work.end_k);
-      else accumulate_stage(totals);
+      if (NEVE_HOPPER && Tile::kGrouped && fences_) fence_proxy_async();
+      if constexpr (kPromotes) promote_stage<kFragments>(totals, k + Tile::kDepth < work.end_k);
+      else accumulate_stage<kFragments>(totals, k > work.first_k);
     }
+    if constexpr (kRunsOn) finish_stage<kFragments>(totals);
   }
 
  private:
-  static constexpr int kSlabs = Tile::ColumnTile::kSlabs, kParts = Tile::kParts, kFragments = Tile::kPartColumns / 8;
+  static constexpr int kSlabs = Tile::ColumnTile::kSlabs, kParts = Tile::kParts;
+  // The wait for the next stage, and its fence, are then behind the products.
+  static constexpr bool kRunsOn = NEVE_HOPPER && Tile::kGrouped && Tile::kTokens > 32 && !kWidens && !kPromotes;
   static_assert(kParts <= 2 && (!kScaleSpan || Tile::kDepth % kBlock == 0));
   using Rows = std::conditional_t<NEVE_HOPPER && !kWidens, SharedRows, RegisterRows>;
 
   __device__ void release() {
-    if constexpr (NEVE_HOPPER) stages_.release_at(empty_);
-    else stages_.release();
+    Ring<Tile::kStages>& ring = kRunsOn ? held_ : stages_;
+    if constexpr (NEVE_HOPPER) ring.release_at(empty_);
+    else ring.release();
   }
 
-  __device__ void accumulate_stage(Totals& totals) {
+  template <int kFragments>
+  __device__ static auto& used(Total (&part)[Tile::kPartColumns / 8][4]) {
+    return reinterpret_cast<Total(&)[kFragments][4]>(part);
+  }
+
+  template <int kFragments>
+  __device__ void accumulate_stage(Totals& totals, bool follows) {
     const int stage = stages_.stage();
     Rows rows[2];  // One is widened while the other is multiplied.
     NarrowRows<Tile> narrow[kParts];
@@ -54,7 +68,7 @@ class Consumer {
     for (int part = 0; part < kParts; ++part) {
       if constexpr (kWidens)
         narrow[part].read(shared_.stages[stage].rows, shared_.scales[stage], row_ + part * Tile::kRowStep, p_.packed);
-      pin(totals[part]);
+      if constexpr (!kRunsOn) pin(used<kFragments>(totals[part]));
     }
 #pragma unroll
     for (int i = 0; i < kSlabs * kParts; ++i) {
@@ -65,15 +79,27 @@ class Consumer {
       } else {
         take_rows<Tile>(rows[i % 2], shared_.stages, stage, row, slab);
       }
-      start_product<Tile>(totals[part], rows[i % 2], shared_.stages, stage, part * Tile::kColumnStep, slab, true);
+      start_product<Tile>(used<kFragments>(totals[part]), rows[i % 2], shared_.stages, stage, part * Tile::kColumnStep,
+                          slab, true);
+      if (kRunsOn && i == 0) {
+        await_products<1>();
+        if (follows) release();
+      }
     }
+    if constexpr (kRunsOn) stages_.advance();
+    else finish_stage<kFragments>(totals);
+  }
+
+  template <int kFragments>
+  __device__ void finish_stage(Totals& totals) {
     await_products<0>();
 #pragma unroll
-    for (int part = 0; part < kParts; ++part) pin(totals[part]);
+    for (int part = 0; part < kParts; ++part) pin(used<kFragments>(totals[part]));
     release();
   }
 
   // While one warpgroup scales, the other has the tensor cores.
+  template <int kFragments>
   __device__ void promote_stage(Totals& totals, bool more) {
     const int stage = stages_.stage();
     const typename Tile::StageScales& scales = shared_.scales[stage];
@@ -122,10 +148,11 @@ class Consumer {
   const Operands& p_;
   typename Tile::Shared& shared_;
   const int row_;
+  const bool fences_;
   int lane_;
   int empty_;  // The barriers that this lane releases stages at: a block's of the pair, or none.
   bool next_is_full_ = false;
-  Ring<Tile::kStages> stages_;
+  Ring<Tile::kStages> stages_, held_;
 };
 
 }  // namespace neve::gemm

@@ -79,8 +79,9 @@ class Producer {
       if constexpr (!Tile::kSwapped) of_columns.look_ahead(k, work.end_k);
       stages_.await_empty();
       if constexpr (!NEVE_HOPPER) {
-        copy_rows<Tile::kRows>(shared_.stages[stages_.stage()].rows, 0, rows(), row_span(work), k, kRowBits);
-        copy_rows<Tile::kColumns>(shared_.stages[stages_.stage()].columns, 0, columns(), column_span(work), k, kXBits);
+        typename Tile::Stage& stage = shared_.stages[stages_.stage()];
+        copy_rows<Tile::kRows>(stage.rows, 0, rows().bytes, row_span(work), k, kRowBits);
+        copy_rows<Tile::kColumns>(stage.columns, 0, columns().bytes, column_span(work), k, kXBits);
       }
       typename Tile::StageScales& scales = shared_.scales[stages_.stage()];
       of_rows.copy(scales.rows, 0, k, work.end_k, stages_.full_barrier());

@@ -11,7 +11,7 @@ from neve.ops.gemm.kernels import GROUPED_LINEAR
 from neve.ops.gemm.operand import Operand
 
 # In the order of `Gating` in grouped_schedule.cuh.
-_UNGATED, _HALVES, _INTERLEAVED = range(3)
+UNGATED, HALVES, INTERLEAVED = range(3)
 
 
 class Rows(NamedTuple):
@@ -33,7 +33,6 @@ class Finish(NamedTuple):
     accumulates: bool = False
     clears: bool = False
     """Rows that no segment owns become zeros."""
-    gated: bool = False
     activation: int = 0
     limit: float = 0.0
     factor: float = 1.0
@@ -43,17 +42,17 @@ class GroupedProduct:
     """For operands of one signature, whose `rows` rows fall into `segments` segments."""
 
     def __init__(
-        self, x: Operand, w: Operand, out_dtype: torch.dtype, rows: int, segments: int, *, halves: bool = False
+        self, x: Operand, w: Operand, out_dtype: torch.dtype, rows: int, segments: int, *, gating: int = UNGATED
     ) -> None:
-        self._forms, self._gating = Forms(x, w, out_dtype), _HALVES if halves else _INTERLEAVED
+        self._forms, self._gating = Forms(x, w, out_dtype), gating
         self._function, features = self._forms.load(GROUPED_LINEAR), w.data.shape[1]
         self._tiling = grouped_plan.choose_tiling(
-            rows, segments, features, halves, self._forms.variant, self._forms.card
+            rows, segments, features, w.depth, gating != UNGATED, self._forms.variant, self._forms.card
         )
 
     def __call__(self, x: Operand, w: Operand, bias: Tensor | None, out: Tensor, rows: Rows, finish: Finish) -> None:
         tensors, constants = self._forms.arguments(*self._forms.bring(x, w))
         self._function(
             *tensors, bias, *rows[:4], out, *constants, rows.slots_per_token, *finish[:3],
-            self._gating if finish.gated else _UNGATED, *finish[4:], *self._tiling,
+            self._gating, *finish[3:], *self._tiling,
         )  # fmt: skip

@@ -29,13 +29,18 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kResident)
     GroupedProducer<Tile>(p, shared).run(warp - Tile::kConsumerWarps);
   } else {
     if constexpr (Tile::kMovesRegisters) setmaxnreg_inc<kConsumerRegisters>();
-    Consumer<Tile> consumer(p, shared, warp, blockIdx.x & p.paired, p.paired);
+    Consumer<Tile> consumer(p, shared, warp, blockIdx.x & p.paired, p.paired, p.sources.gathers);
     Ring terms(shared.terms_barriers);
     for_each_handed_work(shared.extras, [&](const Work& work) {
       typename Tile::Totals totals = {};
-      consumer.multiply(totals, work);
+      // A short segment, or the rest of a long one, takes a narrower product.
+      const int tokens = uniform(work.tokens.count);
+      constexpr int kNarrow = Tile::kTokens > 64 ? 48 : 0, kMiddle = Tile::kTokens > 96 ? 96 : 0;
+      if (kNarrow && tokens <= kNarrow) consumer.template multiply<kNarrow>(totals, work);
+      else if (kMiddle && tokens <= kMiddle) consumer.template multiply<kMiddle>(totals, work);
+      else consumer.multiply(totals, work);
       terms.await_full();
-      write_grouped<Tile>(p, shared, work, warp, totals);
+      GroupedOutput<Tile>(p, shared, work, warp).write(totals);
       terms.release();
     });
     // The other block still releases stages here.
@@ -63,7 +68,7 @@ void grouped_linear(Tensor x, Tensor x_scale, Tensor x_global_scale, Tensor w, T
                     int64_t part_rows, bool paired, int64_t blocks) {
   if (!out) return;
   const int rows = (slots_per_token ? out : x).size(0), features = w.size(1);
-  const bool halves = static_cast<Gating>(gating) == Gating::kHalves;
+  const bool gated = static_cast<Gating>(gating) != Gating::kNone;
   const Launcher launcher(out);
   for_each_tile([&]<class Tile>(Tile) {
     if (tile_index-- != 0) return;
@@ -74,14 +79,14 @@ void grouped_linear(Tensor x, Tensor x_scale, Tensor x_global_scale, Tensor w, T
     p.segments = {Indices(offsets), Indices(lens), Indices(weight_ids), offsets ? int(offsets.size(0)) - 1 : rows, rows,
                   int(w.size(0))};
     p.sources = {Indices(order), Divisor(std::max<int64_t>(slots_per_token, 1)), slots_per_token != 0};
-    p.scatters = scatters, p.accumulates = accumulates, p.clears = clears;
+    p.scatters = scatters, p.accumulates = accumulates, p.clears = clears, p.in_whole_runs = out.rows_aligned(16);
     p.gating = static_cast<Gating>(gating), p.activation = static_cast<Activation>(activation);
     p.limit = limit == 0 ? kInfinity : limit, p.factor = factor;
     p.depth = x.size(1), p.features = features, p.part_rows = part_rows, p.paired = paired;
-    p.feature_tiles = ceil_div<int>(features >> halves, part_rows << !halves);
+    p.feature_tiles = ceil_div<int>(features >> gated, part_rows << !gated);
     if constexpr (NEVE_HOPPER) {
       const int tokens = std::min<int64_t>(x.size(0), Tile::kTokens);
-      p.w.describe_to_tma(w, part_rows, Tile::RowTile::kWidth);
+      p.w.describe_to_tma(w, part_rows, Tile::RowTile::kWidth, p.gating == Gating::kInterleaved ? 2 : 1);
       p.x.describe_to_tma(x, tokens, kSlabColumns);
       p.stage_bytes = Tile::bytes_of(2 * part_rows, p.sources.gathers ? 0 : tokens);
     }

@@ -1,95 +1,148 @@
-// From a grouped tile's totals to the result. Each group of four warps turns its own round in shared memory, a chunk
-// at a time, after which a thread has two runs of four features of a token: two results, or gates and their `up`s.
+// From a grouped tile's totals to the result.
 #pragma once
+
+#include <neve/ptx/transposes.cuh>
 
 #include "grouped_schedule.cuh"
 #include "grouped_tile.cuh"
+#include "widen.cuh"
 
 namespace neve::gemm {
 
-using Quad = Vector<float, 4>;
-
-__device__ inline Quad gated(const GroupedProblem& p, Quad first, Quad second) {
-  const bool interleaved = p.gating == Gating::kInterleaved;
-  Quad gates = interleaved ? Quad{first[0], first[2], second[0], second[2]} : first;
-  Quad ups = interleaved ? Quad{first[1], first[3], second[1], second[3]} : second;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) limit_pair(p.activation, p.limit, gates[i], ups[i]);
-  with_activation<bfloat16>(p.activation, [&](auto function) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) gates[i] = function(gates[i]) * ups[i];
-  });
-  return gates;
-}
-
-// To rows of 16-bit values.
-__device__ inline void add_earlier(const Output& out, const char* from, Quad& values, int count) {
-  const Words<8> run = load_run<4, false>(reinterpret_cast<const uint16_t*>(from), count);
-  const Quad earlier = out.half ? to_floats<float16>(run) : to_floats<bfloat16>(run);
-#pragma unroll
-  for (int i = 0; i < 4; ++i) values[i] += earlier[i];
-}
-
 template <class Tile>
-__device__ inline void write_grouped(const GroupedProblem& p, typename Tile::Shared& shared, const Work& work, int warp,
-                                     const typename Tile::Totals& totals) {
-  const int group = warp / 4, thread = threadIdx.x % 128, g = thread % 32 / 4, q = thread % 4;
-  auto& chunks = shared.extras.chunks[group];
-  const bool interleaved = p.gating == Gating::kInterleaved;
+class GroupedOutput {
+ public:
+  __device__ GroupedOutput(const GroupedProblem& p, typename Tile::Shared& shared, const Work& work, int warp)
+      : p_(p), shared_(shared), work_(work), warp_(warp), lane_(threadIdx.x % 32) {}
 
-  const float* from[2];
-  Quad scales[2], biases[2];
-  int features[2], counts[2];
-#pragma unroll
-  for (int run = 0; run < 2; ++run) {
-    const int part = interleaved ? thread % 16 / 8 : run;
-    const int column = interleaved ? thread % 8 * 8 + 4 * run : thread % 16 * 4;
-    const int row = group * kGroupRows + column;
-    const Span span = p.part(work, part);
-    from[run] = &chunks[part][thread / 16][column];
-    scales[run] = load<4>(shared.terms.feature_scales + part * Tile::kPartRows + row);
-    biases[run] = load<4>(shared.terms.biases + part * Tile::kPartRows + row);
-    features[run] = span.first + row >> interleaved, counts[run] = span.count - row >> interleaved;
-  }
-
+  __device__ void write(const typename Tile::Totals& totals) const {
+    Part first, second;
+    scale(first, totals, 0), scale(second, totals, 1);
+    const bool gated = p_.gating != Gating::kNone;
+    if (gated) gate(first, second);
 #pragma unroll 1
-  for (int chunk = 0; chunk * kChunkTokens < work.tokens.count; ++chunk) {
-    bar_sync<128>(1 + group);
-    // Registers cannot be indexed.
-#pragma unroll
-    for (int own = 0; own < Tile::kTokens / kChunkTokens; ++own) {
-      if (own != chunk) continue;
-#pragma unroll
-      for (int i = 0; i < 16; ++i) {
-        const int part = i / 8, fragment = i / 4 % 2, e = i % 4;
-        chunks[part][8 * fragment + 2 * q + e % 2][warp % 4 * 16 + g + e / 2 * 8] = totals[part][2 * own + fragment][e];
-      }
+    for (int part = 0; part < 2 - gated; ++part) {
+      if (p_.out.element_bytes == 4) write_floats(first, p_.part(work_, part));
+      else write_halves(first, p_.part(work_, part));
+      memcpy(first, second, sizeof first);
     }
-    bar_sync<128>(1 + group);
+  }
 
+ private:
+  static constexpr int kFragments = Tile::kTokens / 8, kRound = Tile::kRoundTokens;
+  using Part = float[kFragments][4];
+
+  __device__ void scale(Part& values, const typename Tile::Totals& totals, int part) const {
+    const int row = part * Tile::kPartRows + 16 * warp_ + lane_ / 4;
+    const typename Tile::Terms& terms = shared_.terms;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int token = chunk * kChunkTokens + 8 * half + thread / 16;
-      if (token >= work.tokens.count) continue;
-      const float token_scale = shared.terms.token_scales[token];
-      const int row = shared.extras.destinations[token];
-      Quad runs[2];
+    for (int j = 0; j < kFragments; ++j) {
+      const Vector<float, 2> of_tokens = load<2>(terms.token_scales + 8 * j + lane_ % 4 * 2);
 #pragma unroll
-      for (int run = 0; run < 2; ++run) {
-        runs[run] = load<4>(from[run] + 8 * half * (kGroupRows + 4));
-#pragma unroll
-        for (int i = 0; i < 4; ++i) runs[run][i] = fmaf(runs[run][i], token_scale * scales[run][i], biases[run][i]);
-      }
-      if (p.gating != Gating::kNone) runs[0] = gated(p, runs[0], runs[1]);
-#pragma unroll
-      for (int run = 0; run < 2; ++run) {
-        if (counts[run] <= 0 || (run == 1 && p.gating != Gating::kNone)) continue;
-        char* to = p.out.at(0, row, features[run]);
-        if (p.accumulates) add_earlier(p.out, to, runs[run], counts[run]);
-        p.out.store(to, runs[run], counts[run]);
+      for (int e = 0; e < 4; ++e) {
+        const int own = row + e / 2 * 8;
+        values[j][e] = fmaf(totals[part][j][e], of_tokens[e % 2] * terms.feature_scales[own], terms.biases[own]);
       }
     }
   }
-}
+
+  __device__ void gate(Part& gates, Part& ups) const {
+    const auto for_each = [&](auto visit) {
+#pragma unroll
+      for (int i = 0; i < 4 * kFragments; ++i) visit(gates[i / 4][i % 4], ups[i / 4][i % 4]);
+    };
+    if (p_.limit < kInfinity || p_.activation == Activation::kGptOss)
+      for_each([&](float& gate, float& up) { limit_pair(p_.activation, p_.limit, gate, up); });
+    with_activation<bfloat16>(p_.activation, [&](auto function) {
+      for_each([&](float& gate, float up) { gate = function(gate) * up; });
+    });
+  }
+
+  // Eight lanes fill a sector as they are.
+  __device__ void write_floats(const Part& values, Span features) const {
+    const int feature = 16 * warp_ + lane_ / 4;
+#pragma unroll
+    for (int i = 0; i < 2 * kFragments; ++i) {
+      const int token = i / 2 * 8 + lane_ % 4 * 2 + i % 2;
+      if (token >= work_.tokens.count) continue;
+      float* to = reinterpret_cast<float*>(p_.out.at(0, shared_.extras.destinations[token], features.first + feature));
+      if (feature < features.count) to[0] = values[i / 2][i % 2];
+      if (feature + 8 < features.count) to[8] = values[i / 2][i % 2 + 2];
+    }
+  }
+
+  // Each group of four warps turns its own round in shared memory, so that eight threads have a token's 64 features.
+  __device__ void write_halves(const Part& values, Span features) const {
+    auto& outbox = shared_.extras.outboxes[warp_ / 4];
+    uint32_t pairs[kFragments / 2][4];
+    const auto round_to = [&]<class T>(T) {
+#pragma unroll
+      for (int i = 0; i < 2 * kFragments; ++i)
+        pairs[i / 4][i % 4] = pack<T>(values[i / 2][i % 2 * 2], values[i / 2][i % 2 * 2 + 1]);
+    };
+    if (p_.out.half) round_to(float16());
+    else round_to(bfloat16());
+#pragma unroll
+    for (int first = 0; first < Tile::kTokens; first += kRound) {
+      if (first >= work_.tokens.count) break;
+      bar_sync<128>(1 + warp_ / 4);
+#pragma unroll
+      for (int token = 0; token < kRound && first + token < Tile::kTokens; token += 16) {
+        const auto* row = &outbox[token + lane_ / 16 * 8 + lane_ % 8][warp_ % 4 * 16 + lane_ / 8 % 2 * 8];
+        stmatrix_trans(shared_address(row), pairs[(first + token) / 16]);
+      }
+      bar_sync<128>(1 + warp_ / 4);
+      write_round(first, features);
+    }
+  }
+
+  __device__ void write_round(int first, Span features) const {
+    const int own = threadIdx.x % 128 / 8, column = lane_ % 8 * 8, feature = warp_ / 4 * kGroupRows + column;
+    const int count = features.count - feature, tokens = count > 0 ? min(work_.tokens.count - first, kRound) : 0;
+    const auto& outbox = shared_.extras.outboxes[warp_ / 4];
+    const auto place = [&](int token) {
+      const int row = shared_.extras.destinations[first + token];
+      return reinterpret_cast<uint16_t*>(p_.out.bytes.row(0, row)) + features.first + feature;
+    };
+    const auto run = [&](int token) { return load_run<8, true>(&outbox[token][column]); };
+    if (!p_.in_whole_runs) {
+#pragma unroll 1
+      for (int token = own; token < tokens; token += 16) {
+        const Words<16> sums = p_.accumulates ? add(run(token), load_run<8, false>(place(token), count)) : run(token);
+        store_run<false>(place(token), sums, count);
+      }
+      return;
+    }
+    uint16_t* to[kRound / 16];
+    Words<16> runs[kRound / 16], earlier[kRound / 16];
+#pragma unroll
+    for (int i = 0; i < kRound / 16; ++i) {
+      const int token = own + 16 * i < tokens ? own + 16 * i : 0;
+      to[i] = place(token), runs[i] = run(token);
+    }
+    if (p_.accumulates) {
+#pragma unroll
+      for (int i = 0; i < kRound / 16; ++i) earlier[i] = load_run<8, true>(to[i], own + 16 * i < tokens ? 8 : 0);
+#pragma unroll
+      for (int i = 0; i < kRound / 16; ++i) runs[i] = add(runs[i], earlier[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < kRound / 16; ++i) store_run<true>(to[i], runs[i], own + 16 * i < tokens ? 8 : 0);
+  }
+
+  // Only 16-bit products accumulate, into their own type.
+  __device__ static Words<16> add(Words<16> a, const Words<16>& b) {
+    using Two = Pair<typename Tile::ColumnType>;
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      a.words[i] = bit_cast<uint32_t>(__hadd2(bit_cast<Two>(a.words[i]), bit_cast<Two>(b.words[i])));
+    return a;
+  }
+
+  const GroupedProblem& p_;
+  typename Tile::Shared& shared_;
+  const Work& work_;
+  const int warp_, lane_;
+};
 
 }  // namespace neve::gemm

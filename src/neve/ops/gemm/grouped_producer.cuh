@@ -83,6 +83,7 @@ class GroupedProducer {
         for (int part = 0; part < 2; ++part) {
           for_each_box<typename Tile::RowTile>(p_.w, p_.part(work, part), k, kWeightBits, [&](int offset, ::int4 at) {
             const uint32_t to = stage().rows.address(part * Tile::kPartRows, 0) + offset;
+            at.w = p_.rows_of(part)(0);
             // Each block of a pair fetches one part, for both.
             if (!p_.paired) cp_async_bulk_tensor(to, p_.w.map, at, full, policy);
             else if (part == blockIdx.x % 2) cp_async_bulk_tensor_multicast(to, p_.w.map, at, full, 3, policy);
@@ -92,8 +93,23 @@ class GroupedProducer {
           const uint32_t to = stage().columns.address(0, 0) + offset;
           if (!p_.sources) cp_async_bulk_tensor(to, p_.x.map, at, full, createpolicy(false));
         });
+        if (Tile::kFeatures == 256 && kWeightBits == 16 && !p_.sources) prefetch_after(work, k, policy);
       }
       stages_.commit_bytes(p_.stage_bytes);
+    }
+  }
+
+  // A few shallow stages keep too little in flight. This takes 2 to 5% off groups of 256 rows on an H100, but slows
+  // those that are gathered.
+  __device__ void prefetch_after(const Work& work, int k, CachePolicy policy) const {
+    if (k % (2 * Tile::kDepth) != 0) return;
+    for (int part = 0; part < 2; ++part) {
+      if (p_.paired && part != blockIdx.x % 2) continue;
+      for (int own = k + 2 * Tile::kDepth; own < min(k + 4 * Tile::kDepth, work.end_k); own += Tile::kDepth) {
+        for_each_box<typename Tile::RowTile>(p_.w, p_.part(work, part), own, kWeightBits, [&](int, ::int4 at) {
+          cp_async_bulk_prefetch_tensor(p_.w.map, at, policy);
+        });
+      }
     }
   }
 
@@ -104,8 +120,11 @@ class GroupedProducer {
     for (int k = 0; k < work.end_k; k += Tile::kDepth) {
       stages_.await_empty();
 #pragma unroll 1
-      for (int part = 0; part < 2 * !NEVE_HOPPER; ++part)
-        copy_rows<Tile::kPartRows>(stage().rows, part * Tile::kPartRows, p_.w, p_.part(work, part), k, kWeightBits);
+      for (int part = 0; part < 2 * !NEVE_HOPPER; ++part) {
+        Rows<const char, 2> bytes = p_.w.bytes;
+        if (p_.rows_of(part)) bytes.data += part * bytes.strides[1], bytes.strides[1] *= 2;
+        copy_rows<Tile::kPartRows>(stage().rows, part * Tile::kPartRows, bytes, p_.part(work, part), k, kWeightBits);
+      }
       copy_own(k);
       stages_.commit_copies();
     }
@@ -113,7 +132,8 @@ class GroupedProducer {
 
   __device__ void copy_scales(const Work& work) {
     using OfPart = RowScales<kScaleSpan ? Tile::kPartRows : 0, 32>;
-    const OfPart first(p_.w.block_scales, p_.part(work, 0)), second(p_.w.block_scales, p_.part(work, 1));
+    const OfPart first(p_.w.block_scales, p_.part(work, 0), p_.rows_of(0));
+    const OfPart second(p_.w.block_scales, p_.part(work, 1), p_.rows_of(1));
     const RowScales<kScaleSpan && kPromotes ? Tile::kTokens : 0, 32> of_x(p_.x.block_scales, work.tokens, p_.sources);
     copy_stages(work, [&](int k) {
       typename Tile::StageScales& to = shared_.scales[stages_.stage()];
@@ -160,7 +180,7 @@ class GroupedProducer {
 #pragma unroll 4
     for (int i = lane(); i < Tile::kFeatures; i += 32) {
       const Span part = p_.part(work, i / Tile::kPartRows);
-      const int row = part.first + i % Tile::kPartRows;
+      const int row = p_.rows_of(i / Tile::kPartRows)(part.first + i % Tile::kPartRows);
       const bool exists = i % Tile::kPartRows < part.count;
       shared_.terms.feature_scales[i] = exists ? p_.feature_scale(matrix, row) : 0;
       shared_.terms.biases[i] = exists ? p_.bias.at(matrix, row) : 0;

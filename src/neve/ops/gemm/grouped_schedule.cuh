@@ -65,10 +65,20 @@ struct Sources {
 
 enum class Gating { kNone, kHalves, kInterleaved };
 
+// From a part's rows to the weight's.
+struct WeightRows {
+  bool interleaved;
+  int part;
+
+  __device__ explicit operator bool() const { return interleaved; }
+  __device__ int operator()(int row) const { return interleaved ? 2 * row + part : row; }
+};
+
 struct GroupedProblem : Operands {
   Segments segments;
   Sources sources;
   bool scatters, accumulates, clears;
+  bool in_whole_runs;  // The result's rows, of 16 bytes.
   Gating gating;
   Activation activation;
   float limit, factor;
@@ -78,12 +88,15 @@ struct GroupedProblem : Operands {
   int paired;
   int stage_bytes;  // That TMA delivers.
 
-  // A work's features are those of its first part. In halves, the second has their `up`s.
+  // A work's features are those of its first part. Gated, the second has their `up`s. Interleaved rows are counted
+  // in pairs.
   __device__ Span part(const Work& work, int index) const {
     const auto [matrix, first, count] = work.features;
-    if (gating == Gating::kHalves) return {matrix, first + index * (features / 2), count};
+    if (gating != Gating::kNone) return {matrix, first + (gating == Gating::kHalves) * index * (features / 2), count};
     return {matrix, first + index * part_rows, min(features - first - index * part_rows, part_rows)};
   }
+
+  __device__ WeightRows rows_of(int part) const { return {gating == Gating::kInterleaved, part}; }
 
   // A pair of blocks shares its weights. Turns go through a segment's tokens first, so that the blocks which need the
   // same weights run together.
@@ -100,10 +113,10 @@ struct GroupedProblem : Operands {
         const unsigned tiles = of_owner(own_tiles), turn = ahead - of_owner(until) + tiles * feature_tiles;
         const int owned = of_owner(own.owned), each = ceil_div<unsigned>(owned, 4 * tiles << paired) * 4;
         const int token = ((turn % tiles << paired) + (blockIdx.x & paired)) * each;
-        const bool halves = gating == Gating::kHalves;
-        const int feature = turn / tiles * (halves ? part_rows : 2 * part_rows);
+        const bool gated = gating != Gating::kNone;
+        const int feature = turn / tiles * (gated ? part_rows : 2 * part_rows);
         const Span tokens{0, of_owner(own.first) + token, min(owned - token, each)};
-        visit(Work{tokens, {of_owner(own.weight), feature, min((features >> halves) - feature, part_rows)}, 0, depth},
+        visit(Work{tokens, {of_owner(own.weight), feature, min((features >> gated) - feature, part_rows)}, 0, depth},
               tiles == 1);
       }
       ahead -= total;

@@ -5,20 +5,29 @@
 
 namespace neve::gemm {
 
-constexpr int kChunkTokens = 16;  // The result leaves in chunks of so many.
 constexpr int kWorksAhead = 4;
 
-// A stage is one slab of x deep, unless scales cover more.
+// Memory is read fastest in long runs of a row: groups of 4 rows take 5% less time with 512 bytes than with 128
+// (H100). Such stages leave room for only one block on an SM.
+constexpr int grouped_depth(int tokens) {
+  if (NEVE_HOPPER && tokens == 16 && !kWidens) return 2 * kBlock;
+  return kScaleSpan || kXBits == 8 ? kBlock : kBlock / 2;
+}
+
+constexpr int grouped_residents(int features, int tokens) {
+  return NEVE_HOPPER && features == 128 && (tokens > 16 || kWeightBits < 16) ? 2 : 1;
+}
+
 template <int kTileFeatures, int kTileTokens>
-struct GroupedTile : Tile<Stance::kGrouped, kTileFeatures, kTileTokens, kScaleSpan || kXBits == 8 ? kBlock : kBlock / 2,
-                          NEVE_HOPPER && kTileFeatures == 128 ? 2 : 1> {
+struct GroupedTile : Tile<Stance::kGrouped, kTileFeatures, kTileTokens, grouped_depth(kTileTokens),
+                          grouped_residents(kTileFeatures, kTileTokens)> {
   using Base = typename GroupedTile::Tile;
 
-  // For each group of four warps and each part. The padding keeps a warp's writes in different banks.
-  using Chunks = float[Base::kPartRows / kGroupRows][2][kChunkTokens][kGroupRows + 4];
+  // The result leaves in rounds of so many tokens. The padding keeps a warp's writes in different banks.
+  static constexpr int kRoundTokens = kTileTokens == 144 ? 48 : std::min(kTileTokens, 64);
 
   struct Extras {
-    alignas(16) Chunks chunks;
+    alignas(16) uint16_t outboxes[Base::kPartRows / kGroupRows][kRoundTokens][kGroupRows + 8];
     int destinations[kTileTokens];  // Each token's row of the result.
     Work works[kWorksAhead];
     RingBarriers<kWorksAhead> work_barriers;
@@ -37,6 +46,6 @@ struct GroupedTile : Tile<Stance::kGrouped, kTileFeatures, kTileTokens, kScaleSp
 };
 
 // As many as the registers hold. A little over 128 lets a pair take a group of about 256 in one turn.
-constexpr int kMostTokens = kPromotes && kScaleSpan ? 96 : kXBits == 16 && !kWidens ? 144 : 128;
+constexpr int kMostTokens = kPromotes ? (kScaleSpan ? 96 : 112) : kXBits == 16 && !kWidens ? 144 : 128;
 
 }  // namespace neve::gemm

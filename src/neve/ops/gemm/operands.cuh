@@ -78,9 +78,11 @@ struct Operand {
     return row_scales ? __uint_as_float(*row_scales.row(matrix, row)) : 1;
   }
 
-  void describe_to_tma(Tensor data, int box_rows, int slab_columns) {
-    map = slab_map(bytes.data, {bytes.width / 2, size_from_end(data, 1), size_from_end(data, 2), 1},
-                   {bytes.strides[1] / 2, bytes.strides[0] / 2, 0}, box_rows, slab_columns);
+  // A box takes every `step`th row, from the one that its last coordinate names.
+  void describe_to_tma(Tensor data, int box_rows, int slab_columns, int step = 1) {
+    const int64_t row = bytes.strides[1] / 2;
+    map = slab_map(bytes.data, {bytes.width / 2, size_from_end(data, 1) / step, size_from_end(data, 2), step},
+                   {step * row, bytes.strides[0] / 2, row}, box_rows, slab_columns);
   }
 };
 

@@ -29,7 +29,7 @@ def _reference(x: Tensor, a: Tensor, b: Tensor, ids: Tensor, y: Tensor, scale: f
     for adapter in local[local >= 0].unique().tolist():
         own = local == adapter
         low = (x[own].to(exact) @ a[adapter].to(exact).T).to(x.dtype)
-        y[own] = (y[own] + scale * (low.to(exact) @ b[adapter].to(exact).T)).to(y.dtype)
+        y[own] = y[own] + (scale * (low.to(exact) @ b[adapter].to(exact).T)).to(y.dtype)
 
 
 def _find(x: Tensor, a: Tensor, b: Tensor, ids: Tensor, y: Tensor, scale: float) -> Function:

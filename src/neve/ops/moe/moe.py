@@ -8,7 +8,7 @@ from torch import Tensor
 from neve.ops.activation.activation import reference as activate
 from neve.ops.gemm import operand
 from neve.ops.gemm.forms import is_native
-from neve.ops.gemm.grouped_launch import Finish, GroupedProduct, Rows
+from neve.ops.gemm.grouped_launch import HALVES, INTERLEAVED, Finish, GroupedProduct, Rows
 from neve.ops.gemm.operand import Operand
 from neve.ops.moe import rules
 from neve.ops.moe.kernels import MOE_SUM
@@ -121,10 +121,10 @@ def _find(*arguments: Any) -> Function:
     if block:
         codes = call.x.data.new_empty(0, width * CODES[call.x.code].bits // 8)
         like_hidden = Operand(codes, code=call.x.code, columns=block)
-    first = GroupedProduct(call.x, call.up, dtype, slots, experts, halves=not call.interleaved)
+    first = GroupedProduct(call.x, call.up, dtype, slots, experts, gating=INTERLEAVED if call.interleaved else HALVES)
     second = GroupedProduct(like_hidden, call.down, dtype, slots, experts)
     add_up = find_launch(MOE_SUM, call.out.get_device(), dtype=tensors.dtype_name(call.out)).function
-    gating = Finish(gated=True, activation=call.kind, limit=call.limit)
+    gating = Finish(activation=call.kind, limit=call.limit)
 
     def run(*arguments: Any) -> None:
         x, up, down, weights, ids, up_bias, down_bias, expert_map, out, *_ = _Call.of(arguments)

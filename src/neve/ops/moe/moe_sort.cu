@@ -1,5 +1,5 @@
-// A stable counting sort of slots by their experts, in one launch and without scratch: every block counts all the
-// slots, and places its own share. For the sizes of a batch that takes less time than a second kernel would.
+// A stable counting sort of slots by their experts. A block places a share of them, and for more than one block a first
+// kernel counts each share. Latency bounds it.
 #include <algorithm>
 #include <neve/integer.cuh>
 #include <neve/launch.cuh>
@@ -10,13 +10,14 @@
 
 namespace neve::moe {
 
-constexpr int kThreads = kMostExperts, kWarps = kThreads / 32, kMostBlocks = 64;
+constexpr int kThreads = kMostExperts, kWarps = kThreads / 32;
 
 struct Sorting {
   Choices choices;
   Divisor per_token;
   int slots, share, align, room;
   int *order, *offsets;
+  int* counts;  // Of each block and expert.
 
   __device__ int expert_of(int slot) const {
     const auto [token, choice] = per_token.divide(slot);
@@ -24,34 +25,50 @@ struct Sorting {
   }
 };
 
+// How many of this block's slots have the expert that is the thread's number.
+__device__ inline int count_share(const Sorting& p) {
+  __shared__ int counts[kMostExperts];
+  counts[threadIdx.x] = 0;
+  __syncthreads();
+  const int first = blockIdx.x * p.share;
+#pragma unroll 4
+  for (int slot = first + threadIdx.x; slot < min(first + p.share, p.slots); slot += kThreads) {
+    if (const int expert = p.expert_of(slot); expert >= 0) atomicAdd(counts + expert, 1);
+  }
+  __syncthreads();
+  return counts[threadIdx.x];
+}
+
+__global__ void __launch_bounds__(kThreads) count_kernel(const __grid_constant__ Sorting p) {
+  admit_next_kernel();
+  await_previous_kernel();
+  const int count = count_share(p);
+  if (threadIdx.x < p.choices.experts) p.counts[blockIdx.x * p.choices.experts + threadIdx.x] = count;
+}
+
 __global__ void __launch_bounds__(kThreads) sort_kernel(const __grid_constant__ Sorting p) {
-  __shared__ int earlier[kMostExperts], later[kMostExperts], scratch[kWarps];
+  __shared__ int next[kMostExperts];  // Where each expert's next slot goes.
+  __shared__ int scratch[kWarps];
   __shared__ alignas(4) uint8_t of_warp[kWarps][kMostExperts];
   const int thread = threadIdx.x, lane = thread % 32, warp = thread / 32;
   const int first = blockIdx.x * p.share, end = min(first + p.share, p.slots);
-  earlier[thread] = later[thread] = 0;
   for (int i = thread; i < sizeof of_warp / 4; i += kThreads) reinterpret_cast<int*>(of_warp)[i] = 0;
-  __syncthreads();
   admit_next_kernel();
   await_previous_kernel();
 
-  constexpr int kAtOnce = 8;
-  for (int base = thread; base < p.slots; base += kAtOnce * kThreads) {
-    int experts[kAtOnce];
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i)
-      experts[i] = base + i * kThreads < p.slots ? p.expert_of(base + i * kThreads) : -1;
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      if (experts[i] >= 0) atomicAdd((base + i * kThreads < first ? earlier : later) + experts[i], 1);
+  int count = 0, earlier = 0;
+  if (gridDim.x == 1) {
+    count = count_share(p);
+  } else if (thread < p.choices.experts) {
+#pragma unroll 16
+    for (int block = 0; block < gridDim.x; ++block) {
+      const int own = p.counts[block * p.choices.experts + thread];
+      count += own, earlier += block < blockIdx.x ? own : 0;
     }
   }
-  __syncthreads();
-
-  const int count = earlier[thread] + later[thread], padded = ceil_div(count, p.align) * p.align;
+  const int padded = ceil_div(count, p.align) * p.align;
   const auto [start, total] = block_scan(padded, scratch, Sum());
-  int* next = earlier;  // Where each expert's next slot goes.
-  next[thread] += start;
+  next[thread] = start + earlier;
   if (blockIdx.x == 0) {
     if (thread < p.choices.experts) p.offsets[thread] = start;
     if (thread == 0) p.offsets[p.choices.experts] = total;
@@ -78,12 +95,16 @@ __global__ void __launch_bounds__(kThreads) sort_kernel(const __grid_constant__ 
   }
 }
 
-void moe_sort(Tensor ids, Tensor expert_map, Tensor order, Tensor offsets, int64_t align) {
-  const int slots = ids.elements(), share = ceil_div(std::max(slots, 1), kThreads * kMostBlocks) * kThreads;
+// `counts` is scratch of [blocks, experts], or absent for one block.
+void moe_sort(Tensor ids, Tensor expert_map, Tensor order, Tensor offsets, Tensor counts, int64_t align) {
+  const int slots = ids.elements(), blocks = counts ? counts.size(0) : 1;
   const Sorting p{Choices(ids, expert_map, offsets.size(0) - 1),
                   Divisor(std::max<int64_t>(ids.size(ids.rank() - 1), 1)),
-                  slots, share, int(align), int(order.size(0)), order.data<int>(), offsets.data<int>()};
-  Launcher(offsets).launch<sort_kernel>(ceil_div(std::max(slots, 1), share), kThreads, p);
+                  slots, ceil_div(slots, blocks), int(align), int(order.size(0)),
+                  order.data<int>(), offsets.data<int>(), counts.data<int>()};
+  const Launcher launcher(offsets);
+  if (blocks > 1) launcher.launch<count_kernel>(blocks, kThreads, p);
+  launcher.launch<sort_kernel>(blocks, kThreads, p);
 }
 
 }  // namespace neve::moe

@@ -5,8 +5,12 @@ from torch import Tensor
 
 from neve.ops.moe import rules
 from neve.ops.moe.kernels import MOE_SORT
-from neve.runtime.launch import find_launch, only_variant
+from neve.ops.quant.formats import ceil_div
+from neve.runtime.launch import find_launch
 from neve.runtime.operator import Operator
+
+_SLOTS_AT_ONCE, _MOST_BLOCKS = 1024, 64
+_FEW_TURNS = 2  # Which take one block less time than a second kernel would.
 
 
 def moe_sort(
@@ -26,8 +30,14 @@ def moe_sort(
 def sort_on_gpu(ids: Tensor, expert_map: Tensor | None, experts: int) -> tuple[Tensor, Tensor]:
     """For other ops, which have checked the arguments."""
     order, offsets = ids.new_empty(ids.numel(), dtype=torch.int32), ids.new_empty(experts + 1, dtype=torch.int32)
-    find_launch(MOE_SORT, ids.get_device()).function(ids, expert_map, order, offsets, 1)
+    _launch(ids, expert_map, order, offsets, 1)
     return order, offsets
+
+
+def _launch(ids: Tensor, expert_map: Tensor | None, order: Tensor, offsets: Tensor, align: int) -> None:
+    blocks = min(ceil_div(ids.numel(), _SLOTS_AT_ONCE), _MOST_BLOCKS)
+    counts = order.new_empty(blocks, len(offsets) - 1) if blocks > _FEW_TURNS else None
+    find_launch(MOE_SORT, ids.get_device()).function(ids, expert_map, order, offsets, counts, align)
 
 
 def local_experts(ids: Tensor, expert_map: Tensor | None, experts: int) -> Tensor:
@@ -57,5 +67,5 @@ _OPERATOR = Operator(
     constants="int align",
     plan=rules.plan_sort,
     reference=_reference,
-    find=only_variant(MOE_SORT),
+    find=lambda *_: _launch,
 )
