@@ -24,7 +24,7 @@ def test_the_first_example_runs():
     assert names["out"].shape == names["q"].shape and names["out"].isfinite().all()
 
 
-@pytest.mark.parametrize("page", ["attention", "rows", "quantization", "linear", "sampling"])
+@pytest.mark.parametrize("page", ["attention", "rows", "quantization", "linear", "experts", "sampling"])
 def test_the_operators_examples_pass_their_own_checks(page):
     (example,) = blocks(f"docs/{page}.md", "python")
     assert "assert" in example

@@ -8,6 +8,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import neve
+from tests.support.accuracy import assert_within_bound
 from tests.support.memory import assert_same_bits
 from tests.support.products import BF16, FP16, FP32, GROUP, INT4, ROW, Side, assert_exact, on
 
@@ -21,6 +22,13 @@ def test_int4_rounds_to_nearest_even_and_saturates(device):
     rounded = neve.quantize(x, "int4", scale=1.0)
     assert rounded.data[0, :2].tolist() == [0x00, 0x66]
     assert neve.dequantize(rounded).tolist() == [[-8, -8, -2, -2, 0, 0, 2, 7, 7, 7, 0, 3]]
+
+
+def test_int4_scales_fit_bfloat16_and_clip_nothing(device):
+    x = torch.randn(64, 256, device=device)
+    largest, scale = x.abs().view(64, 2, 128).amax(-1), neve.quantize(x, "int4", block=GROUP).scale
+    assert torch.equal(scale.bfloat16().float(), scale)
+    assert (scale >= largest / 7.0001).all() and (scale < largest / 7 * (1 + 2**-7)).all()
 
 
 @pytest.mark.parametrize(
@@ -88,6 +96,16 @@ def test_what_cannot_be_packed_or_is_packed_in_an_unknown_way():
         dataclasses.replace(packed, zeros=packed.data)
     with pytest.raises(ValueError, match="out must not be packed"):
         neve.quantize(torch.randn(8, 64), "int4", block=GROUP, out=packed)
+
+
+@pytest.mark.usefixtures("same_draws")
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+def test_float16_scales_are_as_accurate_as_dequantising_in_the_activations_dtype(device, dtype):
+    codes, scale = torch.randint(16, (200, 1024)), (torch.rand(200, 8) / 100).half()
+    w = neve.Quantized.from_checkpoint("compressed-tensors", *on(device, (in_words(codes), scale)))
+    x, spread = torch.randn(30, 1024).to(dtype), scale.repeat_interleave(128, 1)
+    plain = (x.float() @ ((codes - 8).to(dtype) * spread.to(dtype)).float().T).to(dtype)
+    assert_within_bound(neve.linear(x.to(device), w).cpu(), x.double() @ ((codes - 8) * spread.double()).T, plain)
 
 
 def in_words(codes, order=range(8)):

@@ -33,7 +33,9 @@ def tiles(variant: Variant, hopper: bool) -> list[Tile]:
     return [*small, Tile(256, 64), Tile(256, most)]
 
 
-def choose_tiling(rows: int, segments: int, features: int, depth: int, gated: bool, variant: Variant, card: Card) -> GroupedTiling:
+def choose_tiling(
+    rows: int, segments: int, features: int, depth: int, gated: bool, variant: Variant, card: Card
+) -> GroupedTiling:
     """As if each row fell to a segment at random. If `gated`, a tile's two parts are a gate's rows and its up's."""
     segments = max(segments, 1)
     active = max(min(round(segments * (1 - (1 - 1 / segments) ** rows)) + rows // segments, rows, segments), 1)

@@ -36,7 +36,7 @@ def find_product(*arguments: Any) -> Function:
             end = -2 if x.rows == 1 or x.scale.numel() == 1 else -3
             x, result = x.flattened(end), out.flatten(0, end)
 
-        *_, matrices, tokens, features = 1, 1, *result.shape
+        matrices, tokens, features = (1, 1, *result.shape)[-3:]
         upright = may_be_upright and result.itemsize == 2 and is_aligned(result)
         shape = plan.Shape(matrices, tokens, features, w.depth)
         tiling = plan.choose_tiling(shape, forms.variant, forms.card, upright, batch_invariant)

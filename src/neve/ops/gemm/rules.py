@@ -76,7 +76,8 @@ def check_operands(
     arrays: Arrays, names: Sequence[str], encodings: Encodings, kernel: bool
 ) -> tuple[list[Array], list[Any], str | None]:
     """What they stand for, their constants, and the dtype of those that are not quantised."""
-    operands, constants, plain = [], [], None
+    constants: list[Any] = []
+    operands, plain = [], None
     for name, encoding in zip(names, encodings, strict=True):
         shape, own = _check_operand(arrays, name, encoding, kernel)
         operands.append(arrays[name]._replace(shape=shape))

@@ -1,5 +1,6 @@
 """A layer of experts."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -100,7 +101,7 @@ def _reference(*arguments: Any) -> None:
             hidden = Operand(codes, scales, code=call.x.code, columns=block).values(exact)
         own = operand.multiply(hidden.to(exact), call.down, expert, call.down_bias).to(dtype)
         results[token, choice] = own.to(exact) * call.weights[token, choice, None].to(exact)
-    call.out.copy_(sum(results.unbind(1)))
+    call.out.copy_(functools.reduce(torch.add, results.unbind(1)))
 
 
 def _quantized(hidden: Tensor, code: int, block: int) -> Operand:
