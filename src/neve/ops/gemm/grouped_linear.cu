@@ -53,7 +53,7 @@ template <class Visit>
 void for_each_tile(Visit visit) {
   visit(GroupedTile<128, 16>()), visit(GroupedTile<128, 32>());
 #if NEVE_HOPPER
-  visit(GroupedTile<256, 64>()), visit(GroupedTile<256, kMostTokens>());
+  visit(GroupedTile<256, 64>()), visit(GroupedTile<256, most_tokens()>());
 #else
   visit(GroupedTile<128, 64>());
 #endif

@@ -27,8 +27,11 @@ def tiles(variant: Variant, hopper: bool) -> list[Tile]:
     small = [Tile(128, 16), Tile(128, 32)]
     if not hopper:
         return [*small, Tile(128, 64)]
-    most = 144 if variant.w_bits == 16 else 128
-    if variant.x_bits == 8 and variant != ("int8", "int8", 0):
+    if variant.x_bits == 16:
+        most = {16: 144, 8: 96, 4: 128}[variant.w_bits]
+    elif variant.w_type == "int8":
+        most = 80 if variant.scale_span else 128
+    else:
         most = 96 if variant.scale_span else 112
     return [*small, Tile(256, 64), Tile(256, most)]
 

@@ -46,6 +46,10 @@ struct GroupedTile : Tile<Stance::kGrouped, kTileFeatures, kTileTokens, grouped_
 };
 
 // As many as the registers hold. A little over 128 lets a pair take a group of about 256 in one turn.
-constexpr int kMostTokens = kPromotes ? (kScaleSpan ? 96 : 112) : kXBits == 16 && !kWidens ? 144 : 128;
+constexpr int most_tokens() {
+  if (kXBits == 16) return kWeightBits == 16 ? 144 : kWeightBits == 8 ? 96 : 128;
+  if (kWeightsAre<int8>) return kScaleSpan ? 80 : 128;
+  return kScaleSpan ? 96 : 112;
+}
 
 }  // namespace neve::gemm
