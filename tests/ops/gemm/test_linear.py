@@ -124,8 +124,8 @@ def test_blocks_that_take_many_tiles_in_turn(gpu, x, w, dtype):
 @pytest.mark.parametrize(("x", "w"), [PAIRS[0], (Side(BF16), INT4), (Side(FP16), Side("nvfp4")), FP8_BLOCKS], ids=str)
 def test_many_tokens_by_way_of_cublas(device, x, w):
     dtype = own_dtype(x, w)
-    assert_exact(device, x.exact(2, 800, 96), w.exact(72, 96), dtype, torch.randint(-4, 5, [72]).to(dtype))
-    assert_exact(device, x.exact(2, 1600, 96), w.exact(2, 72, 96), dtype, torch.randint(-4, 5, [2, 72]).to(dtype))
+    assert_exact(device, x.exact(2, 2048, 96), w.exact(72, 96), dtype, torch.randint(-4, 5, [72]).to(dtype))
+    assert_exact(device, x.exact(2, 4096, 96), w.exact(2, 72, 96), dtype, torch.randint(-4, 5, [2, 72]).to(dtype))
 
 
 @pytest.mark.parametrize("tokens", [1, 300])

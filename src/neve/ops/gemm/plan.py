@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from neve.ops.gemm.rules import PLAIN
-from neve.ops.quant.formats import INT8, ceil_div
+from neve.ops.quant.formats import INT4, INT8, ceil_div
 
 
 class Card(NamedTuple):
@@ -78,7 +78,7 @@ def fewest_tokens_for_cublas(x_code: int, w_code: int, native: bool, card: Card)
     if w_code == PLAIN:
         return 129 if card.hopper else 33
     if x_code == PLAIN or (native and w_code != INT8 and not card.multiplies_fp8):
-        return 1536 if card.hopper else 256
+        return 256 if not card.hopper else 4096 if w_code == INT4 else 1536
     return math.inf
 
 
