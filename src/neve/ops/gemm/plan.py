@@ -57,7 +57,7 @@ _SPLIT_UNIT = 256
 _LARGEST_CLUSTER = 8
 _SHARED_BYTES = {True: 226 << 10, False: 99 << 10}
 
-# In microseconds, fitted to the times of 1,500 tilings of 170 products on an H100. Its choice there is 1.5% slower than
+# In microseconds, fitted to the times of 1,400 tilings of 142 products on an H100. Its choice there is 1.5% slower than
 # the best on average, and 18% at worst.
 _FIXED = 2.1
 _DRAM_BYTE, _L2_BYTE = 4.4e-5, 1.9e-5  # For one SM's share of the rate.

@@ -1,7 +1,7 @@
 // Brings the scales of a stage's blocks into shared memory, from any layout.
 //
-// Even one cp.async in a stage slows the products of a large FP8 tile by 3%, and one for each 32 rows by 9%
-// (H100, 4096 x 7168 x 16384), so they are used only where nothing else can be.
+// Copied by cp.async, the tokens' scales slow a large FP8 product by 5% (H100, 4096 x 7168 x 16384), so they go by TMA
+// where their layout allows.
 #pragma once
 
 #include <neve/ptx/tma.cuh>
