@@ -27,8 +27,12 @@ CUDA_COMPONENTS = {
 }
 # Without /usr/local, so that CUDA can come through the join alone.
 HOST_PATHS = "/bin /lib /lib64 /usr/bin /usr/lib /usr/lib64 /usr/include /usr/libexec /usr/share /etc/alternatives"
-# The operators' values and the other kernels' compile checks take minutes, and run outside the sandbox too.
-_FEWER_TESTS = "--ignore-glob='*/ops/*/*.py' -k 'merge_attention or not test_compiles_cleanly_and_loads'"
+# The operators' values, and the other operators' contracts and compile checks, take minutes, and run outside the
+# sandbox too.
+_FEWER_TESTS = (
+    "--ignore-glob='*/ops/*/*.py' --ignore-glob='*/test_nn.py' "
+    "-k 'merge_attention or not (test_compiles_cleanly_and_loads or test_contract)'"
+)
 
 
 class Nix:

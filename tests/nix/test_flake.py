@@ -116,6 +116,7 @@ def test_a_capability_that_is_too_old_is_named(nix):
 def test_make_works_in_the_cpu_shell_without_a_virtual_environment(nix):
     assert "Check:   passed" in nix.flake("develop", ".#cpu", "--command", "make", "demo").stdout
     some = "PYTEST_ADDOPTS=tests/test_package.py tests/build/test_bundle.py tests/ops/test_contract.py"
+    some += " -k 'merge_attention or not test_contract'"
     assert " passed" in nix.flake("develop", ".#cpu", "--command", "make", "test", some).stdout
     assert not (nix.project / ".venv").exists()
 

@@ -25,6 +25,5 @@ GROUPED_LINEAR = own_kernel(Path(__file__).with_name("grouped_linear.cu"), _VARI
 
 SAMPLES: tuple[tuple[Kernel, Variant], ...] = (
     (LINEAR, _variant("float8_e4m3fn", "float8_e4m3fn", 128)),
-    (LINEAR, _variant("bfloat16", "int4", 128)),
-    (GROUPED_LINEAR, _variant("bfloat16", "bfloat16", 0)),
+    (GROUPED_LINEAR, _variant("bfloat16", "int4", 128)),
 )
