@@ -36,6 +36,7 @@ def pytest_addoption(parser):
         help="run the tests that need this, and fail if it is missing. Only the GPU is used unasked.",
     )
     parser.addoption("--inputs-on-cpu", action="store_true", help="send only neve's ops to the GPU, for a sanitizer")
+    parser.addoption("--fuzz-seeds", default="0:12", metavar="FIRST:END", help="the fuzzer's seeds for each operator")
     parser.addoption("--all-variants", action="store_true", help="compile every variant, not only the samples")
 
 

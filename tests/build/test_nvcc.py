@@ -46,6 +46,16 @@ def test_compiles_cleanly_and_loads(kernel, variant, target):
         kernel.load_for(target, variant)[kernel.name]()
 
 
+@pytest.mark.all_variants
+@pytest.mark.parametrize("arch", parse_archs("8.6 8.9 10.0 12.0"), ids=str)
+@pytest.mark.parametrize(("kernel", "variant"), [case(k, v) for k, v in SAMPLED_VARIANTS])
+def test_compiles_for_other_gpus(kernel, variant, arch):
+    """The launcher asserts that the dynamic shared memory fits the smallest of them."""
+    with obtain(kernel.recipe(variant, Target(arch, arch)), find_toolchain()) as module:
+        log = module.with_name(LOG).read_text()
+    assert f"for 'sm_{arch.code}'" in log and "warning" not in log
+
+
 @pytest.mark.parametrize(
     ("kernel", "variant"), [case(k, v) for k, v in SAMPLED_VARIANTS if k.name == "paged_attention"]
 )

@@ -172,7 +172,7 @@ def test_a_bad_argument_is_named_and_nothing_is_written(sample, device):
 def test_asking_for_a_gradient_is_an_error(sample, device):
     expected = sample.run(sample.arguments(device))
     for name, tensor in sample.arguments(device).items():
-        if not is_index(tensor):
+        if not is_index(tensor) and name not in sample.differentiable:
             arguments = {**sample.arguments(device), name: tensor.requires_grad_()}
             with pytest.raises(neve.UnsupportedError, match=f"{name} requires a gradient"):
                 sample.run(arguments)

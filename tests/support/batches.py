@@ -53,8 +53,12 @@ def dense_attention(
     logits = logits.where(visible, -torch.inf)
     if sinks is not None:
         logits = torch.cat([logits, sinks.to(dtype).view(-1, 1, 1).expand(-1, queries, 1)], dim=-1)
-    weights = logits.softmax(-1).nan_to_num()[..., : len(k)]
-    return (weights @ per_query_head(v, v_scale)).transpose(0, 1), logits.logsumexp(-1).T
+    # Rows without a key are set aside, as their gradients would be NaN.
+    unattended = logits.isneginf().all(-1, keepdim=True)
+    logits = logits.masked_fill(unattended, 0)
+    weights = logits.softmax(-1).masked_fill(unattended, 0)[..., : len(k)]
+    lse = logits.logsumexp(-1).masked_fill(unattended[..., 0], -torch.inf)
+    return (weights @ per_query_head(v, v_scale)).transpose(0, 1), lse.T
 
 
 def offsets(counts, device):

@@ -1,3 +1,5 @@
+import contextlib
+
 import torch
 
 
@@ -7,3 +9,12 @@ def capture(function):
     with torch.cuda.graph(graph):
         results = function()
     return graph, results
+
+
+@contextlib.contextmanager
+def no_host_sync():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

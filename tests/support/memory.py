@@ -61,3 +61,10 @@ def needs_gpu_memory(gibibytes):
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < gibibytes << 30:
         pytest.skip(f"needs {gibibytes} GiB of free GPU memory")
+
+
+def with_peak_bytes(call):
+    """The result, and the most that the call asked for at once: the allocator may hand out a larger cached block."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    return call(), torch.cuda.memory_stats()["requested_bytes.all.peak"] - before

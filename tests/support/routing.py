@@ -16,7 +16,8 @@ class RunKernelsOn(TorchDispatchMode):
         self.device = device
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace != "neve" or not args[0].is_cpu:
+        # float64 is for references.
+        if op.namespace != "neve" or not args[0].is_cpu or args[0].dtype == torch.float64:
             return op(*args, **(kwargs or {}))
         copies = {}
 
@@ -30,10 +31,11 @@ class RunKernelsOn(TorchDispatchMode):
                 copies[storage.data_ptr()].untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
             )
 
-        op(*(moved(x) if isinstance(x, torch.Tensor) else x for x in args))
+        results = op(*(moved(x) if isinstance(x, torch.Tensor) else x for x in args))
         for spec, tensor in zip(op._schema.arguments, args, strict=True):
             if spec.is_write and tensor is not None:
                 _bytes_of(tensor).copy_(copies[tensor.untyped_storage().data_ptr()])
+        return results and tuple(result.cpu() for result in results)
 
 
 class OpRecorder(TorchDispatchMode):

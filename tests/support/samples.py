@@ -17,6 +17,7 @@ class Sample:
     constants: dict = field(default_factory=dict)
     vectors: tuple[str, ...] = ()
     """One-dimensional tensors that are a row, and so must be contiguous."""
+    differentiable: tuple[str, ...] = ()
     any_rank: bool = False
     """Whether the first tensor may have more dimensions, whatever the others have."""
     call: Callable | None = None
@@ -265,8 +266,8 @@ def _verify_draft(tokens):
 
 
 SAMPLES = [
-    Sample("attention", _attention),
-    Sample("ragged_attention", _ragged_attention),
+    Sample("attention", _attention, differentiable=("q", "k", "v", "sinks")),
+    Sample("ragged_attention", _ragged_attention, differentiable=("q", "k", "v", "sinks")),
     Sample("paged_attention", _paged_attention),
     Sample("mla_attention", _mla_attention, constants={"scale": 0.05}),
     Sample("lightning_attention_", _lightning_attention, written=("state",)),

@@ -6,7 +6,7 @@ import torch
 ORDERS = ["top_k_first", "min_p_first", "joint"]
 
 
-def kept_ids(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, order="top_k_first"):
+def kept_ids(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, order="top_k_first", keeps_ties=False):
     """The likeliest first. One filter after another shortens a list, and what is left is renormalised."""
     values = logits.double().cpu().numpy()
     ids = np.lexsort((np.arange(len(values)), -values))[: (values > -np.inf).sum()]
@@ -17,9 +17,12 @@ def kept_ids(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, order="top_
         weights = np.exp((values[ids] - values.max()) / temperature)
         return weights / weights.sum()
 
+    def first(count, ids):
+        return ids[values[ids] >= values[ids[:count][-1]]] if keeps_ties else ids[:count]
+
     filters = {
-        "k": lambda ids: ids[:top_k] if top_k > 0 else ids,
-        "p": lambda ids: ids[: 1 + (probabilities(ids).cumsum() < top_p).sum()] if top_p < 1 else ids,
+        "k": lambda ids: first(top_k, ids) if top_k > 0 else ids,
+        "p": lambda ids: first(1 + (probabilities(ids).cumsum() < top_p).sum(), ids) if top_p < 1 else ids,
         "m": lambda ids: ids[probabilities(ids) >= min_p * probabilities(ids)[0]],
     }
     if order == "joint":

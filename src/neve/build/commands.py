@@ -80,7 +80,9 @@ def build(
         raise click.UsageError("--arch is empty")
 
     own = selection.own_kernel_files()
-    choices = selection.read_kernels([*own, *files] if record else files or own, samples=samples and not record)
+    choices = selection.read_kernels(
+        [*own, *files] if record else files or own, samples=slice(1) if samples and not record else None
+    )
     listed = selection.read_record(record, choices) if record else [(choice, None) for choice in choices]
     chosen = selection.matching([choice for choice, _ in listed], globs)
     # A recorded target stands unless --arch replaces it.

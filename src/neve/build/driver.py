@@ -9,7 +9,7 @@ _NIXOS_DRIVER = Path("/run/opengl-driver/lib/libcuda.so.1")
 _CAPABILITY_ATTRIBUTES = (75, 76)  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
 
 
-def _driver() -> ctypes.CDLL | None:
+def load_driver() -> ctypes.CDLL | None:
     try:
         return ctypes.CDLL(str(_NIXOS_DRIVER) if _NIXOS_DRIVER.exists() else _NIXOS_DRIVER.name)
     except OSError:
@@ -19,14 +19,14 @@ def _driver() -> ctypes.CDLL | None:
 def driver_version() -> tuple[int, int] | None:
     """The newest CUDA that the driver runs."""
     version = ctypes.c_int()
-    if not (driver := _driver()) or driver.cuDriverGetVersion(ctypes.byref(version)) != 0:
+    if not (driver := load_driver()) or driver.cuDriverGetVersion(ctypes.byref(version)) != 0:
         return None
     return version.value // 1000, version.value % 1000 // 10
 
 
 def current_gpu() -> Capability | None:
     """The capability of this thread's GPU, or of the first."""
-    if not (driver := _driver()) or driver.cuInit(0) != 0:
+    if not (driver := load_driver()) or driver.cuInit(0) != 0:
         return None
     context, device, major, minor = ctypes.c_void_p(), ctypes.c_int(0), ctypes.c_int(), ctypes.c_int()
     if driver.cuCtxGetCurrent(ctypes.byref(context)) == 0 and context:

@@ -19,8 +19,8 @@ def own_kernel_files() -> list[Path]:
     return sorted(include_dir().parent.glob("ops/*/kernels.py"))
 
 
-def read_kernels(files: Iterable[Path], *, samples: bool = False) -> list[Choice]:
-    """Every variant of each `Kernel` that the Python files define, by itself or in a list; or only their SAMPLES."""
+def read_kernels(files: Iterable[Path], *, samples: slice | None = None) -> list[Choice]:
+    """Every variant of each `Kernel` that the files define, by itself or in a list; or those of their SAMPLES."""
     choices: list[Choice] = []
     names: dict[str, Path] = {}
     for file in dict.fromkeys(file.resolve() for file in files):
@@ -39,7 +39,7 @@ def read_kernels(files: Iterable[Path], *, samples: bool = False) -> list[Choice
                 raise BuildError(f"there are two kernels named {kernel.name}, in {names[kernel.name]} and {file}")
             names[kernel.name] = file
         every = [(kernel, variant) for kernel in kernels for variant in kernel.variants]
-        choices += defined.get("SAMPLES", every) if samples else every
+        choices += defined.get("SAMPLES", every)[samples] if samples else every
     return choices
 
 

@@ -8,6 +8,7 @@ import torch
 
 from neve.build.kernel import Constant, Kernel
 from neve.build.target import choose_target
+from neve.runtime.card import Card, describe_card
 
 
 class Launch(NamedTuple):
@@ -21,6 +22,12 @@ def find_launch(kernel: Kernel, device: int, /, **variant: Constant) -> Launch:
     gpu = torch.cuda.get_device_properties(device)
     target = choose_target((gpu.major, gpu.minor), kernel.archs)
     return Launch(kernel.load_for(target, variant)[kernel.name], gpu.multi_processor_count)
+
+
+@functools.cache
+def find_card(device: int) -> Card:
+    gpu = torch.cuda.get_device_properties(device)
+    return describe_card((gpu.major, gpu.minor), gpu.multi_processor_count)
 
 
 def only_variant(kernel: Kernel) -> Callable[..., Callable[..., None]]:

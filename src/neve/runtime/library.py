@@ -26,6 +26,19 @@ def define_op(schema: str, *, cpu: Callable[..., None], cuda: Callable[..., None
     return cast(Callable[..., None], op)
 
 
+def define_functional_op(
+    schema: str, *, run: Callable[..., Any], fake: Callable[..., Any], backward: Callable[..., Any],
+    save: Callable[..., None] | None = None,
+) -> Callable[..., tuple[torch.Tensor, ...]]:  # fmt: skip
+    """A private op that returns its results, which autograd needs."""
+    name = _LIBRARY.define(schema)
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    op = getattr(torch.ops.neve, name).default
+    torch.library.register_fake(op, fake, lib=_LIBRARY)
+    torch.library.register_autograd(op, backward, setup_context=save, lib=_LIBRARY)
+    return cast(Callable[..., tuple[torch.Tensor, ...]], op)
+
+
 def _pin_offset(view: torch.Tensor) -> None:
     """Makes constants of the sizes that a view's offset depends on.
 

@@ -1,36 +1,23 @@
-"""The way from a public function to its kernel, for operators whose checks need only shapes, dtypes and options.
-
-Small kernels take less time than their checks, so an eager call whose signature has passed before goes straight
-to the compiled function.
-"""
+"""The way from a public function to its kernel, for operators whose checks need only shapes, dtypes and options."""
 
 from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from neve.runtime import tensors
 from neve.runtime.library import define_op
 from neve.runtime.rules import Allocation, Arrays, Plan, check_dtype, check_shape
+from neve.runtime.shortcuts import Shortcuts, empty_on_current_gpu
 
 Function = Callable[..., None]
-
-_MOST_SIGNATURES = 4096
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
-_is_compiling, _dispatch_modes = torch.compiler.is_dynamo_compiling, torch._C._len_torch_dispatch_stack
-_is_grad_enabled, _is_deterministic = torch.is_grad_enabled, torch._C._get_deterministic_algorithms
-# What Inductor's code calls, at a third of the cost of `torch.empty`. It fills nothing in deterministic mode.
-_empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-
 
 # An output's position, shape, strides and dtype.
 _Missing = tuple[int, tuple[int, ...], tuple[int, ...], torch.dtype]
 
 
 class _Shortcut(NamedTuple):
-    device: int
     function: Function
     missing: Sequence[_Missing]
     constants: tuple[Any, ...]
@@ -66,7 +53,7 @@ class Operator:
         self._first_written, self._first_output = len(inputs), len(inputs) + len(updated)
         self._exported = itemgetter(*range(self._first_output), *range(self._first_written, len(self._names)))
         self._plan, self._find = plan, find
-        self._shortcuts: dict[object, _Shortcut] = {}
+        self._shortcuts: Shortcuts[_Shortcut] = Shortcuts()
         arguments = [
             f"Tensor{f'(t{i}!)' * (i >= len(inputs))}{'?' * (own not in required)} {own.replace('.', '_')}"
             for i, own in enumerate(self._names)
@@ -76,22 +63,12 @@ class Operator:
 
     def run(self, given: list[Any], options: tuple[Any, ...] = ()) -> list[Any]:
         """Returns `given`, with the outputs that it lacked."""
-        if _is_compiling() or _dispatch_modes() or _is_deterministic():
-            return self._check_and_run(given, options, None)
-        parts: list[Any] = [options, _is_grad_enabled()]
-        signature: object
-        try:
-            for position, x in enumerate(given):
-                if x is not None:
-                    parts += position, x.shape, x.stride(), x.dtype, x.device, x.requires_grad, type(x)
-            shortcut = self._shortcuts.get(signature := tuple(parts))
-        except (AttributeError, TypeError):  # The checks will say what is wrong, if anything is.
-            signature = shortcut = None
-        if shortcut is None or shortcut.device != torch._C._cuda_getDevice():
+        signature, shortcut = self._shortcuts.find(given, options)
+        if shortcut is None:
             return self._check_and_run(given, options, signature)
-        _, function, missing, constants = shortcut
+        function, missing, constants = shortcut
         for position, shape, strides, dtype in missing:
-            given[position] = _empty_on_current_gpu(shape, strides, dtype)
+            given[position] = empty_on_current_gpu(shape, strides, dtype)
         function(*self._exported(given) + constants)
         return given
 
@@ -113,11 +90,9 @@ class Operator:
         for position, shape, strides, dtype in missing:
             given[position] = torch.empty_strided(shape, strides, dtype=dtype, device=first.device)
         self._op(*given, *constants)
-        if signature is not None and first.is_cuda and all(type(x) in _PLAIN_TYPES for x in given):
-            if len(self._shortcuts) >= _MOST_SIGNATURES:
-                self._shortcuts.clear()
-            function = self._find(*given, *constants)
-            self._shortcuts[signature] = _Shortcut(first.get_device(), function, missing, constants)
+        if self._shortcuts.admits(signature, first, given):
+            shortcut = _Shortcut(self._find(*given, *constants), missing, constants)
+            self._shortcuts.keep(signature, first.get_device(), shortcut)
         return given
 
     def _missing_outputs(self, arrays: Arrays, outputs: Sequence[Allocation | None]) -> list[_Missing]:
@@ -126,19 +101,10 @@ class Operator:
             name = self._names[position]
             if name not in arrays:
                 if output is not None:
-                    missing.append((position, tuple(output.shape), _strides(output), getattr(torch, output.dtype)))
+                    missing.append((position, tuple(output.shape), output.all_strides(), getattr(torch, output.dtype)))
             elif output is None:
                 raise ValueError(f"{name} must be None, as this call has no such result")
             else:
                 check_dtype(arrays[name], [output.dtype])
                 check_shape(arrays[name], output.shape, "that of the result")
         return missing
-
-
-def _strides(output: Allocation) -> tuple[int, ...]:
-    if output.strides is not None:
-        return tuple(output.strides)
-    strides = [1] * len(output.shape)
-    for axis in range(len(strides) - 1, 0, -1):
-        strides[axis - 1] = strides[axis] * max(output.shape[axis], 1)
-    return tuple(strides)

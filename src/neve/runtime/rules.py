@@ -12,6 +12,8 @@ INDICES = ("int32", "int64")
 INT32_MAX = 2**31 - 1
 FLOAT32_MAX = 3.4e38
 SMALLEST_NORMAL = 2.0**-126
+VECTOR = 8
+"""Kernels move rows in runs of this many elements."""
 
 
 class Array(NamedTuple):
@@ -27,6 +29,15 @@ class Allocation(NamedTuple):
     dtype: str
     strides: Sequence[int] | None = None
 
+    def all_strides(self) -> tuple[int, ...]:
+        """Contiguous ones, if none are given."""
+        if self.strides is not None:
+            return tuple(self.strides)
+        strides = [1] * len(self.shape)
+        for axis in range(len(strides) - 1, 0, -1):
+            strides[axis - 1] = strides[axis] * max(self.shape[axis], 1)
+        return tuple(strides)
+
 
 class Plan(NamedTuple):
     """What the rules make of a call: the op's outputs, None for one that is not wanted, and its scalars."""
@@ -36,6 +47,10 @@ class Plan(NamedTuple):
 
 
 Arrays = Mapping[str, Array]
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return (dividend + divisor - 1) // divisor
 
 
 def check_dtype(array: Array, allowed: Sequence[str]) -> None:

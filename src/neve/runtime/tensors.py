@@ -1,15 +1,12 @@
 """Checks on torch tensors: their device, gradients and layout."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 
 from neve.build.errors import UnsupportedError
-from neve.runtime.rules import Array
-
-VECTOR = 8
-"""Kernels move rows in runs of this many elements."""
+from neve.runtime.rules import VECTOR, Array
 
 DTYPE_NAMES = {
     dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)
@@ -26,7 +23,9 @@ def optional_dtype_name(name: str, dtype: Any) -> str | None:
     return None if dtype is None else DTYPE_NAMES[dtype]
 
 
-def describe(required: Mapping[str, Any], optional: Mapping[str, Any]) -> dict[str, Array]:
+def describe(
+    required: Mapping[str, Any], optional: Mapping[str, Any], differentiable: Collection[str] = ()
+) -> dict[str, Array]:
     """The tensors of a call, by name, without the optional ones that are None. They must share a device."""
     arrays: dict[str, Array] = {}
     first = next(iter(required))
@@ -37,8 +36,8 @@ def describe(required: Mapping[str, Any], optional: Mapping[str, Any]) -> dict[s
             raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
         if tensor.device != required[first].device:
             raise ValueError(f"{name} is on {tensor.device}, but {first} is on {required[first].device}")
-        if tensor.requires_grad and torch.is_grad_enabled():
-            raise UnsupportedError(f"{name} requires a gradient, but this operator has none: use torch.no_grad()")
+        if tensor.requires_grad and torch.is_grad_enabled() and name not in differentiable:
+            raise UnsupportedError(f"{name} requires a gradient, which neve cannot give: use torch.no_grad()")
         arrays[name] = Array(name, tensor.shape, dtype_name(tensor))
     return arrays
 

@@ -7,15 +7,16 @@ from hypothesis import strategies as st
 import neve
 from neve.ops.gemm import forms, grouped_plan, launch, plan
 from neve.ops.gemm.kernels import LINEAR
+from neve.runtime.card import Card
 from neve.runtime.launch import Launch
 from tests.support.products import FP32, PAIRS, on
 from tests.support.routing import OpRecorder
 
-H100 = plan.Card(132, True, True)
+H100 = Card(132, True, True)
 VARIANTS = [plan.Variant(**variant) for variant in LINEAR.variants]
 FP8, INT4 = plan.Variant("float8_e4m3fn", "float8_e4m3fn", 0), plan.Variant("bfloat16", "int4", 128)
 
-cards = st.builds(plan.Card, st.integers(1, 200), st.booleans(), st.booleans())
+cards = st.builds(Card, st.integers(1, 200), st.booleans(), st.booleans())
 sizes = st.one_of(st.integers(1, 300), st.integers(1, 200_000))
 shapes = st.builds(plan.Shape, st.sampled_from([1, 1, 3, 300]), sizes, sizes, sizes.map(lambda size: 32 * size))
 

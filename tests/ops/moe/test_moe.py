@@ -8,7 +8,7 @@ import neve
 from neve.ops.gemm import grouped_plan
 from tests.support.accuracy import assert_within_bound
 from tests.support.graphs import capture
-from tests.support.memory import Embedded, assert_same_bits, poisoned, poisoned_allocations
+from tests.support.memory import Embedded, assert_same_bits, poisoned, poisoned_allocations, with_peak_bytes
 from tests.support.products import BF16, FP8_BLOCKS, FP16, INT4, ROW, Side, on, own_dtype
 
 pytestmark = pytest.mark.usefixtures("same_draws")
@@ -207,10 +207,8 @@ def test_two_streams_at_once():
 @pytest.mark.no_memcheck
 def test_scratch_is_linear_in_tokens_times_top_k():
     arguments = Layer(tokens=500, experts=512, top_k=4, where="cuda").arguments("cuda")
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    neve.moe(*arguments)
-    assert torch.cuda.max_memory_allocated() - before < 1.25 * 500 * 4 * 2 * (288 + 160)
+    _, peak = with_peak_bytes(lambda: neve.moe(*arguments))
+    assert peak < 1.25 * 500 * 4 * 2 * (288 + 160)
 
 
 def test_what_is_refused():

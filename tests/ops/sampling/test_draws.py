@@ -169,3 +169,14 @@ def test_draws_from_probabilities_that_do_not_add_up_to_one(device, filters):
     logits, rows = 2 * noise(2, 300), torch.ones(10_000, dtype=torch.int32, device=device)
     ids = sample_rows(logits.exp().to(device), rows, probs=True, **filters, seed=seeds(len(rows), device))
     assert follows(ids, expected_probs(logits[1], **filters))
+
+
+@pytest.mark.no_memcheck
+@pytest.mark.parametrize("probs", [False, True])
+@pytest.mark.parametrize("filters", [x for x in WAYS if "temperature" not in x] + [{"top_p": 0.02}], ids=str)
+def test_the_peers_draws_reach_every_tie(device, probs, filters):
+    logits = (1.5 * noise(1, 6000 if device == "cuda" else 600)).round()
+    rows = torch.zeros(20_000 if device == "cuda" else 3000, dtype=torch.int32, device=device)
+    x = (logits.exp() if probs else logits).to(device)
+    ids = sample_rows(x, rows, probs=probs, **filters, seed=seeds(len(rows), device))
+    assert follows(ids, expected_probs(logits[0], **filters, keeps_ties=True))

@@ -54,8 +54,9 @@ def check_supports(row, device, order):
         masked, probs = mask_logits(logits, **options).cpu(), neve.sampling_probs(logits, **options).cpu()
         ids = neve.sample(logits, **options, seed=torch.arange(len(settings), device=device)).cpu()
     for i, filters in enumerate(settings):
-        kept = torch.zeros(len(row), dtype=torch.bool).index_fill_(0, torch.from_numpy(kept_ids(row, **filters)), True)
-        assert torch.equal(masked[i], row.where(kept, -INF)), filters
+        kept, with_ties = torch.zeros(2, len(row), dtype=torch.bool)
+        kept[kept_ids(row, **filters)] = with_ties[kept_ids(row, **filters, keeps_ties=True)] = True
+        assert torch.equal(masked[i], row.where(with_ties, -INF)), filters
         assert kept[ids[i]] and not probs[i, ~kept].any(), filters
         torch.testing.assert_close(probs[i].double(), expected_probs(row, **filters), rtol=2e-5, atol=1e-30)
 
@@ -114,14 +115,18 @@ def test_the_probabilities_may_replace_the_logits(device):
 
 
 @pytest.mark.parametrize(
-    ("row", "k", "kept"),
-    [([4, 7, 7, 7, 9, 0], 3, [1, 2, 4]), ([1] * 1000, 1, [0]), ([-0.0, 0.0, -0.0, 0.0], 3, [0, 1, 2])],
+    ("row", "k", "kept", "with_ties"),
+    [
+        ([4, 7, 7, 7, 9, 0], 3, [1, 2, 4], [1, 2, 3, 4]),
+        ([1] * 1000, 1, [0], list(range(1000))),
+        ([-0.0, 0.0, -0.0, 0.0], 3, [0, 1, 2], [0, 1, 2, 3]),
+    ],
 )
-def test_ties_go_to_the_lower_id(device, row, k, kept):
+def test_ties_go_to_the_lower_id_but_the_peers_keep_all(device, row, k, kept, with_ties):
     logits = torch.tensor([row], dtype=torch.float32, device=device)
-    assert support(mask_logits(logits, top_k=k).isfinite()) == kept
+    assert support(mask_logits(logits, top_k=k).isfinite()) == with_ties
     assert support(neve.sampling_probs(logits, top_k=k)) == kept
-    assert support(renormalize(logits.softmax(-1), top_k=k)) == kept
+    assert support(renormalize(logits.softmax(-1), top_k=k)) == with_ties
     assert neve.sample(logits.expand(200, -1), top_k=k).unique().tolist() == kept
 
 

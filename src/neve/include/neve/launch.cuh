@@ -7,6 +7,9 @@
 
 namespace neve {
 
+// What a block may have on each GPU that the tier serves: the least is that of 8.6, 8.9 and 12.0.
+constexpr int kSharedLimit = (NEVE_HOPPER ? 227 : 99) << 10;
+
 inline void check(cudaError_t status) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // Or the framework would report it again, against its own next call.
@@ -35,6 +38,7 @@ class Launcher {
   // Each run of `cluster` blocks shares its memory. More than one needs 9.0.
   template <auto kKernel, int kSharedBytes, class... Args>
   void launch_clusters(int64_t blocks, unsigned cluster, int threads, const Args&... args) const {
+    static_assert(kSharedBytes <= kSharedLimit);
     require(blocks <= INT32_MAX, "the call needs more than 2^31 blocks");
     if constexpr (kSharedBytes > 48 << 10) {
       static thread_local int raised_on = -1;

@@ -62,6 +62,18 @@ __device__ inline float block_reduce(float value, int warps, Op op) {
   return warp_reduce(lane < warps ? of_warp[lane] : 0, op);
 }
 
+// Each lane's value, combined with those of the lanes below it.
+template <class T, class Op>
+__device__ inline T warp_scan(T value, Op op) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const T lower = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane >= distance) value = op(lower, value);
+  }
+  return value;
+}
+
 template <class T>
 struct Scanned {
   T before, total;
@@ -71,11 +83,7 @@ struct Scanned {
 template <class T, int kWarps, class Op>
 __device__ inline Scanned<T> block_scan(T value, T (&scratch)[kWarps], Op op) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const T lower = __shfl_up_sync(kAllLanes, value, distance);
-    if (lane >= distance) value = op(lower, value);
-  }
+  value = warp_scan(value, op);
   if (lane == 31) scratch[warp] = value;
   const T lower = __shfl_up_sync(kAllLanes, value, 1);
   __syncthreads();

@@ -1,6 +1,5 @@
 """The forms in which two operands meet in a kernel."""
 
-import functools
 import math
 from typing import Any
 
@@ -8,13 +7,12 @@ import torch
 from torch import Tensor
 
 from neve.build.kernel import Kernel
-from neve.build.target import choose_target
 from neve.ops.gemm import plan
 from neve.ops.gemm.operand import Operand
 from neve.ops.gemm.rules import PLAIN
 from neve.ops.quant.formats import CODES, E2M1, E4M3, E5M2, FP6, INT4, INT8
 from neve.runtime import tensors
-from neve.runtime.launch import find_launch
+from neve.runtime.launch import find_card, find_launch
 from neve.runtime.operator import Function
 
 BLOCK = 128
@@ -52,13 +50,6 @@ class Forms:
             (_aligned(x.data), x.scale, x.global_scale, _aligned(w.data), w.scale, w.global_scale),
             (x.rows, x.columns * self._x_in_blocks, w.rows, w.columns * self._w_in_blocks, w.swizzled, w.packed),
         )
-
-
-@functools.cache
-def find_card(device: int) -> plan.Card:
-    gpu = torch.cuda.get_device_properties(device)
-    target = choose_target((gpu.major, gpu.minor))
-    return plan.Card(gpu.multi_processor_count, target.tier == "hopper", target.arch.capability >= (8, 9))
 
 
 def is_native(x: Operand, w: Operand) -> bool:

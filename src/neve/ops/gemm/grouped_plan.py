@@ -3,8 +3,9 @@
 import math
 from typing import NamedTuple
 
-from neve.ops.gemm.plan import Card, Tile, Variant
-from neve.ops.quant.formats import ceil_div
+from neve.ops.gemm.plan import Tile, Variant
+from neve.runtime.card import Card
+from neve.runtime.rules import ceil_div
 
 
 class GroupedTiling(NamedTuple):

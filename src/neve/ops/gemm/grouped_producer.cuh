@@ -36,7 +36,10 @@ class GroupedProducer {
 
   __device__ void run(int warp) {
     if (NEVE_HOPPER && warp == 0 && lane() < 2) prefetch_tensormap(lane() ? p_.x.map : p_.w.map);
+    const bool looks_ahead = NEVE_HOPPER && Tile::kTokens == 16 && p_.scatters && !p_.segments.offsets;
+    if (looks_ahead && warp == 0) prefetch_first_stages();
     await_previous_kernel();
+    if (looks_ahead) fence_acquire_gpu();
     if (warp == 0) {
       lead();
     } else if (warp == 1) {
@@ -57,6 +60,25 @@ class GroupedProducer {
  private:
   __device__ static int lane() { return threadIdx.x % 32; }
   __device__ typename Tile::Stage& stage() const { return shared_.stages[stages_.stage()]; }
+
+  // For a single token's second product, while its first still runs: the ids are final by then. This takes 7% off the
+  // layer on an H100.
+  __device__ void prefetch_first_stages() const {
+    if constexpr (NEVE_HOPPER) {
+      int k = 0;
+      p_.template for_each_work<Tile>([&](const Work& work, bool reads_weights_once) {
+        for (; k < min(2 * Tile::kDepth, work.end_k); k += Tile::kDepth) {
+          const CachePolicy policy = createpolicy(reads_weights_once);
+          if (elect_sync()) prefetch_part(work, 0, k, policy), prefetch_part(work, 1, k, policy);
+        }
+      });
+    }
+  }
+
+  __device__ void prefetch_part(const Work& work, int part, int k, CachePolicy policy) const {
+    for_each_box<typename Tile::RowTile>(p_.w, p_.part(work, part), k, kWeightBits,
+                                         [&](int, ::int4 at) { cp_async_bulk_prefetch_tensor(p_.w.map, at, policy); });
+  }
 
   __device__ void lead() {
     Ring works(shared_.extras.work_barriers);
@@ -105,11 +127,8 @@ class GroupedProducer {
     if (k % (2 * Tile::kDepth) != 0) return;
     for (int part = 0; part < 2; ++part) {
       if (p_.paired && part != blockIdx.x % 2) continue;
-      for (int own = k + 2 * Tile::kDepth; own < min(k + 4 * Tile::kDepth, work.end_k); own += Tile::kDepth) {
-        for_each_box<typename Tile::RowTile>(p_.w, p_.part(work, part), own, kWeightBits, [&](int, ::int4 at) {
-          cp_async_bulk_prefetch_tensor(p_.w.map, at, policy);
-        });
-      }
+      for (int own = k + 2 * Tile::kDepth; own < min(k + 4 * Tile::kDepth, work.end_k); own += Tile::kDepth)
+        prefetch_part(work, part, own, policy);
     }
   }
 

@@ -40,16 +40,6 @@ struct Segments {
   }
 
   __device__ int start() const { return offsets ? clamp(offsets[0], 0, rows) : 0; }
-
-  template <class Op>
-  __device__ static int warp_scan(int value, Op op) {
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const int lower = __shfl_up_sync(kAllLanes, value, distance);
-      if (threadIdx.x % 32 >= distance) value = op(lower, value);
-    }
-    return value;
-  }
 };
 
 // Where the segments' rows are in x, if they are gathered.
@@ -105,7 +95,7 @@ struct GroupedProblem : Operands {
     int ahead = blockIdx.x >> paired;  // Turns until the next of this block's.
     segments.walk([&](Segments::Segment own) {
       const int own_tiles = ceil_div(own.owned, Tile::kTokens) + paired >> paired;
-      const int until = Segments::warp_scan(own_tiles * feature_tiles, Sum());
+      const int until = warp_scan(own_tiles * feature_tiles, Sum());
       const int total = __shfl_sync(kAllLanes, until, 31);
       for (; ahead < total; ahead += gridDim.x >> paired) {
         const int lane = __popc(__ballot_sync(kAllLanes, until <= ahead));

@@ -10,9 +10,9 @@ from neve.ops.gemm import plan, rules
 from neve.ops.gemm.forms import BLOCK, Forms, is_aligned
 from neve.ops.gemm.kernels import LINEAR
 from neve.ops.gemm.operand import split_arguments
-from neve.ops.quant.formats import ceil_div
 from neve.runtime import tensors
 from neve.runtime.operator import Function
+from neve.runtime.rules import ceil_div
 
 
 def find_product(*arguments: Any) -> Function:

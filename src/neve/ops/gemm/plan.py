@@ -6,13 +6,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from neve.ops.gemm.rules import PLAIN
-from neve.ops.quant.formats import INT4, INT8, ceil_div
-
-
-class Card(NamedTuple):
-    sm_count: int
-    hopper: bool
-    multiplies_fp8: bool
+from neve.ops.quant.formats import INT4, INT8
+from neve.runtime.card import Card
+from neve.runtime.rules import ceil_div
 
 
 class Variant(NamedTuple):
@@ -57,11 +53,12 @@ _SPLIT_UNIT = 256
 _LARGEST_CLUSTER = 8
 _SHARED_BYTES = {True: 226 << 10, False: 99 << 10}
 
-# In microseconds, fitted to the times of 1,400 tilings of 142 products on an H100. Its choice there is 1.5% slower than
-# the best on average, and 18% at worst.
+# In microseconds, fitted on an H100. Among 3,400 tilings of 368 products of 48 to 1,536 tokens, its choice is 2% slower
+# than the best on average, over 15% slower for seven, and 42% at worst.
 _FIXED = 2.1
 _DRAM_BYTE, _L2_BYTE = 4.4e-5, 1.9e-5  # For one SM's share of the rate.
 _LATENCY = 0.61
+_ZEROED_BYTE = 4e-5  # TMA is slow to fill the part of a box that lies past the last token.
 _BYTE_PRODUCT, _WIDENED_WEIGHT, _COLUMN_SCALE = 1.36e-7, 1.04e-5, 1.28e-7
 _BLOCK_OF_K = 0.138
 _ADDED_SUM, _ADDED_SPLIT = 1.65e-4, 0.05
@@ -161,10 +158,13 @@ def _microseconds(shape: Shape, variant: Variant, card: Card, tiling: Tiling) ->
         per_weight += _WIDENED_WEIGHT
     elif variant.scale_span and not tile.upright:
         per_weight += tile.tokens * _COLUMN_SCALE
+    halved = tiling.paired and not tile.upright
+    zeroed = min(-shape.tokens % tile.tokens, tile.tokens >> halved) * (shape.tokens > tile.tokens or halved)
     crowding = _CROWDING if resident > 1 and tiling.splits > 2 else 1
     limits = (
         shape.matrices * stored * _DRAM_BYTE / card.sm_count,
         blocks * depth * fetched * _L2_BYTE / card.sm_count,
+        blocks_of_k * 128 * zeroed * x_bytes * _ZEROED_BYTE * card.hopper,
         blocks_of_k / max(stages - 1, 1) * _LATENCY,
         per_sm * depth * tile.features * per_weight * crowding + blocks_of_k * _BLOCK_OF_K,
     )

@@ -15,12 +15,13 @@ from neve.ops.moe import rules
 from neve.ops.moe.kernels import MOE_SUM
 from neve.ops.moe.moe_sort import local_experts, sort_on_gpu
 from neve.ops.quant import reference as quant_reference
-from neve.ops.quant.formats import CODES, ceil_div
+from neve.ops.quant.formats import CODES
 from neve.ops.quant.output import find_quantizer
 from neve.ops.quant.quantized import Quantized
 from neve.runtime import tensors
 from neve.runtime.launch import find_launch
 from neve.runtime.operator import Function, Operator
+from neve.runtime.rules import ceil_div
 
 _SIDES = ("x", "w_up", "w_down")
 

@@ -31,9 +31,7 @@ def moe_route(
             or with a bias by the sum of its best two.
         scale: multiplies the weights last.
     """
-    weights, ids = _OPERATOR.run([logits, bias, None, None], (top_k, score, renormalize, groups, top_groups, scale))[
-        -2:
-    ]
+    *_, weights, ids = ROUTE.run([logits, bias, None, None], (top_k, score, renormalize, groups, top_groups, scale))
     return weights, ids
 
 
@@ -64,7 +62,7 @@ def _best_first(keys: Tensor) -> Tensor:
     return _without_nan(keys).argsort(descending=True, stable=True)
 
 
-_OPERATOR = Operator(
+ROUTE = Operator(
     "moe_route",
     inputs=("logits", "bias"),
     outputs=("weights", "ids"),

@@ -18,6 +18,7 @@ struct Sorting {
   int slots, share, align, room;
   int *order, *offsets;
   int* counts;  // Of each block and expert.
+  int *run_ids, runs, *total;  // If wanted: the id of each `align` places of `order`, and the places in use.
 
   __device__ int expert_of(int slot) const {
     const auto [token, choice] = per_token.divide(slot);
@@ -72,7 +73,12 @@ __global__ void __launch_bounds__(kThreads) sort_kernel(const __grid_constant__ 
   if (blockIdx.x == 0) {
     if (thread < p.choices.experts) p.offsets[thread] = start;
     if (thread == 0) p.offsets[p.choices.experts] = total;
-    for (int place = start + count; place < start + padded; ++place) p.order[place] = p.slots;
+    if (thread == 0 && p.total) *p.total = min(total, p.room / p.align * p.align);
+    for (int place = start + count; place < min(start + padded, p.room); ++place) p.order[place] = p.slots;
+    if (p.run_ids) {
+      const int end_run = min((start + padded) / p.align, p.runs);
+      for (int run = start / p.align; run < end_run; ++run) p.run_ids[run] = thread + p.choices.lowest_id;
+    }
   }
   for (int place = total + blockIdx.x * kThreads + thread; place < p.room; place += gridDim.x * kThreads)
     p.order[place] = p.slots;
@@ -87,7 +93,7 @@ __global__ void __launch_bounds__(kThreads) sort_kernel(const __grid_constant__ 
     if (expert >= 0) {
       int place = next[expert] + in_warp;
       for (int other = 0; other < warp; ++other) place += of_warp[other][expert];
-      p.order[place] = slot;
+      if (place < p.room) p.order[place] = slot;
     }
     __syncthreads();
     if (leads) atomicAdd(next + expert, __popc(alike)), of_warp[warp][expert] = 0;
@@ -96,12 +102,16 @@ __global__ void __launch_bounds__(kThreads) sort_kernel(const __grid_constant__ 
 }
 
 // `counts` is scratch of [blocks, experts], or absent for one block.
-void moe_sort(Tensor ids, Tensor expert_map, Tensor order, Tensor offsets, Tensor counts, int64_t align) {
+void moe_sort(Tensor ids, Tensor expert_map, Tensor order, Tensor offsets, Tensor run_ids, Tensor total, Tensor counts,
+              int64_t align, int64_t lowest_id) {
   const int slots = ids.elements(), blocks = counts ? counts.size(0) : 1;
-  const Sorting p{Choices(ids, expert_map, offsets.size(0) - 1),
+  Choices choices(ids, expert_map, offsets.size(0) - 1);
+  choices.lowest_id = lowest_id;
+  const Sorting p{choices,
                   Divisor(std::max<int64_t>(ids.size(ids.rank() - 1), 1)),
                   slots, ceil_div(slots, blocks), int(align), int(order.size(0)),
-                  order.data<int>(), offsets.data<int>(), counts.data<int>()};
+                  order.data<int>(), offsets.data<int>(), counts.data<int>(),
+                  run_ids.data<int>(), int(run_ids ? run_ids.size(0) : 0), total.data<int>()};
   const Launcher launcher(offsets);
   if (blocks > 1) launcher.launch<count_kernel>(blocks, kThreads, p);
   launcher.launch<sort_kernel>(blocks, kThreads, p);

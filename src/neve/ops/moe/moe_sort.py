@@ -5,9 +5,9 @@ from torch import Tensor
 
 from neve.ops.moe import rules
 from neve.ops.moe.kernels import MOE_SORT
-from neve.ops.quant.formats import ceil_div
 from neve.runtime.launch import find_launch
 from neve.runtime.operator import Operator
+from neve.runtime.rules import ceil_div
 
 _SLOTS_AT_ONCE, _MOST_BLOCKS = 1024, 64
 _FEW_TURNS = 2  # Which take one block less time than a second kernel would.
@@ -30,14 +30,18 @@ def moe_sort(
 def sort_on_gpu(ids: Tensor, expert_map: Tensor | None, experts: int) -> tuple[Tensor, Tensor]:
     """For other ops, which have checked the arguments."""
     order, offsets = ids.new_empty(ids.numel(), dtype=torch.int32), ids.new_empty(experts + 1, dtype=torch.int32)
-    _launch(ids, expert_map, order, offsets, 1)
+    launch_sort(ids, expert_map, order, offsets, 1)
     return order, offsets
 
 
-def _launch(ids: Tensor, expert_map: Tensor | None, order: Tensor, offsets: Tensor, align: int) -> None:
+def launch_sort(
+    ids: Tensor, expert_map: Tensor | None, order: Tensor, offsets: Tensor, align: int, run_ids: Tensor | None = None,
+    total: Tensor | None = None, lowest_id: int = 0,
+) -> None:  # fmt: skip
     blocks = min(ceil_div(ids.numel(), _SLOTS_AT_ONCE), _MOST_BLOCKS)
     counts = order.new_empty(blocks, len(offsets) - 1) if blocks > _FEW_TURNS else None
-    find_launch(MOE_SORT, ids.get_device()).function(ids, expert_map, order, offsets, counts, align)
+    function = find_launch(MOE_SORT, ids.get_device()).function
+    function(ids, expert_map, order, offsets, run_ids, total, counts, align, lowest_id)
 
 
 def local_experts(ids: Tensor, expert_map: Tensor | None, experts: int) -> Tensor:
@@ -48,7 +52,7 @@ def local_experts(ids: Tensor, expert_map: Tensor | None, experts: int) -> Tenso
     return ids.masked_fill((ids < 0) | (ids >= experts), -1)
 
 
-def _reference(ids: Tensor, expert_map: Tensor | None, order: Tensor, offsets: Tensor, align: int) -> None:
+def sort_reference(ids: Tensor, expert_map: Tensor | None, order: Tensor, offsets: Tensor, align: int) -> None:
     local = local_experts(ids, expert_map, len(offsets) - 1).flatten()
     order.fill_(len(local))
     offsets[0] = start = 0
@@ -66,6 +70,6 @@ _OPERATOR = Operator(
     strided=("ids", "expert_map"),
     constants="int align",
     plan=rules.plan_sort,
-    reference=_reference,
-    find=lambda *_: _launch,
+    reference=sort_reference,
+    find=lambda *_: launch_sort,
 )

@@ -66,6 +66,21 @@ def plan_sort(arrays: Arrays, kernel: bool, num_experts: int, align: int) -> Pla
     return Plan([Allocation((room,), "int32"), Allocation((experts + 1,), "int32")], (align,))
 
 
+def plan_align(arrays: Arrays, kernel: bool, groups: int, align: int, lowest_id: int) -> Plan:
+    (_, offsets), (align,) = plan_sort(arrays, kernel, groups, align)
+    slots = math.prod(arrays["ids"].shape)
+    # Callers whose ids are never negative leave no room for such a group.
+    room = slots + min(groups + lowest_id, slots) * (align - 1)
+    for name, least in (("order", room), ("run_ids", room // align), ("total", 1)):
+        check_dtype(arrays[name], ["int32"])
+        check_axes(arrays[name], "entries")
+        if arrays[name].shape[0] < least:
+            raise ValueError(f"{name} has {arrays[name].shape[0]} entries, but these ids may need {least}")
+    if kernel:
+        check_served_count("the length of order", arrays["order"].shape[0], _MOST_SLOTS)
+    return Plan([offsets], (align, lowest_id))
+
+
 def plan_moe(
     arrays: Arrays, kernel: bool, encodings: tuple[Encoding | None, ...], activation: str, interleaved: bool,
     limit: float | None,

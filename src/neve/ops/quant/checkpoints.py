@@ -7,12 +7,12 @@ from torch import Tensor
 
 from neve.build.errors import UnsupportedError
 from neve.build.own import SERVED_FLOATS
-from neve.ops.quant.formats import PACKED_RUN, ceil_div
+from neve.ops.quant.formats import PACKED_RUN
 from neve.ops.quant.pack_weight import pack_weight
 from neve.ops.quant.quantized import Quantized
 from neve.ops.quant.reference import join_nibbles
 from neve.runtime import tensors
-from neve.runtime.rules import INDICES, as_choice, as_count, check_axes, check_dtype, check_shape
+from neve.runtime.rules import INDICES, as_choice, as_count, ceil_div, check_axes, check_dtype, check_shape
 
 AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)
 """Column j of a word's eight is this nibble."""

@@ -8,12 +8,21 @@ from torch import Tensor
 from neve.build.own import HALF
 from neve.ops.quant import reference
 from neve.ops.quant.checkpoints import AWQ_NIBBLES, unpack_words
-from neve.ops.quant.formats import ceil_div
 from neve.ops.quant.kernels import AWQ_DEQUANTIZE, PACKBITS, REPACK_FP6
 from neve.runtime import rows, tensors
 from neve.runtime.launch import find_launch, only_variant
 from neve.runtime.operator import Function, Operator
-from neve.runtime.rules import INDICES, Allocation, Arrays, Plan, as_choice, check_axes, check_dtype, check_shape
+from neve.runtime.rules import (
+    INDICES,
+    Allocation,
+    Arrays,
+    Plan,
+    as_choice,
+    ceil_div,
+    check_axes,
+    check_dtype,
+    check_shape,
+)
 
 
 def awq_dequantize(qweight: Tensor, scales: Tensor, qzeros: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from neve.build.errors import UnsupportedError
-from neve.runtime.rules import Allocation, as_choice
+from neve.runtime.rules import Allocation, as_choice, ceil_div
 
 Block = tuple[int, int]
 _INTEGERS = (int, numbers.Integral)
@@ -71,10 +71,6 @@ class Encoding(NamedTuple):
     @property
     def code(self) -> int:
         return FORMATS[self.format].code
-
-
-def ceil_div(dividend: int, divisor: int) -> int:
-    return (dividend + divisor - 1) // divisor
 
 
 def as_block(name: str, block: Any, format: str) -> Block | None:

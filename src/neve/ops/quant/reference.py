@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from neve.ops.quant.formats import CODES, E2M1, E4M3, FP6, INT4, INT8, MIDDLE_ZERO, SWIZZLE_TILE, ceil_div
-from neve.runtime.rules import SMALLEST_NORMAL
+from neve.ops.quant.formats import CODES, E2M1, E4M3, FP6, INT4, INT8, MIDDLE_ZERO, SWIZZLE_TILE
+from neve.runtime.rules import SMALLEST_NORMAL, ceil_div
 
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
 _NAN_CODE = 0x7F

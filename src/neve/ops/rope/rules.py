@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from neve.ops.attention.rules import check_append_kv, kv_scale_constant
+from neve.ops.attention.options import kv_scale_constant
+from neve.ops.attention.rules import check_append_kv
 from neve.runtime import rows
 from neve.runtime.rules import (
     INDICES,

@@ -1,6 +1,7 @@
 """The forms of sampling that only the peers' interfaces need. Options are those of `sample`.
 
-Probabilities need not add up to 1. Those below 2^-126 count as masked.
+Probabilities need not add up to 1. Those below 2^-126 count as masked. A filter keeps all the ties of the last
+token that it keeps.
 """
 
 from typing import Any
@@ -18,16 +19,17 @@ def sample_rows(x: Tensor, rows: Tensor | None = None, *, probs: bool, **options
     """
     if probs and "temperature" in options:
         raise ValueError("temperature is for logits, not for probabilities")
-    ids, logprobs = run_sample(x, rows, probs, **options)
+    ids, logprobs = run_sample(x, rows, probs, keeps_ties=True, **options)
     return ids if logprobs is None else (ids, logprobs)
 
 
 def renormalize(
-    probs: Tensor, *, top_k: Any = None, top_p: Any = None, min_p: Any = None, order: str = "top_k_first"
-) -> Tensor:
-    return run_distribution(probs, True, False, 1.0, top_k, top_p, min_p, order)
+    probs: Tensor, *, top_k: Any = None, top_p: Any = None, min_p: Any = None, order: str = "top_k_first",
+    out: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    return run_distribution(probs, True, False, 1.0, top_k, top_p, min_p, order, out, keeps_ties=True)
 
 
 def mask_logits(logits: Tensor, **filters: Any) -> Tensor:
     """The logits, with -inf for those that the filters drop."""
-    return run_distribution(logits, False, True, **filters)
+    return run_distribution(logits, False, True, keeps_ties=True, **filters)

@@ -46,7 +46,7 @@ def new_choices(logits: Tensor) -> Tensor:
     return logits.new_empty((*logits.shape[:-1], _CHOICE_WORDS), dtype=torch.float32)
 
 
-def find_sampler(logits: Tensor, probs: bool) -> Callable[..., None]:
+def find_sampler(logits: Tensor, probs: bool, keeps_ties: bool = False) -> Callable[..., None]:
     function = find_launch(SAMPLE, logits.get_device(), **row_variant(logits, probs)).function
 
     def sampler(
@@ -55,6 +55,7 @@ def find_sampler(logits: Tensor, probs: bool) -> Callable[..., None]:
     ) -> None:  # fmt: skip
         """`inputs` are the row indices, the filters and the randomness. `constants` are the filters' and the order."""
         summaries = logits.new_empty((*logits.shape[:-1], chunks(logits.shape[-1]), 2), dtype=torch.float32)
-        function(logits, *inputs, ids, logprobs, distribution, summaries, choices, *constants, stream, describes, masks)
+        outputs = ids, logprobs, distribution, summaries, choices
+        function(logits, *inputs, *outputs, *constants, keeps_ties, stream, describes, masks)
 
     return sampler

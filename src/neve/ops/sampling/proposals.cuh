@@ -46,11 +46,7 @@ struct Proposals {
     Mass masses[kRun], own = 0;
 #pragma unroll
     for (int j = 0; j < kRun; ++j) own += masses[j] = mass_of(scale.weight(run[0][j]));
-    Mass through = own;
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      if (const Mass lower = ::__shfl_up_sync(kAllLanes, through, distance); lane >= distance) through += lower;
-    }
+    const Mass through = warp_scan(own, Sum());
     // It wraps around in the lanes after the token's.
     target = share_of(__shfl_sync(kAllLanes, through, 31), bits.y) - (through - own);
 #pragma unroll
@@ -60,13 +56,13 @@ struct Proposals {
     __syncthreads();
   }
 
-  // The first from `floor` up that has less than `limit` before it.
-  __device__ Key first_kept(Key floor, Mass limit) const {
+  // The first from `floor` up that has less than `limit` before it, or before its ties.
+  __device__ Key first_kept(Key floor, Mass limit, bool keeps_ties) const {
 #pragma unroll 1
     for (const Key key : keys) {
       if (key < floor) continue;
-      if (limit == kAnyMass || mass_from(key + 1) < limit) return key;
-      floor = key + 1;
+      floor = (keeps_ties ? key | ~uint32_t{0} : key) + 1;
+      if (limit == kAnyMass || mass_from(floor) < limit) return key;
     }
     return kNoToken;
   }

@@ -30,7 +30,9 @@ def per_row(tensors: tuple[Tensor | None, ...], constants: tuple[Any, ...], rows
 class Filtered:
     """What the filters keep of rows of logits or, if `probs`, of probabilities."""
 
-    def __init__(self, rows: Tensor, filters: Sequence[Tensor], order: int, probs: bool) -> None:
+    def __init__(
+        self, rows: Tensor, filters: Sequence[Tensor], order: int, probs: bool, keeps_ties: bool = False
+    ) -> None:
         temperature, top_k, top_p, min_p = filters
         values, width = rows.double(), rows.shape[-1]
         masked = values < SMALLEST_NORMAL if probs else values == -torch.inf
@@ -40,14 +42,17 @@ class Filtered:
         weights = values / top if probs else ((values - top) / temperature.where(~greedy, 1)[:, None]).exp()
         self._weights = weights.masked_fill(masked, 0)
 
-        self._ids = values.sort(descending=True, stable=True).indices
-        weights, rank = self._weights.gather(-1, self._ids), torch.arange(width)
+        values, self._ids = values.sort(descending=True, stable=True)
+        weights, rank = self._weights.gather(-1, self._ids), torch.arange(width).expand(values.shape)
+        if keeps_ties:
+            rank = torch.searchsorted((-values).contiguous(), (-values).contiguous())
         k = top_k.where((top_k > 0) & (top_k < width), width).where(~greedy, 1)
         self._draws_directly = (k < width) & (k <= LARGEST_DIRECT_K)
         in_k, in_min_p = rank < k[:, None], ~(weights < min_p.clamp(max=1)[:, None])
         counted = {"top_k_first": in_k, "min_p_first": in_k & in_min_p, "joint": rank >= 0}[ORDERS[order]]
         limit = top_p * (weights * counted).sum(-1).float()
-        in_p = (F.pad(weights.cumsum(-1), (1, -1)) < limit[:, None]) | (rank == 0) | ~(top_p < 1)[:, None]
+        before = F.pad(weights.cumsum(-1), (1, -1)).gather(-1, rank)
+        in_p = (before < limit[:, None]) | (rank == 0) | ~(top_p < 1)[:, None]
         self.kept = torch.empty_like(masked).scatter_(-1, self._ids, in_k & in_min_p & in_p) & ~masked
 
     def probabilities(self) -> Tensor:

@@ -96,18 +96,20 @@ def index_output(arrays: Arrays, name: str, shape: Sequence[int]) -> Allocation:
     return Allocation(shape, arrays[name].dtype if name in arrays else "int64")
 
 
-def plan_sample(arrays: Arrays, kernel: bool, probs: bool, return_logprob: bool, *filters: Any) -> Plan:
+def plan_sample(
+    arrays: Arrays, kernel: bool, probs: bool, keeps_ties: bool, return_logprob: bool, *filters: Any
+) -> Plan:
     check_logits(arrays["logits"], kernel, probs, "rows")
     if "rows" in arrays:
         check_dtype(arrays["rows"], INDICES)
         check_axes(arrays["rows"], "results")
     results = arrays.get("rows", arrays["logits"]).shape[0]
     outputs = index_output(arrays, "out", [results]), Allocation([results], "float32") if return_logprob else None
-    return Plan(outputs, (*plan_filters(arrays, kernel, results, *filters), probs))
+    return Plan(outputs, (*plan_filters(arrays, kernel, results, *filters), probs, keeps_ties))
 
 
-def plan_distribution(arrays: Arrays, kernel: bool, probs: bool, masks: bool, *filters: Any) -> Plan:
+def plan_distribution(arrays: Arrays, kernel: bool, probs: bool, keeps_ties: bool, masks: bool, *filters: Any) -> Plan:
     logits = arrays["logits"]
     check_logits(logits, kernel, probs, "rows")
     output = Allocation(logits.shape, logits.dtype if masks or logits.dtype == "float64" else "float32")
-    return Plan([output], (*plan_filters(arrays, kernel, logits.shape[0], *filters), probs, masks))
+    return Plan([output], (*plan_filters(arrays, kernel, logits.shape[0], *filters), probs, keeps_ties, masks))

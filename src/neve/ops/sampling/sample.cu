@@ -25,6 +25,7 @@ struct Problem {
   Order order;
   Random random;
   bool draws, describes;
+  bool keeps_ties;  // Of the last token that a filter keeps.
   IndexOutput ids;
   float* logprobs;
   int64_t logprob_stride;
@@ -118,13 +119,14 @@ __global__ void __launch_bounds__(kThreads, 1) choose_kernel(const __grid_consta
   const auto cut_at = [&](Tally goal) {
     const Cut cut = find_cut(floor, goal);
     floor = cut.range.low, mass = cut.mass;
+    if (p.keeps_ties && cut.reached) floor = floor_of(value_of(token_in(cut.range))), mass = mass_from(floor);
   };
   if (filter.has_k) cut_at({0, static_cast<uint32_t>(filter.k)});
   else if (filter.has_p && filter.has_min_p && p.order == Order::kMinPFirst) mass = mass_from(floor);
   const Mass limit = filter.limit(p.order == Order::kJoint ? search.total : mass);
   floor = max(floor, min_p_floor);
 
-  Key token = filter.proposes ? proposals.first_kept(floor, limit) : kNoToken;
+  Key token = filter.proposes ? proposals.first_kept(floor, limit, p.keeps_ties) : kNoToken;
   if (token == kNoToken || p.describes) {
     if (filter.has_p) cut_at(limit);
     else if (filter.has_min_p) mass = mass_from(floor);
@@ -138,7 +140,7 @@ __global__ void __launch_bounds__(kThreads, 1) choose_kernel(const __grid_consta
 void sample(Tensor logits, Tensor rows, Tensor temperature, Tensor top_k, Tensor top_p, Tensor min_p, Tensor seed,
             Tensor position, Tensor key, Tensor ids, Tensor logprobs, Tensor distribution, Tensor summaries,
             Tensor choices, double temperature_constant, int64_t top_k_constant, double top_p_constant,
-            double min_p_constant, int64_t order, int64_t stream, bool describes, bool masks) {
+            double min_p_constant, int64_t order, bool keeps_ties, int64_t stream, bool describes, bool masks) {
   if (!ids && !choices) return;
   const Logits all(logits);
   const int chunks = ceil_div(all.first.width, kChunk), count = all.requests * all.nodes.value * chunks;
@@ -154,6 +156,7 @@ void sample(Tensor logits, Tensor rows, Tensor temperature, Tensor top_k, Tensor
       .random = {Indices(seed), Indices(position), Indices(key), static_cast<uint32_t>(stream)},
       .draws = !distribution,
       .describes = describes,
+      .keeps_ties = keeps_ties,
       .ids = IndexOutput(ids),
       .logprobs = logprobs ? logprobs.data<float>() : nullptr,
       .logprob_stride = logprobs ? logprobs.stride(0) : 0,

@@ -62,23 +62,24 @@ def run_sample(
     logits: Tensor, rows: Tensor | None, probs: bool, temperature: Any = 1.0, top_k: Any = None, top_p: Any = None,
     min_p: Any = None, order: str = "top_k_first", seed: Tensor | None = None, position: Tensor | None = None,
     generator: torch.Generator | None = None, return_logprob: bool = False, out: Tensor | None = None,
+    keeps_ties: bool = False,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     filters, constants = split_filters(temperature, top_k, top_p, min_p)
     given = [logits, rows, *filters, seed, position, draw_key(logits, temperature, seed, generator), out, None]
-    *_, ids, logprobs = _OPERATOR.run(given, (probs, bool(return_logprob), *constants, order))
+    *_, ids, logprobs = _OPERATOR.run(given, (probs, keeps_ties, bool(return_logprob), *constants, order))
     return ids, logprobs
 
 
 def _reference(logits: Tensor, rows: Tensor | None, *arguments: Any) -> None:
     temperature, *filters, seed, position, key, out, logprobs = arguments[:9]
-    temperature_constant, *constants, order, probs = arguments[9:]
+    temperature_constant, *constants, order, probs, keeps_ties = arguments[9:]
     if rows is not None:
         # A row out of range is one more, of NaN.
         rows = rows.where((rows >= 0) & (rows < len(logits)), len(logits))
         temperature = None if temperature is None else F.pad(temperature.expand(len(logits)), (0, 1))[rows]
         logits = F.pad(logits, (0, 0, 0, 1), value=torch.nan)[rows]
     settings = per_row((temperature, *filters), (temperature_constant, *constants), len(logits))
-    filtered = Filtered(logits, settings, order, probs)
+    filtered = Filtered(logits, settings, order, probs, keeps_ties)
     ids = filtered.draw(Random.of_requests(len(logits), 1, (seed, position, key), SAMPLING))
     out.copy_(ids)
     if logprobs is not None:
@@ -86,11 +87,11 @@ def _reference(logits: Tensor, rows: Tensor | None, *arguments: Any) -> None:
 
 
 def _find(logits: Tensor, *arguments: Any) -> Function:
-    sampler = find_sampler(logits, arguments[-1])
+    sampler = find_sampler(logits, *arguments[-2:])
 
     def launch(logits: Tensor, *arguments: Any) -> None:
         ids, logprobs = arguments[8:10]
-        sampler(logits, arguments[:8], arguments[10:-1], ids=ids, logprobs=logprobs, describes=logprobs is not None)
+        sampler(logits, arguments[:8], arguments[10:-2], ids=ids, logprobs=logprobs, describes=logprobs is not None)
 
     return launch
 
@@ -101,7 +102,7 @@ _OPERATOR = Operator(
     outputs=("out", "logprobs"),
     required=("logits",),
     strided=("rows", *rules.FILTERS, *rules.RANDOMNESS, "out"),
-    constants=rules.FILTER_CONSTANTS,
+    constants=f"{rules.FILTER_CONSTANTS}, bool keeps_ties",
     plan=rules.plan_sample,
     reference=_reference,
     find=_find,

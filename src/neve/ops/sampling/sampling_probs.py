@@ -27,16 +27,16 @@ def sampling_probs(
 
 def run_distribution(
     logits: Tensor, probs: bool, masks: bool, temperature: Any = 1.0, top_k: Any = None, top_p: Any = None,
-    min_p: Any = None, order: str = "top_k_first", out: Tensor | None = None,
+    min_p: Any = None, order: str = "top_k_first", out: Tensor | None = None, keeps_ties: bool = False,
 ) -> Tensor:  # fmt: skip
     filters, constants = split_filters(temperature, top_k, top_p, min_p)
-    result: Tensor = _OPERATOR.run([logits, *filters, out], (probs, masks, *constants, order))[-1]
+    result: Tensor = _OPERATOR.run([logits, *filters, out], (probs, keeps_ties, masks, *constants, order))[-1]
     return result
 
 
 def _reference(logits: Tensor, *arguments: Any) -> None:
-    filters, out, constants, (order, probs, masks) = arguments[:4], arguments[4], arguments[5:9], arguments[9:]
-    filtered = Filtered(logits, per_row(filters, constants, len(logits)), order, probs)
+    filters, out, constants, (*rules_of_order, masks) = arguments[:4], arguments[4], arguments[5:9], arguments[9:]
+    filtered = Filtered(logits, per_row(filters, constants, len(logits)), *rules_of_order)
     if masks:
         out.copy_(logits.where(filtered.kept, -torch.inf).where(filtered.valid[:, None], torch.nan))
     else:
@@ -44,10 +44,10 @@ def _reference(logits: Tensor, *arguments: Any) -> None:
 
 
 def _find(logits: Tensor, *arguments: Any) -> Function:
-    sampler = find_sampler(logits, arguments[-2])
+    sampler = find_sampler(logits, *arguments[-3:-1])
 
     def launch(logits: Tensor, *arguments: Any) -> None:
-        inputs, (out, *constants, _, masks) = (None, *arguments[:4], None, None, None), arguments[4:]
+        inputs, (out, *constants, _, _, masks) = (None, *arguments[:4], None, None, None), arguments[4:]
         sampler(logits, inputs, constants, distribution=out, choices=new_choices(logits), masks=masks)
 
     return launch
@@ -59,7 +59,7 @@ _OPERATOR = Operator(
     outputs=("out",),
     required=("logits",),
     strided=rules.FILTERS,
-    constants=f"{rules.FILTER_CONSTANTS}, bool masks",
+    constants=f"{rules.FILTER_CONSTANTS}, bool keeps_ties, bool masks",
     plan=rules.plan_distribution,
     reference=_reference,
     find=_find,

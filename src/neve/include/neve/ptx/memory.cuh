@@ -65,6 +65,13 @@ __device__ inline void st_global(void* to, uint2 words) {
   asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(words.x), "r"(words.y) : "memory");
 }
 
+// From 9.0.
+__device__ inline void red_add(float* to, float4 four) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(four.x), "f"(four.y), "f"(four.z),
+               "f"(four.w)
+               : "memory");
+}
+
 // Whoever reads the new count with `ld_acquire` then sees all that was written before it was raised.
 __device__ inline void red_release_increment(int& count) {
   asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(&count) : "memory");

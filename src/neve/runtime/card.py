@@ -1,0 +1,17 @@
+"""What the choice of a launch knows of a GPU. Needs no framework."""
+
+from typing import NamedTuple
+
+from neve.build.arch import Capability
+from neve.build.target import choose_target
+
+
+class Card(NamedTuple):
+    sm_count: int
+    hopper: bool
+    multiplies_fp8: bool
+
+
+def describe_card(capability: Capability, sm_count: int) -> Card:
+    target = choose_target(capability)
+    return Card(sm_count, target.tier == "hopper", target.arch.capability >= (8, 9))
