@@ -142,3 +142,15 @@ def test_what_would_change_the_result_is_refused():
         model.train()(tokens("cpu"))
     with pytest.raises(neve.UnsupportedError, match="LlamaAttention passes `cu_seq_lens_q`"):
         model.eval()(tokens("cpu"), cu_seq_lens_q=torch.tensor([0, 50, LENGTH]))
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_gradients_of_a_padded_batch(device, name):
+    models, ids, shown = build(name, device), tokens(device), padding_mask("right", device)
+
+    @torch.enable_grad()
+    def gradient(model):
+        loss = model(ids, attention_mask=shown.long(), labels=ids.where(shown, -100)).loss
+        return torch.autograd.grad(loss, model.get_input_embeddings().weight)[0]
+
+    assert_agree(models, gradient)

@@ -7,6 +7,7 @@ import neve
 from neve import UnsupportedError
 from neve.ops.attention import for_peers
 from neve.ops.attention.plan import plan_paged_launch
+from tests.support.batches import Batch
 
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
 
@@ -173,3 +174,18 @@ def test_teams_divide_both_the_blocks_and_the_heads(sm_count):
         launch = plan_paged_launch(**shapes, batch_invariant=False, sm_count=sm_count)
         assert max(1, sm_count - 3) <= launch.blocks <= sm_count and launch.blocks % 2**launch.log_team_blocks == 0
         assert kv_heads % 2 ** (launch.log_heads_per_step + launch.log_team_blocks) == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.no_memcheck
+@pytest.mark.parametrize("layout", ["dense", "ragged", "paged"])
+def test_a_repeated_call_follows_new_tensors_options_and_addresses(layout):
+    operator = getattr(neve, "attention" if layout == "dense" else f"{layout}_attention")
+    for seed, offset, options in ((0, 0, {}), (1, 0, {}), (2, 4, {}), (3, 0, {"window": (5, None)}), (4, 0, {})):
+        batch = Batch.random("cuda", [70, 70], [9, 9], seed=seed)
+        arguments = getattr(batch, layout)()
+        q = arguments["q"]
+        arguments["q"] = q.new_empty(q.numel() + offset)[offset:].view_as(q).copy_(q)
+        batch.assert_matches(*operator(**arguments, causal=True, return_lse=True, **options), **options)
+    with pytest.raises(ValueError, match="softcap must be"):
+        operator(**arguments, causal=True, return_lse=True, softcap=-1.0)

@@ -6,12 +6,14 @@ from torch import Tensor
 
 from neve.ops.attention import rules
 from neve.ops.attention.front import Operator, Options, Result
+from neve.ops.attention.options import Window
 
-DENSE = Operator("attention", rules.check_attention)
+DENSE = Operator("attention", rules.check_attention, differentiable=True)
 
 
 class _Options(Options, total=False):
     mask: Tensor | None
+    deterministic: bool
 
 
 @overload
@@ -30,12 +32,13 @@ def attention(
     causal: bool = False,
     mask: Tensor | None = None,
     scale: float | None = None,
-    window: rules.Window | None = None,
+    window: Window | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     return_lse: bool = False,
     batch_invariant: bool = False,
+    deterministic: bool = False,
     out: Tensor | None = None,
 ) -> Result:
     """Self or cross attention over a batch of equal lengths.
@@ -52,12 +55,13 @@ def attention(
         alibi_slopes: `[heads]` or `[batch, heads]`; a logit loses its slope times the distance to its key.
         return_lse: also return the natural log of each row's softmax denominator, in float32.
         batch_invariant: a request's results have the same bits in any batch.
+        deterministic: the gradients have the same bits on every run, as under `torch.use_deterministic_algorithms`.
         out: where to write, shaped like q with v's head dim.
 
-    Rows that see no key are zeros.
+    Rows that see no key are zeros. Both results are differentiable in q, k, v and the sinks.
     """
     return DENSE.run(
         {"q": q, "k": k, "v": v}, {"mask": mask},
         causal=causal, scale=scale, window=window, softcap=softcap, sinks=sinks, alibi_slopes=alibi_slopes,
-        return_lse=return_lse, batch_invariant=batch_invariant, out=out,
+        return_lse=return_lse, batch_invariant=batch_invariant, deterministic=deterministic, out=out,
     )  # fmt: skip

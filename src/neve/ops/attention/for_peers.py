@@ -14,9 +14,27 @@ from typing import Any
 
 from torch import Tensor
 
+from neve.ops.attention.attention import DENSE
 from neve.ops.attention.front import Result
+from neve.ops.attention.mla_attention import LATENT
 from neve.ops.attention.paged_attention import PAGED
 from neve.ops.attention.ragged_attention import RAGGED
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, *, mask: Tensor | None = None, **options: Any) -> Result:
+    return DENSE.run({"q": q, "k": k, "v": v}, {"mask": mask}, **options)
+
+
+def mla_attention(
+    q_latent: Tensor, q_rope: Tensor, latent_cache: Tensor, rope_cache: Tensor, page_table: Tensor, kv_lens: Tensor,
+    *, q_offsets: Tensor | None = None, page_offsets: Tensor | None = None, **options: Any,
+) -> Result:  # fmt: skip
+    """It need not be causal."""
+    required = {
+        "q_latent": q_latent, "q_rope": q_rope, "latent_cache": latent_cache, "rope_cache": rope_cache,
+        "page_table": page_table, "kv_lens": kv_lens,
+    }  # fmt: skip
+    return LATENT.run(required, {"q_offsets": q_offsets, "page_offsets": page_offsets}, **options)
 
 
 def ragged_attention(

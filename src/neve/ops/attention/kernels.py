@@ -7,7 +7,7 @@ from neve.build.own import HALF, SERVED_FLOATS, own_kernel
 
 FP8 = ("float8_e4m3fn", "float8_e5m2")
 DECODE_DIMS = (64, 128, 192, 256)
-WIDEST_HEAD = 512
+WIDEST_HEAD, WIDEST_DIFFERENTIATED_HEAD = 512, 256
 LATENT_DIM, ROPE_DIM = 512, 64
 # Of the keys and of the values. The last is MLA's.
 PREFILL_DIMS = (
@@ -26,6 +26,16 @@ PREFILL_ATTENTION = own_kernel(
     _HERE / "prefill_attention.cu",
     [{"dtype": dtype, "qk_dim": qk, "v_dim": v} for dtype in HALF for qk, v in PREFILL_DIMS],
 )
+ATTENTION_BACKWARD = own_kernel(
+    _HERE / "attention_backward.cu",
+    [
+        {"dtype": dtype, "qk_dim": qk, "v_dim": v, "extras": extras}
+        for dtype in HALF
+        for qk, v in PREFILL_DIMS
+        if qk <= WIDEST_DIFFERENTIATED_HEAD
+        for extras in (0, 1)
+    ],
+)
 APPEND_KV = own_kernel(_HERE / "append_kv.cu", _CACHE_FORMATS)
 MERGE_ATTENTION = own_kernel(_HERE / "merge_attention.cu", [{"dtype": dtype} for dtype in SERVED_FLOATS])
 LIGHTNING_ATTENTION = own_kernel(_HERE / "lightning_attention.cu", [{"dtype": dtype} for dtype in SERVED_FLOATS])
@@ -36,6 +46,7 @@ SAMPLES: tuple[tuple[Kernel, Variant], ...] = (
     (PAGED_ATTENTION, {"dtype": "float16", "cache_dtype": "float8_e5m2", "head_dim": 64}),
     (PREFILL_ATTENTION, {"dtype": "bfloat16", "qk_dim": 128, "v_dim": 128}),
     (PREFILL_ATTENTION, {"dtype": "float16", "qk_dim": LATENT_DIM + ROPE_DIM, "v_dim": LATENT_DIM}),
+    (ATTENTION_BACKWARD, {"dtype": "bfloat16", "qk_dim": 128, "v_dim": 128, "extras": 0}),
     (APPEND_KV, {"dtype": "bfloat16", "cache_dtype": "float8_e4m3fn"}),
     (MERGE_ATTENTION, {"dtype": "float16"}),
     (LIGHTNING_ATTENTION, {"dtype": "bfloat16"}),

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from neve.ops.attention.rules import kv_scale_constant
+from neve.ops.attention.options import kv_scale_constant
 
 
 class KvScale(NamedTuple):

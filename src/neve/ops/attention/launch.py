@@ -1,101 +1,80 @@
-"""Sends an attention call to the kernels that serve it."""
+"""Runs attention's kernels on torch's tensors."""
+
+import math
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from neve.ops.attention import plan
-from neve.ops.attention.call import Call
-from neve.ops.attention.kernels import PAGED_ATTENTION, PREFILL_ATTENTION
-from neve.runtime import tensors
-from neve.runtime.launch import find_launch
+from neve.ops.attention import dispatch
+from neve.ops.attention.call import Constants, Inputs
+from neve.runtime.launch import find_card, find_launch
+from neve.runtime.rules import Allocation
+from neve.runtime.shortcuts import empty_on_current_gpu
+from neve.runtime.tensors import aligned, dtype_name
+
+Gradients = tuple[Tensor, Tensor, Tensor, Tensor]
+"""Of q, k, v and the sinks; the last is empty if there are none."""
 
 
-def launch(given: Call) -> None:
-    if given.out.numel() == 0:
+def attend(x: Inputs[Tensor], c: Constants, out: Tensor, lse: Tensor | None) -> None:
+    if out.numel() == 0:
         return
-    call = given._replace(q=tensors.aligned(given.q), out=tensors.aligned(given.out))
-    if call.page_table is None:
-        call = call._replace(k=tensors.aligned(call.k), v=tensors.aligned(call.v))
-    elif call.q_tail is not None:
-        call = call._replace(q_tail=tensors.aligned(call.q_tail))
-
-    decoded = _decode_queries(call)
-    if decoded > 0:
-        _decode(call, decoded)
-    if decoded < plan.ALL_QUERIES:
-        _prefill(call, decoded + 1)
-    if call.out is not given.out:
-        given.out.copy_(call.out)
+    written = aligned(out)
+    for launch in dispatch.forward_launches(x := _aligned(x), c, find_card(out.get_device())):
+        _run(launch, x, written, lse)
+    if written is not out:
+        out.copy_(written)
 
 
-def _requests(call: Call) -> int:
-    return call.q.shape[0] if call.q_offsets is None else call.q_offsets.shape[0] - 1
+class Prepared:
+    """`attend` for calls of one signature, on the current GPU."""
+
+    def __init__(self, x: Inputs[Tensor], c: Constants, needs_gradients: bool) -> None:
+        def layout(own: Allocation) -> tuple[Any, ...]:
+            return tuple(own.shape), own.all_strides(), getattr(torch, own.dtype)
+
+        self.constants, self.needs_gradients, device = c, needs_gradients, x.q.get_device()
+        self._out = layout(Allocation(x.out_shape(), dtype_name(x.q)))
+        self._lse = layout(Allocation(x.q.shape[:-1], "float32"))
+        self._launches = [
+            (find_launch(kernel, device, **variant).function, inputs, [layout(own) for own in scratch if own], scalars)
+            for kernel, variant, inputs, scratch, scalars in dispatch.forward_launches(x, c, find_card(device))
+        ]
+
+    def attend(self, x: Inputs[Tensor], out: Tensor | None, with_lse: bool) -> tuple[Tensor, Tensor | None]:
+        out = empty_on_current_gpu(*self._out) if out is None else out
+        lse = empty_on_current_gpu(*self._lse) if with_lse else None
+        for function, inputs, scratch, scalars in self._launches:
+            function(*inputs(x), out, lse, *[empty_on_current_gpu(*own) for own in scratch], *scalars)
+        return out, lse
 
 
-def _decode_queries(call: Call) -> int:
-    prefill_only = call.alibi_slopes, call.mask_offsets, call.k_block_scales, call.k_tail
-    if call.page_table is None or call.rope_theta or any(tensor is not None for tensor in prefill_only):
-        return 0
-    if plan.decode_dim(call.q.shape[2], call.out.shape[2]) is None:
-        return 0
-    if call.q_offsets is None:
-        return plan.ALL_QUERIES
-    tokens, heads, _ = call.q.shape
-    return plan.decode_queries(
-        requests=_requests(call),
-        tokens=tokens,
-        group=heads // call.k.shape[2],
-        fp8=call.k.element_size() == 1,
-        max_q_len=call.max_q_len,
-        batch_invariant=call.batch_invariant,
-    )
+def differentiate(
+    x: Inputs[Tensor], c: Constants, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None, deterministic: bool
+) -> Gradients:
+    d_out = aligned(d_out if d_out.stride(-1) == 1 else d_out.contiguous())
+    results = out, lse, d_out, None if d_lse is None else d_lse.contiguous()
+    launch = dispatch.backward_launch(x, c, find_card(out.get_device()), deterministic)
+    dq, dk, dv, stats, *_ = _run(launch, _aligned(x), *results)
+    if dk.shape != x.k.shape:
+        dk, dv = (parts.unflatten(-2, (x.k.shape[-2], -1)).sum(-2) for parts in (dk, dv))
+    if x.sinks is None:
+        return dq, dk, dv, dq.new_empty(0)
+    lse_in_base_2, delta = stats.flatten(0, -3).unbind(-1)
+    weights = torch.exp2(x.sinks.float() * math.log2(math.e) - lse_in_base_2)
+    return dq, dk, dv, -(weights * delta).sum(0).to(x.sinks.dtype)
 
 
-def _decode(call: Call, most_queries: int) -> None:
-    q = call.q
-    tokens, heads, width = q.shape
-    head_dim = plan.decode_dim(width, call.out.shape[2])
-    assert head_dim is not None
-    function, sm_count = find_launch(
-        PAGED_ATTENTION,
-        q.get_device(),
-        dtype=tensors.dtype_name(q),
-        cache_dtype=tensors.dtype_name(call.k),
-        head_dim=head_dim,
-    )
-    sizes = plan.plan_paged_launch(
-        requests=_requests(call),
-        tokens=tokens,
-        heads=heads,
-        kv_heads=call.k.shape[2],
-        head_dim=head_dim,
-        batch_invariant=call.batch_invariant,
-        sm_count=sm_count,
-    )
-    partials = q.new_empty(sizes.partials_shape, dtype=torch.float32)
-    merge_tasks = q.new_empty(sizes.merge_tasks_shape, dtype=torch.int32)
-    function(
-        q, call.k, call.v, call.page_table, call.kv_lens, call.q_offsets, call.page_offsets, call.sinks,
-        call.k_scales, call.v_scales, call.mask, call.out, call.lse, partials, merge_tasks,
-        call.logit_scale(), call.softcap, call.k_scale, call.v_scale, call.left, call.right, call.batch_invariant,
-        most_queries, sizes.blocks, sizes.log_heads_per_step, sizes.log_team_blocks,
-    )  # fmt: skip
+def _aligned(x: Inputs[Tensor]) -> Inputs[Tensor]:
+    """Caches are too large to copy, and have been checked."""
+    if x.page_table is None:
+        return x._replace(q=aligned(x.q), k=aligned(x.k), v=aligned(x.v))
+    return x._replace(q=aligned(x.q), q_tail=None if x.q_tail is None else aligned(x.q_tail))
 
 
-def _prefill(call: Call, fewest_queries: int) -> None:
-    q = call.q
-    qk_width = q.shape[-1] + (0 if call.q_tail is None else call.q_tail.shape[-1])
-    qk_dim, v_dim = plan.prefill_dims(qk_width, call.out.shape[-1])
-    function, sm_count = find_launch(
-        PREFILL_ATTENTION, q.get_device(), dtype=tensors.dtype_name(q), qk_dim=qk_dim, v_dim=v_dim
-    )
-    sizes = plan.plan_prefill_launch(
-        requests=_requests(call), qk_dim=qk_dim, v_dim=v_dim, batch_invariant=call.batch_invariant, sm_count=sm_count
-    )
-    function(
-        q, call.k, call.v, call.page_table, call.kv_lens, call.q_offsets, call.page_offsets, call.sinks,
-        call.k_scales, call.v_scales, call.dense_mask() if q.dim() == 4 else call.mask, call.mask_offsets,
-        call.alibi_slopes, call.q_tail, call.k_tail, call.k_block_scales, call.v_block_scales, call.out, call.lse,
-        q.new_empty(sizes.plan_bytes, dtype=torch.uint8), q.new_empty(sizes.partial_bytes, dtype=torch.uint8),
-        call.logit_scale(), call.softcap, call.k_scale, call.v_scale, call.left, call.right, call.batch_invariant,
-        call.rope_theta, call.rope_scale, fewest_queries, sm_count,
-    )  # fmt: skip
+def _run(launch: dispatch.Launch, x: Inputs[Tensor], *results: Tensor | None) -> list[Any]:
+    allocated = [own and x.q.new_empty(own.shape, dtype=getattr(torch, own.dtype)) for own in launch.allocations]
+    function = find_launch(launch.kernel, x.q.get_device(), **launch.variant).function
+    function(*launch.inputs(x), *results, *allocated, *launch.scalars)
+    return allocated

@@ -15,9 +15,10 @@ __device__ inline uint32_t range_bits(int first, int end) {
 __device__ constexpr int own_key(int i) { return i / 2 * 8 + i % 2; }
 __device__ inline int first_own_key() { return threadIdx.x % 4 * 2; }
 
-// Sets to -inf the row's logits whose bits are clear.
+// Replaces the row's logits, or weights, whose bits are clear.
 template <int kFragments, int kWords>
-__device__ inline void hide_logits(float (&logits)[kFragments][4], int row, const uint32_t (&visible)[kWords]) {
+__device__ inline void hide_logits(float (&logits)[kFragments][4], int row, const uint32_t (&visible)[kWords],
+                                   float hidden = -kInfinity) {
   static_assert(kFragments <= 4 * kWords && kWords <= 4);
   // One instruction makes predicates of a byte's bits, so the lane's own are brought together.
   uint32_t own = 0;
@@ -27,7 +28,7 @@ __device__ inline void hide_logits(float (&logits)[kFragments][4], int row, cons
   for (int byte = 0; byte < 4; ++byte) {
 #pragma unroll
     for (int bit = 0; bit < 8 && bit / 2 * 4 + byte < kFragments; ++bit) {
-      if (!(own & 1u << (8 * byte + bit))) logits[bit / 2 * 4 + byte][2 * row + bit % 2] = -kInfinity;
+      if (!(own & 1u << (8 * byte + bit))) logits[bit / 2 * 4 + byte][2 * row + bit % 2] = hidden;
     }
   }
 }
@@ -121,6 +122,7 @@ struct Mask {
     constexpr float kLowest = -1e38f;
     if (key >= row.width) return 0;
     const float entry = (reinterpret_cast<const T*>(data) + row.start)[static_cast<uint32_t>(key * key_stride)];
+    if (std::is_same_v<T, bool>) return entry ? 0 : -kInfinity;
     return entry < kLowest && entry != -kInfinity ? kLowest : entry;
   }
 };

@@ -8,7 +8,7 @@ from neve.ops.attention import rules
 from neve.ops.attention.front import Operator, Result
 from neve.runtime.rules import as_float
 
-_LATENT = Operator("mla_attention", rules.check_mla_attention)
+LATENT = Operator("mla_attention", rules.check_mla_attention)
 
 
 class _Options(TypedDict, total=False):
@@ -54,7 +54,7 @@ def mla_attention(
 
     The other arguments are those of `paged_attention`.
     """
-    return _LATENT.run(
+    return LATENT.run(
         {
             "q_latent": q_latent, "q_rope": q_rope, "latent_cache": latent_cache, "rope_cache": rope_cache,
             "page_table": page_table, "kv_lens": kv_lens,

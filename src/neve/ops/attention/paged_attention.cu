@@ -33,7 +33,6 @@ constexpr int kProducerRegisters = 2 * kRegisters - kConsumerRegisters;
 // and leave another idle, which costs 5 to 10%. Six stages of 32 KB measure no better than four.
 constexpr int kStageBytes = kStepKeys * kStageRowBytes;
 constexpr int kStages = NEVE_HOPPER ? std::max(3, (128 << 10) / kStageBytes) : (96 << 10) / kStageBytes;
-constexpr int kSharedLimit = (NEVE_HOPPER ? 227 : 99) << 10;
 constexpr int kQueuedPieces = 3;
 constexpr int kConsumerBarrier = 1;
 
@@ -49,7 +48,7 @@ struct Shared {
   RingBarriers<kQueuedPieces> piece_barriers;
   ScheduleScratch<kWarps> schedule;
 };
-static_assert(sizeof(Shared::Stage) == kStageBytes && kStages >= 2 && sizeof(Shared) <= kSharedLimit);
+static_assert(sizeof(Shared::Stage) == kStageBytes && kStages >= 2);
 
 // Fills the stages of one piece. Calls `on_ring_full` whenever it has filled the ring's last stage.
 template <class Callback>

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from neve.ops.attention import rules
 from neve.ops.attention.front import Operator, Options, Result
+from neve.ops.attention.options import Window
 
 PAGED = Operator("paged_attention", rules.check_paged_attention)
 
@@ -44,7 +45,7 @@ def paged_attention(
     v_scale: float | Tensor | None = None,
     max_q_len: int | None = None,
     scale: float | None = None,
-    window: rules.Window | None = None,
+    window: Window | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,

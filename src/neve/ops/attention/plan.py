@@ -1,5 +1,6 @@
 """The choice of attention kernel, variant and launch sizes, from shapes alone. Needs no framework."""
 
+import math
 from typing import NamedTuple
 
 from neve.ops.attention.kernels import DECODE_DIMS, PREFILL_DIMS
@@ -13,6 +14,12 @@ _INVARIANT_SPLIT_QUERIES = 8
 _INVARIANT_PIECES = 16
 _PARTIAL_TAIL = 8
 _TASK_WORDS = 8
+
+# These agree with backward_problem.cuh.
+PLACED_REQUEST_BYTES = 28
+_BACKWARD_ROWS = 128
+# What a block for each head adds to the time, in loading the keys again and in summing their gradients.
+_COST_OF_A_PART = 0.1
 
 # With more rows to a KV head, the decode kernel falls behind memory.
 _DECODE_ROWS = 32
@@ -79,3 +86,14 @@ def plan_prefill_launch(
     """Upper bounds on the structures of prefill_problem.cuh, in either tier. The kernel uses the slots that fit."""
     slot_bytes = (192 if v_dim == 64 else 128) * (4 * min(v_dim, 256) + 40) + 128
     return PrefillLaunch(16 + 4 * qk_dim + 48 * requests, 0 if batch_invariant else 3 * sm_count * slot_bytes)
+
+
+def backward_key_heads(*, requests: int, keys: int, heads: int, kv_heads: int, paired: bool, sm_count: int) -> int:
+    """How many blocks share the heads of a tile of keys: the KV heads, or a multiple where that fills the card."""
+    blocks = requests * kv_heads * math.ceil(keys / (_BACKWARD_ROWS << paired))
+    group = heads // kv_heads
+
+    def time(parts: int) -> float:
+        return math.ceil(blocks * parts / sm_count) / parts * (1 + _COST_OF_A_PART * parts / group)
+
+    return kv_heads * min((parts for parts in range(1, min(group, sm_count) + 1) if group % parts == 0), key=time)

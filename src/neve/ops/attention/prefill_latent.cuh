@@ -38,7 +38,7 @@ __device__ inline void lead(const Problem& p, Shared& shared, WarpTile tile) {
     queries.await_full();
     fence_proxy_async();
 #pragma unroll
-    for (int k = 0; k < kHeldSteps; ++k) tile.load_queries(held[k], shared.queries, 16 * k);
+    for (int k = 0; k < kHeldSteps; ++k) load_fragment(held[k], shared.queries, tile.first_row(), 16 * k);
 
 #pragma unroll 1
     for (int left = steps; left > 0; --left, keys.release()) {

@@ -12,16 +12,6 @@ __device__ inline void for_own_scores(Scores& scores, int row, int step_key, Vis
   for (int i = 0; i < kKeys / 4; ++i) visit(scores[i / 2][2 * row + i % 2], step_key + first_own_key() + own_key(i));
 }
 
-// Leaves tanh(score x factor). The short form is off by up to 2^-22 even near 0, which only a large cap would show.
-__device__ inline void cap_scores(const Problem& p, Scores& scores, float factor) {
-  const auto apply = [&](auto function) {
-#pragma unroll
-    for (int i = 0; i < kKeys / 2; ++i) scores[i / 4][i % 4] = function(scores[i / 4][i % 4]);
-  };
-  if (p.softcap > 128) apply([&](float score) { return tanhf(score * factor); });
-  else apply([&](float score) { return fmaf(rcp(1 + ex2(score * (2 * kLog2E * factor))), -2, 1); });
-}
-
 // Leaves logits in base 2.
 __device__ inline void bias_scores(const Problem& p, const Item& item, WarpTile tile, int step_key, Scores& scores,
                                    float factor) {
@@ -97,7 +87,7 @@ class StepRules {
     // A plain step comes here after `try_weigh` has failed. Under a bias the maxima may rise at every step.
     bool worth_a_try = NEVE_HOPPER && (masked || reshapes_) && key_ != item.first_key;
     if (reshapes_) [[unlikely]] {
-      if (p.softcap != 0) cap_scores(p, scores, factor_), remaining = p.softcap * kLog2E;
+      if (p.softcap != 0) cap_scores(scores, factor_, p.softcap), remaining = p.softcap * kLog2E;
       if (p.alibi_slopes.data || p.mask.is_added() || !(remaining > 0)) {
         bias_scores(p, item, tile, key_, scores, remaining);
         remaining = 1, worth_a_try = false;

@@ -7,32 +7,6 @@
 
 namespace neve::prefill {
 
-__device__ inline void add_scores(Scores& scores, const uint32_t (&queries)[4], const KeyTile& keys, int column) {
-  const int lane = threadIdx.x % 32;
-#pragma unroll
-  for (int n = 0; n < kKeys / 8; n += 2) {
-    uint32_t right[4];
-    ldmatrix(right, keys.address(lane / 16 * 8 + lane % 8, column + lane / 8 % 2 * 8) + n * 8 * 128);
-    mma_m16n8k16<Element>(scores[n], queries, right[0], right[1]);
-    mma_m16n8k16<Element>(scores[n + 1], queries, right[2], right[3]);
-  }
-}
-
-__device__ inline void add_values(Output& output, const Weights& weights, const ValueTile& values, WarpTile tile) {
-  const int lane = threadIdx.x % 32;
-#pragma unroll
-  for (int k = 0; k < kKeys / 16; ++k) {
-#pragma unroll
-    for (int n = 0; n < kWarpColumns / 8; n += 2) {
-      uint32_t right[4];
-      const uint32_t skipped = ValueTile::offset(16 * k, tile.first_column()) + ValueTile::offset(0, n / 8 * 64);
-      ldmatrix_trans(right, values.address(lane % 16, n % 8 * 8 + lane / 16 * 8) + skipped);
-      mma_m16n8k16<Element>(output[n], weights[k], right[0], right[1]);
-      mma_m16n8k16<Element>(output[n + 1], weights[k], right[2], right[3]);
-    }
-  }
-}
-
 constexpr int kProducerRegisters = 0;  // Registers move on Hopper alone.
 
 __device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) {
@@ -55,8 +29,8 @@ __device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) 
 #pragma unroll
         for (int column = 0; column < kQkDim; column += 16) {
           uint32_t fragment[4];
-          tile.load_queries(fragment, shared.queries, column);
-          add_scores(scores, fragment, shared.keys[keys.stage()], column);
+          load_fragment(fragment, shared.queries, tile.first_row(), column);
+          add_by_rows<Element>(scores, fragment, shared.keys[keys.stage()], column);
         }
       }
       keys.release();
@@ -64,7 +38,7 @@ __device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) 
       Weights weights;
       if (has_rows) rules.weigh(p, item, tile, presence, scores, softmax, weights).apply(output);
       values.await_full();
-      if (has_rows) add_values(output, weights, shared.values[values.stage()], tile);
+      if (has_rows) add_by_columns<Element>(output, weights, shared.values[values.stage()], tile.first_column());
       values.release();
     }
     return softmax.masses();

@@ -7,6 +7,7 @@
 #include <neve/swizzled_tile.cuh>
 
 #include "mask.cuh"
+#include "tile_products.cuh"
 
 namespace neve::prefill {
 
@@ -179,7 +180,6 @@ struct Shared {
   RingBarriers<kTiling.value_stages> value_barriers;
   RingBarriers<kQueuedItems> item_barriers;
 };
-static_assert(sizeof(Shared) <= (NEVE_HOPPER ? 227 : 99) << 10);
 
 // wgmma sees gathered rows only after a fence. Where TMA loads the rest, the producer has made it.
 template <int kStages>
@@ -195,11 +195,6 @@ struct WarpTile {
   __device__ int first_row() const { return warp % kRowWarps * kWarpRows; }
   __device__ int first_column() const { return kTiling.column_parts > 1 ? warp / kRowWarps * kWarpColumns : 0; }
   __device__ int own_row(int i) const { return first_row() + i * 8 + threadIdx.x % 32 / 4; }
-
-  // The left operand for 16 columns of the queries.
-  __device__ void load_queries(uint32_t (&fragment)[4], const QueryTile& queries, int column) const {
-    ldmatrix(fragment, queries.address(first_row() + threadIdx.x % 16, column + threadIdx.x % 32 / 16 * 8));
-  }
 };
 
 using Scores = float[kKeys / 8][4];

@@ -79,7 +79,7 @@ __device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) 
     queries.await_full();
     if constexpr (kTiling.queries_in_registers) {
 #pragma unroll
-      for (int k = 0; k < kQkDim / 16; ++k) tile.load_queries(held_queries[k], shared.queries, 16 * k);
+      for (int k = 0; k < kQkDim / 16; ++k) load_fragment(held_queries[k], shared.queries, tile.first_row(), 16 * k);
       queries.release();
       pin(held_queries);
     } else {

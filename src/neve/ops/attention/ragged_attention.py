@@ -6,13 +6,15 @@ from torch import Tensor
 
 from neve.ops.attention import rules
 from neve.ops.attention.front import Operator, Options, Result
+from neve.ops.attention.options import Window
 
-RAGGED = Operator("ragged_attention", rules.check_ragged_attention)
+RAGGED = Operator("ragged_attention", rules.check_ragged_attention, differentiable=True)
 
 
 class _Options(Options, total=False):
     kv_lens: Tensor | None
     max_q_len: int | None
+    deterministic: bool
 
 
 @overload
@@ -36,12 +38,13 @@ def ragged_attention(
     kv_lens: Tensor | None = None,
     max_q_len: int | None = None,
     scale: float | None = None,
-    window: rules.Window | None = None,
+    window: Window | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     return_lse: bool = False,
     batch_invariant: bool = False,
+    deterministic: bool = False,
     out: Tensor | None = None,
 ) -> Result:
     """Attention of each request's queries to its own keys and values.
@@ -58,5 +61,6 @@ def ragged_attention(
     return RAGGED.run(
         {"q": q, "k": k, "v": v, "q_offsets": q_offsets, "kv_offsets": kv_offsets}, {"kv_lens": kv_lens},
         causal=causal, max_q_len=max_q_len, scale=scale, window=window, softcap=softcap, sinks=sinks,
-        alibi_slopes=alibi_slopes, return_lse=return_lse, batch_invariant=batch_invariant, out=out,
+        alibi_slopes=alibi_slopes, return_lse=return_lse, batch_invariant=batch_invariant,
+        deterministic=deterministic, out=out,
     )  # fmt: skip

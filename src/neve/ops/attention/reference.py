@@ -6,14 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from neve.ops.attention.call import Call
+from neve.ops.attention.call import Constants, Inputs
 from neve.ops.attention.kv_scale import KvScale
+from neve.ops.attention.rules import LOWEST_BIAS
 from neve.ops.quant.formats import E2M1
 from neve.ops.quant.reference import decode
 from neve.ops.rope.reference import rotate
 
 _LOGITS_AT_ONCE = 2**24
-_LOWEST_BIAS = -1e38
 
 
 class _Request(NamedTuple):
@@ -27,53 +27,96 @@ class _Request(NamedTuple):
     """Index k and v."""
 
 
-def attend_batch(call: Call) -> None:
-    dtype = torch.promote_types(call.q.dtype, torch.float32)
-    k_scale = KvScale(call.k_scales, call.k_scale).per_head(dtype, call.q.device)
-    v_scale = KvScale(call.v_scales, call.v_scale).per_head(dtype, call.q.device)
-    out = torch.zeros_like(call.out)
-    lse = torch.full(call.q.shape[:-1], -torch.inf, device=call.q.device)
-    for request in _requests(call):
-        q = call.q[request.rows].to(dtype)
-        k = _read(call.k, call.k_block_scales, request, dtype) * k_scale
-        v = _read(call.v, call.v_block_scales, request, dtype) * v_scale
-        if call.q_tail is not None and call.k_tail is not None:
-            q, k = torch.cat([q, call.q_tail[request.rows]], -1), torch.cat([k, call.k_tail[request.places]], -1)
+def attend(x: Inputs[Tensor], c: Constants, out: Tensor, lse: Tensor | None) -> None:
+    all_out, all_lse = torch.zeros_like(out), torch.full(x.q.shape[:-1], -torch.inf, device=x.q.device)
+    for request in _requests(x, c):
+        q, k, v = _operands(x, c, request)
+        for rows, weights, own_lse, _ in _weigh(x, c, request, q, k):
+            all_out[request.rows][rows] = _by_keys(weights[..., :-1], v)
+            all_lse[request.rows][rows] = own_lse
+    out.copy_(all_out)
+    if lse is not None:
+        lse.copy_(all_lse)
+
+
+def differentiate(
+    x: Inputs[Tensor], c: Constants, d_out: Tensor, d_lse: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The gradients of q, k, v and the sinks."""
+    dtype, kv_heads = torch.promote_types(x.q.dtype, torch.float32), x.k.shape[-2]
+    dq, dk, dv = (own.new_zeros(own.shape, dtype=dtype) for own in (x.q, x.k, x.v))
+    d_sinks = dq.new_zeros(dq.shape[-2])
+    for request in _requests(x, c):
+        q, k, v = _operands(x, c, request)
+        for rows, weights, lse, logit_slopes in _weigh(x, c, request, q, k):
+            own_d_out = d_out[request.rows][rows].to(dtype)
+            d_weights = torch.nn.functional.pad(_by_columns(own_d_out, v), (0, 1))
+            delta = (weights * d_weights).sum(-1)
+            if d_lse is not None:
+                delta -= d_lse[request.rows][rows].masked_fill(lse.isneginf(), 0)
+            d_logits = weights * (d_weights - delta[..., None])
+            d_scores = d_logits[..., :-1] * logit_slopes
+            dq[request.rows][rows] = _by_keys(d_scores, k)
+            dk[request.places] += _by_queries(d_scores, q[rows], kv_heads)
+            dv[request.places] += _by_queries(weights[..., :-1], own_d_out, kv_heads)
+            d_sinks += d_logits[..., -1].sum(0)
+    d_sinks = x.q.new_empty(0) if x.sinks is None else d_sinks.to(x.sinks.dtype)
+    return dq.to(x.q.dtype), dk.to(x.q.dtype), dv.to(x.q.dtype), d_sinks
+
+
+def _by_columns(rows: Tensor, keys: Tensor) -> Tensor:
+    return torch.einsum("qhgd,khd->qhgk", rows.unflatten(1, (keys.shape[1], -1)), keys).flatten(1, 2)
+
+
+def _by_keys(weights: Tensor, keys: Tensor) -> Tensor:
+    return torch.einsum("qhgk,khd->qhgd", weights.unflatten(1, (keys.shape[1], -1)), keys).flatten(1, 2)
+
+
+def _by_queries(weights: Tensor, rows: Tensor, kv_heads: int) -> Tensor:
+    return torch.einsum("qhgk,qhgd->khd", weights.unflatten(1, (kv_heads, -1)), rows.unflatten(1, (kv_heads, -1)))
+
+
+def _operands(x: Inputs[Tensor], c: Constants, request: _Request) -> tuple[Tensor, Tensor, Tensor]:
+    """A request's queries, keys and values, as [tokens, heads, head dim]."""
+    dtype = torch.promote_types(x.q.dtype, torch.float32)
+    q = x.q[request.rows].to(dtype)
+    k = _read(x.k, x.k_block_scales, request, dtype) * KvScale(x.k_scales, c.k_scale).per_head(dtype, q.device)
+    v = _read(x.v, x.v_block_scales, request, dtype) * KvScale(x.v_scales, c.v_scale).per_head(dtype, q.device)
+    if x.q_tail is not None and x.k_tail is not None:
+        q, k = torch.cat([q, x.q_tail[request.rows]], -1), torch.cat([k, x.k_tail[request.places]], -1)
+    if c.rope_theta:
         positions = torch.arange(request.length - len(q), request.length, device=q.device)
-        if call.rope_theta:
-            q, k = _rotate(call, q, positions), _rotate(call, k, request.keys)
-        out[request.rows], lse[request.rows] = _attend(call, request, q, k, v, positions)
-    call.out.copy_(out)
-    if call.lse is not None:
-        call.lse.copy_(lse)
+        q, k = _rotate(c, q, positions), _rotate(c, k, request.keys)
+    return q, k, v
 
 
-def _attend(call: Call, request: _Request, q: Tensor, k: Tensor, v: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """One request's output and LSE. Tensors are [tokens, heads, head dim]."""
-    queries, heads, _ = q.shape
-    keys, kv_heads, v_width = v.shape
-    out, lse = q.new_empty(queries, heads, v_width), q.new_empty(queries, heads)
-    sink = q.new_full([heads], -torch.inf) if call.sinks is None else call.sinks.to(q.dtype)
-    block = max(1, _LOGITS_AT_ONCE // (heads * max(keys, 1)))
-    for rows in torch.arange(queries, device=q.device).split(block):
-        grouped = q[rows].unflatten(1, (kv_heads, -1))
-        logits = torch.einsum("qhgd,khd->qhgk", grouped, k).flatten(1, 2) * call.logit_scale()
-        if call.softcap:
-            logits = call.softcap * torch.tanh(logits / call.softcap)
-        ahead = request.keys - positions[rows, None, None]
-        if call.alibi_slopes is not None:
-            slopes = call.alibi_slopes[request.number] if call.alibi_slopes.dim() == 2 else call.alibi_slopes
-            logits -= slopes.to(q.dtype)[:, None] * ahead.abs()
-        if (mask := _mask(call, request, rows, queries)) is not None:
+def _weigh(
+    x: Inputs[Tensor], c: Constants, request: _Request, q: Tensor, k: Tensor
+) -> Iterator[tuple[slice, Tensor, Tensor, Tensor | float]]:
+    """For each run of queries: its weights, as [rows, heads, keys and then the sink]; its LSE; and the derivative of
+    its logits by q . k."""
+    (queries, heads, _), scale = q.shape, c.logit_scale(x.q.shape[-1])
+    sink = q.new_full([heads], -torch.inf) if x.sinks is None else x.sinks.to(q.dtype)
+    block = max(1, _LOGITS_AT_ONCE // (heads * max(len(k), 1)))
+    for first in range(0, queries, block):
+        rows = torch.arange(first, min(first + block, queries), device=q.device)
+        logits = _by_columns(q[rows], k) * scale
+        slopes: Tensor | float = scale
+        if c.softcap:
+            capped = torch.tanh(logits / c.softcap)
+            logits, slopes = c.softcap * capped, scale * (1 - capped**2)
+        ahead = request.keys - (request.length - queries + rows)[:, None, None]
+        if x.alibi_slopes is not None:
+            alibi = x.alibi_slopes[request.number] if x.alibi_slopes.dim() == 2 else x.alibi_slopes
+            logits -= alibi.to(q.dtype)[:, None] * ahead.abs()
+        if (mask := _mask(x, request, rows, queries)) is not None:
             if mask.dtype == torch.bool:
                 logits = logits.where(mask, -torch.inf)
             else:
-                logits += mask.to(q.dtype).clamp(min=_LOWEST_BIAS).masked_fill(mask.isneginf(), -torch.inf)
-        logits = logits.masked_fill((ahead < -call.left) | (ahead > call.right), -torch.inf)
-
-        weights, lse[rows] = softmax(torch.cat([logits, sink[:, None].expand(len(logits), -1, 1)], dim=-1))
-        out[rows] = torch.einsum("qhgk,khd->qhgd", weights[..., :keys].unflatten(1, (kv_heads, -1)), v).flatten(1, 2)
-    return out, lse
+                logits += mask.to(q.dtype).clamp(min=LOWEST_BIAS).masked_fill(mask.isneginf(), -torch.inf)
+        logits = logits.masked_fill((ahead < -c.left) | (ahead > c.right), -torch.inf)
+        weights, lse = softmax(torch.cat([logits, sink[:, None].expand(len(logits), -1, 1)], dim=-1))
+        yield slice(first, first + block), weights, lse, slopes
 
 
 def softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -82,35 +125,38 @@ def softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
     return logits.softmax(-1).masked_fill(lse.isneginf()[..., None], 0), lse
 
 
-def _requests(call: Call) -> Iterator[_Request]:
+def _requests(x: Inputs[Tensor], c: Constants) -> Iterator[_Request]:
     def seen_keys(queries: int, length: int) -> Tensor:
         # The others are never read: they may hold anything.
-        return torch.arange(min(max(length - queries - call.left, 0), length), length, device=call.q.device)
+        return torch.arange(min(max(length - queries - c.left, 0), length), length, device=x.q.device)
 
-    if call.q.dim() == 4:
-        keys = seen_keys(call.q.shape[1], call.k.shape[1])
-        yield from (_Request(number, number, call.k.shape[1], keys, (number, keys)) for number in range(len(call.q)))
+    if x.is_dense():
+        for number in range(len(x.q)):
+            keys = seen_keys(x.q.shape[1], x.k.shape[1])
+            if x.mask is not None and x.mask.dtype == torch.bool and x.mask.shape[1:3] == (1, 1):
+                keys = keys[x.mask.expand(len(x.q), 1, 1, x.k.shape[1])[number, 0, 0, keys]]
+            yield _Request(number, number, x.k.shape[1], keys, (number, keys))
         return
 
-    tokens, (pages, page_size) = len(call.q), call.k.shape[:2]
-    q_offsets = torch.arange(tokens + 1) if call.q_offsets is None else call.q_offsets
+    tokens, (pages, page_size) = len(x.q), x.k.shape[:2]
+    q_offsets = torch.arange(tokens + 1) if x.q_offsets is None else x.q_offsets
     starts = q_offsets.clamp(0, tokens).cummax(0).values.tolist()
     # Ragged keys are pages of one key, listed in order.
-    table, page_size = (torch.arange(pages), 1) if call.page_table is None else (call.page_table, page_size)
+    table, page_size = (torch.arange(pages), 1) if x.page_table is None else (x.page_table, page_size)
     for number in range(len(starts) - 1):
-        if call.page_offsets is None:
+        if x.page_offsets is None:
             own_pages = table[number]
         else:
-            first, end = call.page_offsets[number : number + 2].clamp(min=0).tolist()
+            first, end = x.page_offsets[number : number + 2].clamp(min=0).tolist()
             own_pages = table[first:end]
         length = len(own_pages) * page_size
-        if call.kv_lens is not None:
-            length = min(max(int(call.kv_lens[number]), 0), length)
+        if x.kv_lens is not None:
+            length = min(max(int(x.kv_lens[number]), 0), length)
         keys = seen_keys(starts[number + 1] - starts[number], length)
         page = own_pages[keys // page_size].long()
         present = (page >= 0) & (page < pages)
         places = page[present], keys[present] % page_size
-        yield _Request(number, slice(*starts[number : number + 2]), length, keys[present], places[: call.k.dim() - 2])
+        yield _Request(number, slice(*starts[number : number + 2]), length, keys[present], places[: x.k.dim() - 2])
 
 
 def _read(cache: Tensor, block_scales: Tensor | None, request: _Request, dtype: torch.dtype) -> Tensor:
@@ -121,23 +167,24 @@ def _read(cache: Tensor, block_scales: Tensor | None, request: _Request, dtype: 
     return decode(rows, E2M1).to(dtype) * scales.repeat_interleave(16, -1)
 
 
-def _rotate(call: Call, x: Tensor, positions: Tensor) -> Tensor:
+def _rotate(c: Constants, x: Tensor, positions: Tensor) -> Tensor:
     half = x.shape[-1] // 2
-    steps = call.rope_theta ** (-torch.arange(half, dtype=torch.float64, device=x.device) / half) / call.rope_scale
+    steps = c.rope_theta ** (-torch.arange(half, dtype=torch.float64, device=x.device) / half) / c.rope_scale
     angles = positions[:, None, None] * steps
     return rotate(x, angles.cos().to(x.dtype), angles.sin().to(x.dtype), interleaved=False)
 
 
-def _mask(call: Call, request: _Request, rows: Tensor, queries: int) -> Tensor | None:
+def _mask(x: Inputs[Tensor], request: _Request, rows: Tensor, queries: int) -> Tensor | None:
     """The caller's mask for these rows, as [rows, heads or 1, keys]. Where it has no entry it hides nothing."""
-    if call.mask is None or call.mask.numel() == 0:
+    if x.mask is None or x.mask.numel() == 0:
         return None
-    if call.q.dim() == 4 and (dense := call.dense_mask()) is not None:
+    if x.is_dense():
+        dense = x.mask.expand(len(x.q), x.q.shape[2], queries, request.length)
         return dense[request.number][:, rows[:, None], request.keys].transpose(0, 1)
-    if call.mask_offsets is None:
-        column, width = request.keys - (request.length - queries), call.mask.shape[1]
-        entries = call.mask[request.rows][rows[:, None], column.clamp(0, width - 1)]
+    if x.mask_offsets is None:
+        column, width = request.keys - (request.length - queries), x.mask.shape[1]
+        entries = x.mask[request.rows][rows[:, None], column.clamp(0, width - 1)]
         return (entries | (column < 0) | (column >= width))[:, None]
-    size = len(call.mask)
-    bit = 8 * min(max(int(call.mask_offsets[request.number]), 0), size) + rows[:, None] * request.length + request.keys
-    return ((call.mask[(bit // 8).clamp(max=size - 1)] >> (bit % 8) & 1).bool() | (bit >= 8 * size))[:, None]
+    size = len(x.mask)
+    bit = 8 * min(max(int(x.mask_offsets[request.number]), 0), size) + rows[:, None] * request.length + request.keys
+    return ((x.mask[(bit // 8).clamp(max=size - 1)] >> (bit % 8) & 1).bool() | (bit >= 8 * size))[:, None]

@@ -1,19 +1,17 @@
-"""The attention operators' argument rules. Needs no framework."""
+"""The attention operators' rules for tensors. Needs no framework."""
 
 import math
 
 from neve.build.errors import UnsupportedError
 from neve.build.own import HALF, SERVED_FLOATS
-from neve.ops.attention.kernels import FP8, LATENT_DIM, ROPE_DIM, WIDEST_HEAD
+from neve.ops.attention.kernels import FP8, LATENT_DIM, ROPE_DIM, WIDEST_DIFFERENTIATED_HEAD, WIDEST_HEAD
+from neve.ops.attention.options import OPEN_WINDOW
 from neve.runtime.rules import (
     FLOATS,
     INDICES,
     INT32_MAX,
-    SMALLEST_NORMAL,
     Array,
     Arrays,
-    as_count,
-    as_float,
     check_axes,
     check_dtype,
     check_float,
@@ -22,10 +20,10 @@ from neve.runtime.rules import (
     check_shape,
 )
 
-Window = tuple[int | None, int | None]
-
-OPEN_WINDOW = 2**30 - 1
 MAX_QUERY_ROWS = 2**28
+LOWEST_BIAS = -1e38
+"""A finite entry of a mask counts as no less."""
+DIFFERENTIABLE = ("q", "k", "v", "sinks")
 
 
 def check_attention(arrays: Arrays, kernel: bool) -> None:
@@ -34,7 +32,7 @@ def check_attention(arrays: Arrays, kernel: bool) -> None:
     for array in (q, k, v):
         check_axes(array, "batch", "length", "heads", "head dim")
     check_shape(k, [q.shape[0], *k.shape[1:]], "q's batch")
-    _check_unpaged_keys(q, k, v, kernel)
+    _check_unpaged_keys(arrays, kernel)
     _check_heads(arrays, q, k, v.shape[-1], q.shape[0], kernel)
     if mask := arrays.get("mask"):
         check_dtype(mask, list(dict.fromkeys(["bool", q.dtype, "float32"])))
@@ -50,7 +48,7 @@ def check_ragged_attention(arrays: Arrays, kernel: bool) -> None:
     q, k, v, q_offsets = arrays["q"], arrays["k"], arrays["v"], arrays["q_offsets"]
     for array in (q, k, v):
         check_axes(array, "tokens", "heads", "head dim")
-    _check_unpaged_keys(q, k, v, kernel)
+    _check_unpaged_keys(arrays, kernel)
     _check_indices(arrays)
     check_axes(q_offsets, "requests + 1")
     requests = q_offsets.shape[0] - 1
@@ -61,6 +59,16 @@ def check_ragged_attention(arrays: Arrays, kernel: bool) -> None:
         check_shape(arrays["kv_lens"], [requests], "one fewer than q_offsets")
     _check_heads(arrays, q, k, v.shape[-1], requests, kernel)
     _check_packed_mask(arrays, requests)
+
+
+def check_gradients(arrays: Arrays, kernel: bool) -> None:
+    """For a call of dense or ragged attention that has passed its own checks."""
+    if "out" in arrays:
+        raise ValueError("out cannot be given where a gradient is required: leave it out, or use torch.no_grad()")
+    for name in ("q", "v") * kernel:
+        check_served_count(
+            f"for a gradient, the head dim of {name}", arrays[name].shape[-1], WIDEST_DIFFERENTIATED_HEAD
+        )
 
 
 def check_paged_attention(arrays: Arrays, kernel: bool) -> None:
@@ -180,13 +188,15 @@ def _check_pages(arrays: Arrays, q: Array, kernel: bool) -> int:
     return requests
 
 
-def _check_unpaged_keys(q: Array, k: Array, v: Array, kernel: bool) -> None:
+def _check_unpaged_keys(arrays: Arrays, kernel: bool) -> None:
+    q, k, v = arrays["q"], arrays["k"], arrays["v"]
     check_dtype(q, FLOATS)
     for array in (k, v):
         check_dtype(array, [q.dtype])
         if array.shape[-2] == 0 or array.shape[-1] == 0:
             raise ValueError(f"{array.name} has shape {list(array.shape)}: its heads and head dim must not be 0")
     check_shape(v, [*k.shape[:-1], v.shape[-1]], "that of k, but for the head dim")
+    _check_kv_scales(arrays, k.shape[-2], kernel)
     if kernel:
         check_served_dtype(q, HALF)
         _check_served_width(k)
@@ -256,17 +266,20 @@ def _check_caches(arrays: Arrays, rows: Array, kernel: bool) -> None:
         if cache.shape[1] == 0 or cache.shape[2] == 0 or cache.shape[3] == 0:
             raise ValueError(f"{cache.name} has shape {list(cache.shape)}: only its number of pages may be 0")
     check_shape(v_cache, [*k_cache.shape[:3], v_cache.shape[3]], "that of k_cache, but for the head dim")
-    kv_heads = k_cache.shape[2]
-    for name in ("k_scale", "v_scale"):
-        if name in arrays:
-            check_float(arrays[name], kernel)
-            if tuple(arrays[name].shape) not in ((), (1,)):
-                check_shape(arrays[name], [kv_heads], "one for each KV head, unless it is a scalar")
+    _check_kv_scales(arrays, k_cache.shape[2], kernel)
     if kernel:
         check_served_dtype(rows, HALF)
         _check_served_width(k_cache)
         _check_served_width(v_cache)
         _check_served_pages(k_cache)
+
+
+def _check_kv_scales(arrays: Arrays, kv_heads: int, kernel: bool) -> None:
+    for name in ("k_scale", "v_scale"):
+        if name in arrays:
+            check_float(arrays[name], kernel)
+            if tuple(arrays[name].shape) not in ((), (1,)):
+                check_shape(arrays[name], [kv_heads], "one for each KV head, unless it is a scalar")
 
 
 def _check_served_pages(cache: Array) -> None:
@@ -277,33 +290,3 @@ def _check_served_pages(cache: Array) -> None:
 def _check_served_width(array: Array) -> None:
     if array.shape[-1] % 8 != 0 or array.shape[-1] == 0:
         raise UnsupportedError(f"{array.name} has head dim {array.shape[-1]}; on a GPU it must be a multiple of 8")
-
-
-def kv_scale_constant(name: str, scale: float | None) -> float:
-    return 1.0 if scale is None else as_float(name, scale, low=SMALLEST_NORMAL)
-
-
-def softcap_constant(softcap: float | None) -> float:
-    """0 stands for none, as it does in models' configurations."""
-    if softcap is None or as_float("softcap", softcap, low=0) == 0:
-        return 0.0
-    return as_float("softcap", softcap, low=SMALLEST_NORMAL)
-
-
-def window_sides(window: Window | None, causal: bool) -> tuple[int, int]:
-    """How many keys a query sees before and after its own position."""
-    if window is None:
-        window = (None, None)
-    if not isinstance(window, (tuple, list)) or len(window) != 2:
-        raise TypeError(f"window must be (left, right), not {window!r}")
-    left, right = (OPEN_WINDOW if side is None else as_count("each side of window", side) for side in window)
-    return min(left, OPEN_WINDOW), 0 if causal else min(right, OPEN_WINDOW)
-
-
-def rope_constants(theta: float | None, scale: float, width: int) -> tuple[float, float]:
-    """A theta of 0 stands for no RoPE."""
-    if theta is None:
-        return 0.0, 1.0
-    if width % 2 != 0:
-        raise ValueError(f"q has head dim {width}; with rope_theta it must be even")
-    return as_float("rope_theta", theta, low=1), as_float("rope_scale", scale, low=SMALLEST_NORMAL)

@@ -127,6 +127,17 @@ class OnlineSoftmax {
   float lane_sum_[2] = {0, 0};
 };
 
+// Leaves tanh(score x factor). The short form is off by up to 2^-22 even near 0, which only a large cap would show.
+template <int kFragments>
+__device__ inline void cap_scores(float (&scores)[kFragments][4], float factor, float cap) {
+  const auto apply = [&](auto function) {
+#pragma unroll
+    for (int i = 0; i < 4 * kFragments; ++i) scores[i / 4][i % 4] = function(scores[i / 4][i % 4]);
+  };
+  if (cap > 128) apply([&](float score) { return tanhf(score * factor); });
+  else apply([&](float score) { return fmaf(rcp(1 + ex2(score * (2 * kLog2E * factor))), -2, 1); });
+}
+
 // Weights as the left operand of their product with the values, 16 keys to a fragment.
 template <class T, int kSteps>
 __device__ inline void pack_weights(uint32_t (&packed)[kSteps][4], const float (&weights)[2 * kSteps][4]) {
