@@ -1,0 +1,26 @@
+"""For each token of a packed batch, its request. Offsets are clamped as the kernels clamp them."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from neve.ops.attention.call import Inputs
+
+
+class Owners(NamedTuple):
+    request: Array
+    query: Array
+    queries: Array
+    """Of the request; 0 for a token that none owns."""
+
+
+def own_requests(x: Inputs[Array]) -> Owners:
+    token = jnp.arange(len(x.q))
+    if x.q_offsets is None:
+        return Owners(token, jnp.zeros_like(token), jnp.ones_like(token))
+    starts = jax.lax.cummax(x.q_offsets.clip(0, len(x.q))).astype(token.dtype)
+    request = ((starts <= token[:, None]).sum(1) - 1).clip(0, max(x.requests() - 1, 0))
+    owned = (token >= starts[0]) & (token < starts[-1])
+    return Owners(request, token - starts[request], jnp.where(owned, starts[request + 1] - starts[request], 0))
