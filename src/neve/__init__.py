@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from neve import build as build
+    from neve import compat as compat
+    from neve import jax as jax
     from neve import nn as nn
     from neve import transformers as transformers
     from neve.build.errors import UnsupportedError as UnsupportedError
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from neve.ops.attention.mla_attention import mla_attention as mla_attention
     from neve.ops.attention.paged_attention import paged_attention as paged_attention
     from neve.ops.attention.ragged_attention import ragged_attention as ragged_attention
+    from neve.ops.comm.communicator import Communicator as Communicator
     from neve.ops.gemm.grouped_linear import grouped_linear as grouped_linear
     from neve.ops.gemm.linear import linear as linear
     from neve.ops.moe.lora import lora_ as lora_
@@ -47,6 +50,7 @@ _HOMES = {
     "mla_attention": "neve.ops.attention.mla_attention",
     "paged_attention": "neve.ops.attention.paged_attention",
     "ragged_attention": "neve.ops.attention.ragged_attention",
+    "Communicator": "neve.ops.comm.communicator",
     "activation": "neve.ops.activation.activation",
     "rms_norm": "neve.ops.norm.rms_norm",
     "add_rms_norm_": "neve.ops.norm.rms_norm",
@@ -68,9 +72,10 @@ _HOMES = {
     "build_draft_tree": "neve.ops.speculative.build_draft_tree",
     "verify_draft": "neve.ops.speculative.verify_draft",
 }
-_SUBMODULES = ("build", "nn", "transformers")
+_SUBMODULES = ("build", "compat", "jax", "nn", "transformers")
 
 __all__ = [
+    "Communicator",
     "Quantized",
     "UnsupportedError",
     "activation",

@@ -1,0 +1,1 @@
+"""Collectives among the GPUs of one host."""

@@ -1,0 +1,11 @@
+"""The collectives' kernels."""
+
+from pathlib import Path
+
+from neve.build.kernel import Kernel, Variant
+from neve.build.own import own_kernel
+
+ALL_REDUCE = own_kernel(Path(__file__).parent / "all_reduce.cu", [{}])
+EXCHANGE = own_kernel(Path(__file__).parent / "exchange.cu", [{}])
+
+SAMPLES: tuple[tuple[Kernel, Variant], ...] = ((ALL_REDUCE, {}), (EXCHANGE, {}))

@@ -1,0 +1,116 @@
+"""Runs the collectives' kernels for one rank, given where every rank's window is mapped."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from neve.build.own import SERVED_FLOATS
+from neve.ops.comm import peer_memory, plan
+from neve.ops.comm.kernels import ALL_REDUCE, EXCHANGE
+from neve.ops.comm.roll_call import name_ranks
+from neve.runtime.launch import find_launch
+from neve.runtime.tensors import dtype_name
+
+_TIMEOUT, _MISMATCH = 1, 2
+
+
+def load_kernels() -> list[Any]:
+    return [find_launch(kernel, torch.cuda.current_device()).function for kernel in (ALL_REDUCE, EXCHANGE)]
+
+
+class Window:
+    """On the current device. Each method returns whether the kernels carry the message, which all ranks find alike."""
+
+    def __init__(self, addresses: Sequence[int], rank: int, max_bytes: int, timeout: float) -> None:
+        self.max_bytes, self.timeout = max_bytes, timeout
+        self._rank, self._ranks, self._own = rank, len(addresses), addresses[rank]
+        self._all_reduce, self._exchange = load_kernels()
+        state = torch.zeros(plan.STATE_WORDS, dtype=torch.int64, device="cuda")
+        failures = torch.zeros(len(addresses), dtype=torch.int32, device="cpu", pin_memory=True)
+        self.device, self._failures = state.device, failures
+        self._team = state, torch.tensor(addresses, device="cpu"), failures, rank, plan.inbox_bytes(max_bytes)
+        torch.cuda.current_stream().synchronize()
+
+    def raise_failure(self) -> None:
+        """Of a call that has already run."""
+        if not any(failures := self._failures.tolist()):
+            return
+        if others := [rank for rank, failure in enumerate(failures) if failure == _MISMATCH]:
+            raise RuntimeError(f"{name_ranks(others)} made another call than rank {self._rank}, or one of another size")
+        missing = [rank for rank, failure in enumerate(failures) if failure == _TIMEOUT]
+        raise TimeoutError(f"{name_ranks(missing)} did not join a collective within {self.timeout:g} s")
+
+    def retire(self) -> None:
+        """Waits for the calls, and leaves no flag that a later window in the same memory could take for its own."""
+        with torch.cuda.device(self.device):
+            peer_memory.clear(self._own, plan.FLAG_BYTES)
+
+    def all_reduce(self, x: Tensor, out: Tensor) -> bool:
+        size = x.nbytes + -x.nbytes % plan.RUN_BYTES
+        if not (reduction := self._plan(x, size, None)):
+            return False
+        if _in_runs(x) and _in_runs(out):
+            self._reduce(x, None, None, out, reduction, 0.0)
+        else:
+            padded = x.new_zeros(size // x.itemsize)
+            own = padded[: x.numel()].view(x.shape).copy_(x)
+            self._reduce(padded, None, None, padded, reduction, 0.0)
+            out.copy_(own)
+        return True
+
+    def all_reduce_add_rms_norm_(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, out: Tensor) -> bool:
+        row = x.shape[-1] * x.itemsize
+        if row % plan.RUN_BYTES != 0 or not (reduction := self._plan(x, x.nbytes, row)):
+            return False
+        given = x, weight, residual, out
+        x, weight, *written = (
+            own if _in_runs(own) else own.clone(memory_format=torch.contiguous_format) for own in given
+        )
+        self._reduce(x, weight, written[0], written[1], reduction, eps)
+        for wanted, own in zip((residual, out), written, strict=True):
+            if own is not wanted:
+                wanted.copy_(own)
+        return True
+
+    def exchange(self, x: Tensor, out: Tensor, exchange: plan.Exchange) -> bool:
+        if exchange.largest_piece() * x.itemsize * self._ranks > self.max_bytes:
+            return False
+        pieces, digest, chunk, blocks = _plan_exchange(exchange, self._rank, x.dtype)
+        # One block may write while another has yet to read.
+        is_apart = out.untyped_storage().data_ptr() != x.untyped_storage().data_ptr()
+        written = out if is_apart and out.is_contiguous() else out.new_empty(out.shape)
+        self._exchange(x.contiguous(), written, pieces, *self._team, digest, self.timeout, chunk, blocks)
+        if written is not out:
+            out.copy_(written)
+        return True
+
+    def _plan(self, x: Tensor, size: int, row: int | None) -> plan.Reduction | None:
+        return plan.plan_reduction(size, row, self._ranks, self.max_bytes) if dtype_name(x) in SERVED_FLOATS else None
+
+    def _reduce(
+        self,
+        x: Tensor,
+        weight: Tensor | None,
+        residual: Tensor | None,
+        out: Tensor,
+        reduction: plan.Reduction,
+        eps: float,
+    ) -> None:
+        digest = plan.digest(x.dtype, x.numel(), reduction, residual is None)
+        self._all_reduce(x, weight, residual, out, *self._team, digest, self.timeout, *reduction, eps)
+
+
+def _in_runs(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and (tensor.data_ptr() | tensor.nbytes) % plan.RUN_BYTES == 0
+
+
+@functools.lru_cache(maxsize=256)
+def _plan_exchange(exchange: plan.Exchange, rank: int, dtype: torch.dtype) -> tuple[Tensor, int, int, int]:
+    return (
+        torch.tensor(exchange.pieces(rank, dtype.itemsize), device="cpu"),
+        plan.digest(dtype, exchange.piece_shape(0, 0), *exchange[1:]),
+        *plan.plan_exchange(exchange.largest_piece() * dtype.itemsize),
+    )
