@@ -9,6 +9,12 @@ in
 
   lazy-binding = pkgs.callPackage ./lazy-binding-check.nix { inherit neve; };
 
+  compat = pkgs.runCommand "neve-compat-check" { } ''
+    ${pkgs.python3.withPackages (pythonPackages: [ pythonPackages.neve-compat ])}/bin/python \
+      -c "import flash_attn, importlib.metadata as m; print(flash_attn.__name__, m.version('flash-attn'))" > $out
+    grep "neve.compat.flash_attn .*+neve" $out
+  '';
+
   # With nothing in the environment but a place for the cache, the JIT builds a kernel that is in no bundle.
   jit = pkgs.runCommand "neve-jit" { } ''
     env -i TMPDIR="$TMPDIR" NEVE_CACHE_DIR="$TMPDIR/cache" \

@@ -6,6 +6,7 @@ in
 {
   inherit neve;
   inherit (neve) kernels;
+  compat = pkgs.python3Packages.neve-compat;
   default = toPythonApplication neve;
   cuda-home = neve.cudaHome;
   python = pkgs.python3.withPackages (_: [ neve ]);

@@ -18,6 +18,7 @@ let
     neve.dependencies
     ++ import ../pkgs/neve/test-inputs.nix pythonPackages
     ++ [
+      pythonPackages.jax
       pythonPackages.mypy
       pythonPackages.pip
     ]

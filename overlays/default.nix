@@ -3,6 +3,9 @@ final: prev: {
   neve-kernels = final.callPackage ../pkgs/kernels.nix { };
 
   pythonPackagesExtensions = prev.pythonPackagesExtensions ++ [
-    (pythonPackages: _: { neve = pythonPackages.callPackage ../pkgs/neve { }; })
+    (pythonPackages: _: {
+      neve = pythonPackages.callPackage ../pkgs/neve { };
+      neve-compat = pythonPackages.callPackage ../pkgs/neve/compat.nix { };
+    })
   ];
 }

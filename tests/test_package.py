@@ -18,8 +18,9 @@ from tests.support.toolkit import run_python
 
 PACKAGE = Path(neve.__file__).parent
 ROOT = Path(__file__).parents[1]
-MODULES = [module.name for module in pkgutil.walk_packages(neve.__path__, "neve.")]
-LAYERS = {"build": 1, "runtime": 2, "ops": 3, "bench": 4, "cli": 5}
+# Those for JAX are tested in tests/jax.
+MODULES = [module.name for module in pkgutil.walk_packages(neve.__path__, "neve.") if "jax" not in module.name]
+LAYERS = {"build": 1, "runtime": 2, "ops": 3, "jax": 4, "bench": 5, "compat": 5, "cli": 6}
 
 
 def test_imports_point_one_way():

@@ -35,7 +35,7 @@ in
       (lib.getExe' cudaPackages.cuda_sanitizer_api "compute-sanitizer")
       "--error-exitcode 1 --padding 4096 --launch-timeout 300"
       "--target-processes application-only --kernel-name kns=neve"
-      "${pytest} tests/ops --require=gpu --inputs-on-cpu -m 'gpu and not no_memcheck'"
+      "${pytest} tests/ops tests/fuzz --require=gpu --inputs-on-cpu -m 'gpu and not no_memcheck'"
     ];
   };
 }

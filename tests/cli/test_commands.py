@@ -59,6 +59,8 @@ def test_saved_results_are_printed_and_a_damaged_file_is_named(tmp_path):
     results.replace_suite("decode", {"8 x 1024": {"neve": 16.0}})
     results.write(tmp_path / "h100.json")
     assert "| 8 x 1024 | 16.0 |" in neve("bench", "decode", "--saved", "--out", tmp_path).stdout
+    assert neve("bench", "--saved", "--out", tmp_path).stdout.count(" on H100") == 1
+    assert "there are no results" in neve("bench", "mla", "--saved", "--out", tmp_path).stderr
     (tmp_path / "h100.json").write_text('{"gpu": "H100"}')
     assert "h100.json is not a file of results" in neve("bench", "--saved", "--out", tmp_path).stderr
 

@@ -30,8 +30,8 @@ HOST_PATHS = "/bin /lib /lib64 /usr/bin /usr/lib /usr/lib64 /usr/include /usr/li
 # The operators' values, and the other operators' contracts and compile checks, take minutes, and run outside the
 # sandbox too.
 _FEWER_TESTS = (
-    "--ignore-glob='*/ops/*/*.py' --ignore-glob='*/test_nn.py' "
-    "-k 'merge_attention or not (test_compiles_cleanly_and_loads or test_contract)'"
+    "--ignore-glob='*/ops/*/*.py' --ignore-glob='*/test_nn.py' --ignore-glob='*/compat/*' "
+    "--ignore-glob='*/fuzz/*' -k 'merge_attention or not (test_compiles_cleanly_and_loads or test_contract)'"
 )
 
 
@@ -112,7 +112,7 @@ class Nix:
         scripts = Path(sysconfig.get_path("scripts"))
         return {
             "python": python,
-            # Only a few variants of each kernel, to keep the run short.
+            # One variant of each family, to keep the run short. `make test-compile` has every kernel.
             "environment": {"NEVE_BUILD_SAMPLES": "1", "PYTEST_ADDOPTS": _FEWER_TESTS},
             "pythonPackages": packages,
             "cuda": cuda,

@@ -48,6 +48,8 @@ def test_the_package_holds_its_sources_and_names_its_toolchain(nix):
     settings = json.loads((package / "build/packaged.json").read_text())
     assert settings["archs"] == ["8.0", "9.0"]
     assert nix.real_path(settings["cuda_home"]) == build(nix, "cuda-home")
+    assert (build(nix, "compat") / "site-packages/flashinfer.py").is_file()
+    assert not (package.parent / "flashinfer.py").exists()
     assert (build(nix, "python") / "bin/python").exists() and (build(nix, "default") / "bin/neve").exists()
 
 

@@ -70,6 +70,7 @@ let
 
   python = {
     inherit withPackages;
+    sitePackages = "site-packages";
     pkgs = packages;
   };
 
@@ -78,8 +79,11 @@ let
     builtins.mapAttrs fromHostPackage host.pythonPackages
     // {
       inherit python buildPythonPackage;
+      # The real one is large, and its tests run outside the sandbox.
+      jax = pkgs.runCommand "jax" { passthru.dependencies = [ ]; } "mkdir $out";
       callPackage = lib.callPackageWith (pkgs // self);
       toPythonApplication = package: package;
+      toPythonModule = package: package // { dependencies = package.propagatedBuildInputs; };
     }
   ) pkgs.pythonPackagesExtensions;
 in

@@ -1,0 +1,25 @@
+"""Other kernel libraries' interfaces, as thin adapters over neve's operators.
+
+`site/` holds a module under each library's name, and the metadata of those whose version engines ask for. Nothing is
+shadowed until that folder is on Python's path.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+_SITE = Path(__file__).with_name("site")
+
+
+def install() -> None:
+    """Makes `import flashinfer`, `sgl_kernel`, `flash_attn`, `flash_attn_interface`, `flash_attn_jax`, `deep_gemm` and
+    `ltx_kernels` give neve, here and in the processes that this one starts. Call it before importing an engine."""
+    for name in sorted(path.stem for path in _SITE.glob("*.py")):
+        if sys.modules.get(name) is not None and sys.modules[name].__name__ != f"{__name__}.{name}":
+            raise RuntimeError(f"{name} is imported already: call neve.compat.install() before that, or use `neve run`")
+    site = str(_SITE)
+    if os.pathsep in site:
+        raise ValueError(f"PYTHONPATH cannot hold {site}, as its name has a {os.pathsep!r}: install neve elsewhere")
+    inherited = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
+    os.environ["PYTHONPATH"] = os.pathsep.join([site, *(entry for entry in inherited if entry != site)])
+    sys.path[:] = [site, *(entry for entry in sys.path if entry != site)]

@@ -1,0 +1,38 @@
+"""Index arithmetic on packed batches. All of it stays on the device."""
+
+import torch
+from torch import Tensor
+
+
+def even_offsets(requests: int, length: int, device: torch.device) -> Tensor:
+    if length == 0:
+        return torch.zeros(requests + 1, dtype=torch.int32, device=device)
+    return torch.arange(0, requests * length + 1, length, dtype=torch.int32, device=device)
+
+
+def offsets_of(lengths: Tensor) -> Tensor:
+    return torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+
+
+def owners(offsets: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
+    """Each token's request, and its place in that. Tokens past the end count as the last request's."""
+    places = torch.arange(tokens, dtype=offsets.dtype, device=offsets.device)
+    requests = torch.searchsorted(offsets[1:-1].contiguous(), places, right=True)
+    return requests, places - offsets[requests]
+
+
+def look_up(table: Tensor, places: Tensor) -> Tensor:
+    """`table[places]`, with -1 for a place out of range, where torch would stop the GPU."""
+    if len(table) == 0:
+        return torch.full_like(places, -1)
+    inside = places.clamp(0, len(table) - 1)
+    return table[inside].masked_fill(inside != places, -1)
+
+
+def in_float8(x: Tensor) -> bool:
+    return x.dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+def widened(x: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    """FP8 in a 16-bit type, which holds it exactly."""
+    return x.to(dtype) if in_float8(x) else x

@@ -1,0 +1,78 @@
+"""DeepGEMM's products. An FP8 operand is a pair of codes and float32 scales."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import neve
+from neve.compat.batches import even_offsets
+from neve.compat.deep_gemm.utils.layout import ALIGNMENT
+from neve.compat.operands import scaled
+from neve.compat.refusals import screen
+from neve.runtime.rules import ceil_div
+
+Operand = Tensor | Sequence[Tensor]
+
+
+def fp8_gemm_nt(a: Operand, b: Operand, d: Tensor, c: Tensor | None = None, *arguments: Any, **options: Any) -> None:
+    x, w = _operands(a, b, *arguments, **options)
+    if c is None:
+        neve.linear(x, w, out=d)
+    else:
+        torch.add(neve.linear(x, w, out_dtype=torch.float32), c, out=d)
+
+
+def m_grouped_fp8_gemm_nt_contiguous(
+    a: Operand, b: Operand, d: Tensor, m_indices: Tensor, *arguments: Any, **options: Any
+) -> None:
+    if m_indices.shape != d.shape[:1]:
+        raise ValueError(f"m_indices must have a group for each of the {len(d)} rows, not {list(m_indices.shape)}")
+    offsets = even_offsets(ceil_div(len(d), ALIGNMENT), ALIGNMENT, d.device)
+    neve.grouped_linear(*_operands(a, b, *arguments, **options), offsets, weight_ids=m_indices[::ALIGNMENT], out=d)
+
+
+def m_grouped_fp8_gemm_nt_masked(
+    a: Operand, b: Operand, d: Tensor, masked_m: Tensor, expected_m: int, *arguments: Any, **options: Any
+) -> None:
+    groups, rows, features = d.shape
+    a = a.flatten(0, 1) if isinstance(a, Tensor) else [part.flatten(0, 1) for part in a]
+    x, w = _operands(a, b, *arguments, **options)
+    neve.grouped_linear(x, w, even_offsets(groups, rows, d.device), lens=masked_m, out=d.view(-1, features))
+
+
+def _operands(a: Operand, b: Operand, recipe: Sequence[int] | None = None, **others: Any) -> tuple[Any, Any]:
+    """A recipe is the rows of a, the rows of b and the columns that a scale covers."""
+    screen(others, unused=("compiled_dims", "disable_ue8m0_cast"), switches=("use_psum_layout",))
+    if isinstance(a, Tensor) or isinstance(b, Tensor):
+        return a, b
+    tall_a, tall_b, deep = recipe or (1, 128, 128)
+    return scaled("a", a[0], a[1], (tall_a, deep)), scaled("b", b[0], b[1], (tall_b, deep))
+
+
+def gemm_fp8_fp8_bf16_nt(lhs: Operand, rhs: Operand, out: Tensor) -> None:
+    fp8_gemm_nt(lhs, rhs, out)
+
+
+def m_grouped_gemm_fp8_fp8_bf16_nt_contiguous(lhs: Operand, rhs: Operand, out: Tensor, m_indices: Tensor) -> None:
+    m_grouped_fp8_gemm_nt_contiguous(lhs, rhs, out, m_indices)
+
+
+def m_grouped_gemm_fp8_fp8_bf16_nt_masked(
+    lhs: Operand, rhs: Operand, out: Tensor, masked_m: Tensor, expected_m: int
+) -> None:
+    m_grouped_fp8_gemm_nt_masked(lhs, rhs, out, masked_m, expected_m)
+
+
+bf16_gemm_nt = fp8_gemm_nt
+m_grouped_bf16_gemm_nt_contiguous = m_grouped_fp8_gemm_nt_contiguous
+m_grouped_bf16_gemm_nt_masked = fp8_m_grouped_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
+
+
+def get_num_sms() -> int:
+    return int(torch.cuda.get_device_properties().multi_processor_count)
+
+
+def set_num_sms(num_sms: int) -> None:
+    """neve uses them all."""

@@ -1,0 +1,44 @@
+"""`flashinfer.utils`"""
+
+from typing import Any
+
+import torch
+
+from neve.compat.refusals import lacking
+from neve.runtime.rules import ceil_div as ceil_div
+
+FP4Tensor = lacking("flashinfer.utils.FP4Tensor")
+
+
+def round_up(x: int, y: int) -> int:
+    return ceil_div(x, y) * y
+
+
+def get_compute_capability(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device)
+
+
+def get_device_sm_count(device: torch.device) -> int:
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+def is_sm90a_supported(device: torch.device) -> bool:
+    return get_compute_capability(device)[0] == 9
+
+
+def is_fa3_backend_supported(*arguments: Any, **options: Any) -> bool:
+    """A wrapper takes any backend's name, for any call."""
+    return True
+
+
+is_fa3_prefill_head_dim_supported = is_fa3_backend_supported
+
+
+def has_flashinfer_jit_cache() -> bool:
+    """Whether a caller can do without building FlashInfer's modules first."""
+    return True
+
+
+def get_trtllm_gen_multi_ctas_kv_counter_bytes(*arguments: Any, **options: Any) -> int:
+    """neve keeps no counters between calls."""
+    return 0

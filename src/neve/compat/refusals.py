@@ -1,0 +1,37 @@
+"""What the adapters say of the names and arguments that neve does not have."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from neve.build.errors import UnsupportedError
+
+
+def lacks(name: str) -> str:
+    return f"neve does not provide {name}; docs/compat.md lists what it does"
+
+
+def lacking(name: str, *methods: str) -> type:
+    """For a name that engines import whether or not they use it. A class, so that `isinstance` takes it too."""
+
+    def refuse_call(self: object, *arguments: Any, **options: Any) -> None:
+        raise UnsupportedError(lacks(name))
+
+    return type(name.rpartition(".")[2], (), dict.fromkeys(["__init__", *methods], refuse_call))
+
+
+def refuse(**arguments: Any) -> None:
+    """Each must be off: None, False or 0."""
+    for name, value in arguments.items():
+        if value is not None and not (isinstance(value, (int, float)) and value == 0):
+            raise UnsupportedError(f"neve does not support the argument {name}")
+
+
+def screen(options: Mapping[str, Any], *, unused: Collection[str], switches: Collection[str]) -> None:
+    """For the keywords that an adapter does not name.
+
+    The `unused` cannot change the result, and the `switches` must be off. Any other must be None, as nothing says
+    what its False would mean.
+    """
+    for name, value in options.items():
+        if name not in unused and value is not None:
+            refuse(**{name: value if name in switches else True})

@@ -1,0 +1,33 @@
+"""`sgl_kernel.attention`"""
+
+from torch import Tensor
+
+import neve
+from neve.compat.flashinfer import cascade
+
+
+def lightning_attention_decode(
+    q: Tensor, k: Tensor, v: Tensor, past_kv: Tensor, slope: Tensor, output: Tensor, new_kv: Tensor
+) -> None:
+    if new_kv.shape != past_kv.shape:
+        raise ValueError(f"new_kv must have past_kv's shape, {list(past_kv.shape)}, not {list(new_kv.shape)}")
+    q, k, v, output = (x.squeeze(2) for x in (q, k, v, output))
+    neve.lightning_attention_(q, k, v, new_kv.copy_(past_kv), slope.flatten(), out=output)
+
+
+def merge_state(
+    v_a: Tensor, s_a: Tensor, v_b: Tensor, s_b: Tensor, v_merged: Tensor | None = None, s_merged: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """In base 2."""
+    return _delivered(*cascade.merge_state(v_a, s_a, v_b, s_b), v_merged, s_merged)
+
+
+def merge_state_v2(
+    v_a: Tensor, s_a: Tensor, v_b: Tensor, s_b: Tensor, v_merged: Tensor | None = None, s_merged: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """In base e."""
+    return _delivered(*neve.merge_attention(v_a, s_a.float(), v_b, s_b.float()), v_merged, s_merged)
+
+
+def _delivered(v: Tensor, s: Tensor, v_merged: Tensor | None, s_merged: Tensor | None) -> tuple[Tensor, Tensor]:
+    return v if v_merged is None else v_merged.copy_(v), s if s_merged is None else s_merged.copy_(s)

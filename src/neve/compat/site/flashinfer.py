@@ -1,0 +1,3 @@
+from neve.compat.aliases import stand_in
+
+stand_in(__name__)
