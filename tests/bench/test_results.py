@@ -44,9 +44,10 @@ def test_ratios_are_against_the_fastest_peer():
 
 @pytest.mark.checkout
 def test_the_manual_shows_the_saved_results():
-    manual = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
+    from scripts.performance_page import generate
+
+    for path, text in generate(ROOT).items():
+        assert path.read_text(encoding="utf-8") == text, "run `python scripts/performance_page.py`"
     saved = [Results.read(path) for path in (ROOT / "benchmarks/results").glob("*.json")]
     for suite, cases in SUITES.items():
-        (results,) = [x for x in saved if x.table(suite) in manual and any(row.suite == suite for row in x.rows)]
-        assert [row.case for row in results.rows if (row.suite, row.impl) == (suite, "neve")] == [c.name for c in cases]
-        assert results.gpu in manual
+        assert all(list(own.times(suite)) in ([], [case.name for case in cases]) for own in saved)

@@ -2,7 +2,9 @@
 
 import functools
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,7 +46,7 @@ class Inputs:
 
 def draw_inputs(case: AttentionCase, device: str = "cuda") -> Inputs:
     """Random bfloat16 values in shuffled pages."""
-    page_size = case.kv_lens[0] if case.kind == "dense" else case.page_size
+    page_size = case.kv_lens[0] if case.kind in ("dense", "backward") else case.page_size
     counts = [-(-length // page_size) for length in case.kv_lens]
     shuffled = torch.randperm(sum(counts), dtype=torch.int32).split(counts)
     randn = functools.partial(torch.randn, dtype=torch.bfloat16, device=device)
@@ -64,6 +66,9 @@ def neve_call(inputs: Inputs) -> Call:
     if case.kind == "dense":
         q, k, v = inputs.dense()
         return lambda: neve.attention(q, k, v, causal=case.causal, window=(case.window, None), softcap=case.softcap)
+    if case.kind == "backward":
+        options = {"causal": case.causal, "window": (case.window, None), "softcap": case.softcap}
+        return backward_call(inputs, functools.partial(neve.attention, deterministic=case.deterministic, **options))
     if case.kind == "latent":
         q, q_rope, cache, rope_cache = inputs.latent()
         return lambda: neve.mla_attention(
@@ -71,6 +76,14 @@ def neve_call(inputs: Inputs) -> Call:
             q_offsets=inputs.q_offsets if max(case.q_lens) > 1 else None, scale=LATENT_SCALE,
         )  # fmt: skip
     return _paged(inputs, 0, len(case.kv_lens), tree=case.tree)
+
+
+def backward_call(inputs: Inputs, attend: Callable[..., Any]) -> Call:
+    """All three gradients are computed; that of q is returned."""
+    operands = [x.contiguous().requires_grad_() for x in inputs.dense()]
+    out = attend(*operands)
+    d_out = torch.randn(out.shape, dtype=out.dtype, device=out.device)
+    return lambda: torch.autograd.grad(out, operands, d_out, retain_graph=True)[0]
 
 
 def neve_without_tree(inputs: Inputs) -> Call:
@@ -102,5 +115,5 @@ def _paged(inputs: Inputs, first: int, end: int, *, tree: bool = False, out: Ten
     own_out = None if out is None else out[tokens]
     return lambda: neve.paged_attention(
         q, k_cache, v_cache, page_table, kv_lens, q_offsets=q_offsets, causal=inputs.case.causal, max_q_len=longest,
-        tree_mask=chain, out=own_out,
+        window=(inputs.case.window, None), softcap=inputs.case.softcap, tree_mask=chain, out=own_out,
     )  # fmt: skip

@@ -12,7 +12,7 @@ class AttentionCase:
     name: str
     kv_lens: Sequence[int]
     queries: int | Sequence[int] = 1
-    kind: Literal["decode", "dense", "paged", "mixed", "latent"] = "decode"
+    kind: Literal["decode", "dense", "paged", "mixed", "latent", "backward"] = "decode"
     """Which operator runs, and beside which peers. Decode, paged and mixed are all `paged_attention`."""
     heads: int = 32
     kv_heads: int = 8
@@ -24,6 +24,7 @@ class AttentionCase:
     softcap: float = 0.0
     fp8: bool = False
     tree: bool = False
+    deterministic: bool = False
     input_sets: int | None = None
     """In place of the fewest that exceed L2."""
     after_plain_kernel: bool = False
@@ -45,16 +46,18 @@ class AttentionCase:
 
     @property
     def flops(self) -> int:
-        """Of the two products, over the pairs of a query and a key that it sees."""
+        """Of the two products, or the backward pass's five, over the pairs of a query and a key that it sees."""
         pairs = 0
         for queries, keys in zip(self.q_lens, self.kv_lens, strict=True):
             for position in range(keys - queries, keys):
                 first = 0 if self.window is None else max(position - self.window, 0)
                 pairs += (position + 1 if self.causal else keys) - first
+        if self.kind == "backward":
+            return 2 * pairs * self.heads * (3 * self.head_dim + 2 * self.value_dim)
         return 2 * pairs * self.heads * (self.head_dim + self.value_dim)
 
 
-def _prompts(kind: Literal["dense", "paged"], batch: int, length: int, note: str = "", **shape: Any) -> AttentionCase:
+def _prompts(kind: Any, batch: int, length: int, note: str = "", **shape: Any) -> AttentionCase:
     return AttentionCase(f"{batch} x {length}{', ' * bool(note)}{note}", [length] * batch, length, kind, **shape)
 
 
@@ -64,7 +67,7 @@ def _latent(name: str, kv_lens: Sequence[int], heads: int, queries: int = 1, pag
     )
 
 
-def _of_128(kind: Literal["dense", "paged"]) -> tuple[AttentionCase, ...]:
+def _of_128(kind: Literal["dense", "paged", "backward"]) -> tuple[AttentionCase, ...]:
     return (
         _prompts(kind, 16, 1024),
         _prompts(kind, 4, 4096),
@@ -116,6 +119,20 @@ SUITES = {
         _prompts("dense", 2, 4096, "64/8 heads, D 64, window 128", heads=64, head_dim=64, window=127),
         _prompts("dense", 2, 4096, "16/8 heads, D 256, soft cap", heads=16, head_dim=256, softcap=50.0),
         AttentionCase("6144 queries to 1024 keys, 32/32 heads, full", [1024], 6144, "dense", kv_heads=32, causal=False),
+    ),
+    "backward": _of_128("backward")[1::2],
+    "backward-shapes": (
+        *_of_128("backward")[::2],
+        _prompts("backward", 4, 4096, "deterministic", deterministic=True),
+        _prompts("backward", 1, 8192, "32/32, full, deterministic", kv_heads=32, causal=False, deterministic=True),
+        _prompts("backward", 1, 2048),
+        _prompts("backward", 3, 3000, "28/4 heads", heads=28, kv_heads=4),
+        _prompts("backward", 1, 8192, "8/1 heads", heads=8, kv_heads=1),
+        _prompts("backward", 4, 4096, "64/8 heads, D 64", heads=64, head_dim=64),
+        _prompts("backward", 2, 4096, "32/32 heads, D 192 and 128", kv_heads=32, head_dim=192, v_dim=128),
+        _prompts("backward", 4, 4096, "16/8 heads, D 256", heads=16, head_dim=256),
+        _prompts("backward", 2, 8192, "window 1024", window=1023),
+        _prompts("backward", 4, 4096, "soft cap", softcap=50.0),
     ),
     "prefill-paged": _of_128("paged"),
     "prefill-paged-shapes": (

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from neve.bench.attention import LATENT_SCALE, Inputs
+from neve.bench.attention import LATENT_SCALE, Inputs, backward_call
 from neve.bench.timing import Call
 
 _WORKSPACE_BYTES = 256 << 20
 
 
-def _workspace() -> Tensor:
+def workspace() -> Tensor:
     return torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device="cuda")
 
 
@@ -26,7 +26,7 @@ def _flashinfer_plan(inputs: Inputs) -> tuple[object, ...]:
 def flashinfer_decode(inputs: Inputs, *, tensor_cores: bool) -> Call:
     import flashinfer
 
-    wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(_workspace(), "NHD", use_tensor_cores=tensor_cores)
+    wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace(), "NHD", use_tensor_cores=tensor_cores)
     types = {"q_data_type": inputs.q.dtype, "kv_data_type": inputs.pool.dtype}
     wrapper.plan(*_flashinfer_plan(inputs), q_len_per_req=inputs.case.q_lens[0], **types)
     return lambda: wrapper.run(inputs.q, inputs.pool)
@@ -35,7 +35,7 @@ def flashinfer_decode(inputs: Inputs, *, tensor_cores: bool) -> Call:
 def flashinfer_prefill(inputs: Inputs) -> Call:
     import flashinfer
 
-    wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(_workspace(), "NHD")
+    wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace(), "NHD")
     types = {"q_data_type": inputs.q.dtype, "kv_data_type": inputs.pool.dtype}
     wrapper.plan(inputs.q_offsets, *_flashinfer_plan(inputs), causal=inputs.case.causal, **types)
     return lambda: wrapper.run(inputs.q, inputs.pool)
@@ -45,7 +45,7 @@ def flashinfer_mla(inputs: Inputs) -> Call:
     import flashinfer
 
     case, parts, dtype = inputs.case, inputs.latent(), inputs.q.dtype
-    wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(_workspace(), backend="fa3")
+    wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(workspace(), backend="fa3")
     widths, causal = [part.shape[-1] for part in parts[:2]], max(case.q_lens) > 1
     indices = inputs.q_offsets, *inputs.flat_pages(), inputs.kv_lens
     wrapper.plan(*indices, case.heads, *widths, case.page_size, causal, LATENT_SCALE, dtype, dtype)
@@ -64,7 +64,7 @@ def flashinfer_xqa(inputs: Inputs) -> Call:
         flashinfer.decode.xqa_batch_decode_with_kv_cache,
         inputs.q,
         inputs.pool,
-        _workspace(),
+        workspace(),
         inputs.page_table,
         inputs.kv_lens,
         max(case.kv_lens),
@@ -84,14 +84,15 @@ def fa3(inputs: Inputs) -> Call:
     )
 
 
-def cudnn(inputs: Inputs) -> Call:
-    q, k, v = (x.transpose(1, 2) for x in inputs.dense())
-
-    def call() -> Tensor:
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+def torch_attention(inputs: Inputs, *, backend: SDPBackend) -> Call:
+    def attend(*operands: Tensor) -> Tensor:
+        q, k, v = (x.transpose(1, 2) for x in operands)
+        with sdpa_kernel(backend):
             out = torch.nn.functional.scaled_dot_product_attention(
                 q, k, v, is_causal=inputs.case.causal, enable_gqa=True
             )
         return out.transpose(1, 2)
 
-    return call
+    return (
+        backward_call(inputs, attend) if inputs.case.kind == "backward" else functools.partial(attend, *inputs.dense())
+    )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from neve.bench import attention_cases, gemm_cases, moe_cases, row_cases, sampling_cases
+from neve.bench import attention_cases, gemm_cases, model_cases, moe_cases, row_cases, sampling_cases
 
 Case = (
     attention_cases.AttentionCase
@@ -10,6 +10,7 @@ Case = (
     | sampling_cases.SamplingCase
     | gemm_cases.GemmCase
     | moe_cases.MoeCase
+    | model_cases.ModelCase
 )
 
 SUITES: dict[str, Sequence[Case]] = {
@@ -18,4 +19,5 @@ SUITES: dict[str, Sequence[Case]] = {
     **sampling_cases.SUITES,
     **gemm_cases.SUITES,
     **moe_cases.SUITES,
+    **model_cases.SUITES,
 }

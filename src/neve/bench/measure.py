@@ -6,17 +6,25 @@ from typing import Any
 
 import torch
 
-from neve.bench import attention, gemm, moe, rows, sampling
+from neve.bench import attention, gemm, model, moe, rows, sampling
 from neve.bench.attention_cases import AttentionCase
 from neve.bench.cases import Case
 from neve.bench.gemm_cases import GemmCase
+from neve.bench.model_cases import ModelCase
 from neve.bench.moe_cases import MoeCase
 from neve.bench.peers import Adapter, Peer
 from neve.bench.row_cases import RowCase
 from neve.bench.sampling_cases import SamplingCase
 from neve.bench.timing import Call, Timer, input_sets
 
-_FAMILIES = {AttentionCase: attention, RowCase: rows, SamplingCase: sampling, GemmCase: gemm, MoeCase: moe}
+_FAMILIES = {
+    AttentionCase: attention,
+    RowCase: rows,
+    SamplingCase: sampling,
+    GemmCase: gemm,
+    MoeCase: moe,
+    ModelCase: model,
+}
 _PASSES = 3
 # Loose enough for a peer that rounds its queries to FP8; it is there to catch a call that computes something else.
 _AGREEMENT = 0.1
@@ -46,7 +54,7 @@ def measure(case: Case, peers: Mapping[str, Peer], left_out: Callable[[str, str]
         except Exception as error:  # Peers refuse shapes with exceptions of every type.
             left_out(name, str(error).strip().partition("\n")[0] or type(error).__name__)
     # Only the tensor cores draw enough power to need a long rest.
-    is_prompt = isinstance(case, AttentionCase) and case.kind != "decode"
+    is_prompt = isinstance(case, ModelCase) or (isinstance(case, AttentionCase) and case.kind != "decode")
     rest_seconds = 0.15 if is_prompt or (isinstance(case, GemmCase | MoeCase) and case.tokens >= 128) else 0.02
     # They take turns, so that a drift of the card's clocks touches all alike.
     passes = [{name: timer.microseconds(rest_seconds) for name, timer in timers.items()} for _ in range(_PASSES)]
@@ -54,7 +62,10 @@ def measure(case: Case, peers: Mapping[str, Peer], left_out: Callable[[str, str]
 
 
 def _timer(adapter: Adapter, sets: list[Any]) -> Timer:
-    return Timer([_after_plain_kernel(adapter(x)) if x.case.after_plain_kernel else adapter(x) for x in sets])
+    calls = [_after_plain_kernel(adapter(x)) if x.case.after_plain_kernel else adapter(x) for x in sets]
+    case = sets[0].case
+    eager = isinstance(case, AttentionCase) and case.kind == "backward"
+    return Timer(calls, repeats=not isinstance(case, ModelCase), eager=eager)
 
 
 def _after_plain_kernel(call: Call) -> Call:

@@ -5,10 +5,13 @@ import importlib.metadata
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from neve.bench import attention, attention_peers, gemm, moe, row_peers, sampling
+from torch.nn.attention import SDPBackend
+
+from neve.bench import attention, attention_peers, gemm, model, moe, row_peers, sampling
 from neve.bench.attention_cases import AttentionCase
 from neve.bench.cases import Case
 from neve.bench.gemm_cases import GemmCase
+from neve.bench.model_cases import ModelCase
 from neve.bench.moe_cases import MoeCase
 from neve.bench.row_cases import RowCase
 from neve.bench.sampling_cases import SamplingCase
@@ -28,8 +31,11 @@ def _of_kind(kind: str) -> Callable[[Case], bool]:
     return lambda case: isinstance(case, AttentionCase) and case.kind == kind and not case.tree
 
 
-def _cudnn_serves(case: Case) -> bool:
-    return isinstance(case, AttentionCase) and case.kind == "dense" and case.window is None and not case.softcap
+def _torch_attention(backend: SDPBackend, *kinds: str) -> Peer:
+    def serves(case: Case) -> bool:
+        return isinstance(case, AttentionCase) and case.kind in kinds and case.window is None and not case.softcap
+
+    return Peer("torch", functools.partial(attention_peers.torch_attention, backend=backend), serves)
 
 
 def _is_8_bit(case: Case) -> bool:
@@ -44,6 +50,13 @@ def _flashinfer(adapter: Callable[..., Call], kind: str, **options: Any) -> Peer
     return Peer(_FLASHINFER, functools.partial(adapter, **options), _of_kind(kind))
 
 
+def _flashinfer_model(backend: str) -> Peer:
+    def serves(case: Case) -> bool:
+        return isinstance(case, ModelCase) and (case.queries > 1) == (backend == "paged")
+
+    return Peer(_FLASHINFER, functools.partial(model.flashinfer_call, backend=backend), serves)
+
+
 _FLASHINFER = "flashinfer-python"
 PEERS = {
     "flashinfer-cuda": _flashinfer(attention_peers.flashinfer_decode, "decode", tensor_cores=False),
@@ -52,7 +65,8 @@ PEERS = {
     "flashinfer-paged": _flashinfer(attention_peers.flashinfer_prefill, "paged"),
     "flashinfer-mla": _flashinfer(attention_peers.flashinfer_mla, "latent"),
     "fa3": Peer("fa3-fwd", attention_peers.fa3, _of_kind("dense")),
-    "cudnn": Peer("torch", attention_peers.cudnn, _cudnn_serves),
+    "cudnn": _torch_attention(SDPBackend.CUDNN_ATTENTION, "dense", "backward"),
+    "torch-fa2": _torch_attention(SDPBackend.FLASH_ATTENTION, "backward"),
     "neve-apart": Peer(None, attention.neve_apart, _of_kind("mixed")),
     "neve-without-tree": Peer(
         None, attention.neve_without_tree, lambda case: isinstance(case, AttentionCase) and case.tree
@@ -63,6 +77,7 @@ PEERS = {
         lambda case: isinstance(case, RowCase) and row_peers.flashinfer_serves(case),
     ),
     "flashinfer-sampling": Peer(_FLASHINFER, sampling.flashinfer_call, lambda case: isinstance(case, SamplingCase)),
+    **{f"cublas+flashinfer-{name}": _flashinfer_model(name) for name in ("cuda", "tc", "xqa", "paged")},
     "torch-compiled": Peer("torch", row_peers.compiled_call, lambda case: isinstance(case, RowCase)),
     "torch-grouped": Peer("torch", moe.torch_call, lambda case: isinstance(case, MoeCase)),
     "torch-8-bit": Peer("torch", gemm.torch_8_bit_call, _is_8_bit),
@@ -79,6 +94,7 @@ PEERS = {
 
 
 def installed_versions() -> dict[str, str]:
-    """Of the peers' distributions."""
+    """Of the peers' distributions. Those that `neve.compat` stands in for are neve."""
     names = {peer.distribution for peer in PEERS.values() if peer.distribution}
-    return {name: found.version for name in sorted(names) for found in importlib.metadata.distributions(name=name)}
+    found = {name: next(iter(importlib.metadata.distributions(name=name)), None) for name in sorted(names)}
+    return {name: own.version for name, own in found.items() if own and not own.version.endswith("+neve")}

@@ -43,15 +43,26 @@ class Results:
         new = [Row(suite, case, impl, round(us, 2)) for case, impls in times.items() for impl, us in impls.items()]
         self.rows = [row for row in self.rows if row.suite != suite] + new
 
-    def table(self, suite: str) -> str:
-        """In Markdown. A ratio is the fastest peer's time over neve's."""
+    def times(self, suite: str) -> dict[str, dict[str, float]]:
         times: dict[str, dict[str, float]] = {}
         for row in self.rows:
             if row.suite == suite:
                 times.setdefault(row.case, {})[row.impl] = row.us
-        cases = SUITES.get(suite, ())
+        return times
+
+    def ratios(self, suite: str) -> dict[str, float]:
+        """The fastest peer's time over neve's, for each case that a peer serves."""
+        return {
+            case: min(us for impl, us in impls.items() if impl != "neve") / impls["neve"]
+            for case, impls in self.times(suite).items()
+            if len(impls) > 1
+        }
+
+    def table(self, suite: str) -> str:
+        """In Markdown."""
+        times, ratios, cases = self.times(suite), self.ratios(suite), SUITES.get(suite, ())
         products: list[AttentionCase | GemmCase] = [
-            case for case in cases if isinstance(case, AttentionCase) and case.kind in ("dense", "paged")
+            case for case in cases if isinstance(case, AttentionCase) and case.kind in ("dense", "paged", "backward")
         ]
         if any(isinstance(case, GemmCase) and case.tokens >= 128 for case in cases):
             products = [case for case in cases if isinstance(case, GemmCase)]
@@ -60,22 +71,21 @@ class Results:
         else:
             unit, sizes = "GB/s", {case.name: case.bytes / 1e3 for case in cases}
         peers = sorted({impl for impls in times.values() for impl in impls} - {"neve"})
-        lines, ratios = [["Case", "neve, µs", unit, *peers, "Ratio"], ["---", *["--:"] * (len(peers) + 3)]], []
+        lines = [["Case", "neve, µs", unit, *peers, "Ratio"], ["---", *["--:"] * (len(peers) + 3)]]
         for case, impls in times.items():
-            ours, theirs = impls["neve"], [impls[peer] for peer in peers if peer in impls]
-            ratios += [min(theirs) / ours] if theirs else []
+            ours = impls["neve"]
             lines.append(
                 [
                     case,
                     f"{ours:.1f}",
                     f"{sizes[case] / ours:.0f}" if case in sizes else "",
                     *(f"{impls[peer]:.1f}" if peer in impls else "" for peer in peers),
-                    f"{ratios[-1]:.2f}" if theirs else "",
+                    f"{ratios[case]:.2f}" if case in ratios else "",
                 ]
             )
         text = "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
-        if ratios:
-            text += f"\n\nGeometric mean {statistics.geometric_mean(ratios):.3f}, worst case {min(ratios):.3f}."
+        if found := list(ratios.values()):
+            text += f"\n\nGeometric mean {statistics.geometric_mean(found):.3f}, worst case {min(found):.3f}."
         return text
 
 

@@ -30,22 +30,28 @@ def compiled_for(case_name: str, function: Callable[..., Any]) -> Callable[..., 
 
 
 class Timer:
-    """Times the same call on several sets of inputs."""
+    """Times the same call on several sets of inputs. Autograd runs on its forward's stream, so it needs `eager`."""
 
-    def __init__(self, calls: Sequence[Call]) -> None:
+    def __init__(self, calls: Sequence[Call], *, repeats: bool = True, eager: bool = False) -> None:
         for call in calls:
             call()
         # Kept, as they own the tensors that the graph uses.
-        self._calls = list(calls) * max(1, _CALLS_PER_GRAPH // len(calls))
-        self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph):
-            for call in self._calls:
-                call()
+        self._calls = list(calls) * (max(1, _CALLS_PER_GRAPH // len(calls)) if repeats else 1)
+        self._replay: Callable[[], None] = self._call_all
+        if not eager:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                self._call_all()
+            self._replay = graph.replay
+
+    def _call_all(self) -> None:
+        for call in self._calls:
+            call()
 
     def microseconds(self, rest_seconds: float = 0.15) -> float:
         # Loads that ask to be evicted first never displace what L2 holds, which must not be these very inputs.
         torch.ones(int(_ROTATED_BYTES) // 4, device="cuda").sum()
-        self._graph.replay()
+        self._replay()
         torch.cuda.synchronize()
         # Every measurement starts from a card that has rested, and so at the same clocks.
         time.sleep(rest_seconds)
@@ -53,7 +59,7 @@ class Timer:
         for _ in range(_REPLAYS):
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             start.record()
-            self._graph.replay()
+            self._replay()
             end.record()
             end.synchronize()
             times.append(start.elapsed_time(end) * 1e3 / len(self._calls))

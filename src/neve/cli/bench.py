@@ -27,11 +27,11 @@ def bench(suites: tuple[str, ...], folder: Path, peers: bool, saved: bool) -> No
     if not saved:
         _run(suites, folder, peers)
         return
-    if not (paths := sorted(folder.glob("*.json"))):
-        raise click.ClickException(f"there are no results in {folder}")
-    for results in map(Results.read, paths):
-        for suite in suites:
-            _show(results, suite)
+    cards = map(Results.read, sorted(folder.glob("*.json")))
+    if not (tables := [(results, suite) for results in cards for suite in suites if results.times(suite)]):
+        raise click.ClickException(f"there are no results in {folder} for these suites")
+    for results, suite in tables:
+        _show(results, suite)
 
 
 def _show(results: Results, suite: str) -> None:
@@ -65,7 +65,12 @@ def _run(suites: tuple[str, ...], folder: Path, with_peers: bool) -> None:
         with Progress(console=console, transient=True) as progress:
             for case in progress.track(SUITES[suite], description=suite):
                 console.print(f"{suite}: {case.name}")
-                times[case.name] = measure(case, adapters, lambda peer, why: console.print(f"  without {peer}: {why}"))
+                try:
+                    times[case.name] = measure(
+                        case, adapters, lambda who, why: console.print(f"  without {who}: {why}")
+                    )
+                except torch.OutOfMemoryError:
+                    console.print("  left out: it does not fit in this GPU's memory")
         results.replace_suite(suite, times)
         _show(results, suite)
         results.write(path)
