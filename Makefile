@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+SANITIZED ?= tests/ops tests/fuzz
 
 # NEVE_PYTHON names an interpreter that has everything already, as in the flake's shells.
 ifdef NEVE_PYTHON
@@ -14,7 +15,7 @@ endif
 PYTEST := $(RUN) pytest -q
 PARALLEL := --numprocesses auto --maxprocesses 8
 
-.PHONY: demo test test-gpu test-compile test-models test-versions test-nix compile-all memcheck lint lint-nix bench
+.PHONY: demo test test-gpu test-compile test-models test-versions test-nix compile-all memcheck synccheck lint lint-nix bench
 
 demo: $(call with,cuda)
 	$(RUN) neve demo
@@ -39,13 +40,13 @@ test-versions: $(call with,test)
 	$(PYTEST) -m index --require=index --require=nvcc
 
 test-nix: $(call with,lint)
-	$(PYTEST) -m nix --require=nix
+	$(PYTEST) tests/nix -m nix --require=nix
 
 # Without torch's caching allocator each tensor is an allocation of its own; the padding keeps them apart.
-memcheck: $(call with,test)
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --padding 4096 --launch-timeout 300 \
+memcheck synccheck: $(call with,test)
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $@ --error-exitcode 1 --padding 4096 --launch-timeout 300 \
 		--target-processes application-only --kernel-name kns=neve \
-		$(PYTEST) tests/ops -m "gpu and not no_memcheck" --require=gpu --inputs-on-cpu
+		$(PYTEST) $(SANITIZED) -m "gpu and not no_memcheck" --require=gpu --inputs-on-cpu
 
 lint: $(call with,lint)
 	$(RUFF) check .
@@ -58,6 +59,7 @@ lint-nix:
 
 bench: $(call with,cuda)
 	$(RUN) neve bench
+	$(RUN) scripts.performance_page
 
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)

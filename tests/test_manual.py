@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import neve
 from neve.build import Kernel
 
 pytestmark = pytest.mark.checkout
@@ -24,11 +25,21 @@ def test_the_first_example_runs():
     assert names["out"].shape == names["q"].shape and names["out"].isfinite().all()
 
 
-@pytest.mark.parametrize("page", ["attention", "rows", "quantization", "linear", "experts", "sampling"])
+def test_every_operator_has_an_example():
+    examples = "".join(own for page in ["README.md", *ROOT.glob("docs/*.md")] for own in blocks(page, "python"))
+    assert [name for name in neve.__all__ if name.islower() and f"neve.{name}(" not in examples] == []
+
+
+@pytest.mark.parametrize(
+    "page", ["attention", "training", "jax", "rows", "quantization", "linear", "experts", "sampling", "collectives"]
+)
 def test_the_operators_examples_pass_their_own_checks(page):
-    (example,) = blocks(f"docs/{page}.md", "python")
-    assert "assert" in example
-    exec(example, {})
+    if page == "jax":
+        pytest.importorskip("jax")
+    examples, names = blocks(f"docs/{page}.md", "python"), {}
+    assert examples and all("assert" in example for example in examples)
+    for example in examples:
+        exec(example, names)
 
 
 @pytest.mark.nvcc

@@ -1,0 +1,301 @@
+"""For each operator, a random call within the limits of its kernel."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+import neve
+from tests.fuzz.draw import BF16, FP32
+from tests.support.batches import Batch, offsets
+from tests.support.products import CONVERTED_PAIRS, PAIRS, own_dtype
+
+E4M3 = torch.float8_e4m3fn
+
+
+class Call(NamedTuple):
+    arguments: dict
+    units: float = 1
+    """A result may be off by so many units in the last place of its own value and of the largest, together."""
+    function: Callable | None = None
+
+
+def _attention_options(d, heads):
+    return {
+        "causal": d.flag(),
+        "window": d.maybe((d.maybe(d.size(300), 0.8), d.maybe(d.size(300)))),
+        "softcap": d.maybe(d.one(2.0, 50.0), 0.2),
+        "sinks": d.maybe(d.values(heads)),
+        "alibi_slopes": d.maybe(torch.rand(heads) / 8, 0.15),
+        "scale": d.maybe(0.03),
+        "batch_invariant": d.one(False, False, True),
+        "return_lse": True,
+    }
+
+
+def _batch(d, kv_lens, q_lens, widest=512, **options):
+    kv_heads, width = d.size(4), d.one(64, 128, d.size(widest, 8))
+    heads, v_width = (kv_heads * d.size(9), kv_heads), d.maybe(d.size(widest, 8), 0.2)
+    batch = Batch.random("cpu", kv_lens, q_lens, heads=heads, width=width, v_width=v_width, dtype=d.half, **options)
+    return batch, _attention_options(d, heads[0])
+
+
+def _with_gradients(operator):
+    def call(**arguments):
+        leaves = {name: arguments[name].detach().requires_grad_() for name in "qkv"}
+        out, lse = operator(**arguments | leaves)
+        d_out = torch.randn(out.shape, generator=torch.Generator().manual_seed(0)).to(out)
+        return out.detach(), lse.detach(), *torch.autograd.grad(out, list(leaves.values()), d_out)
+
+    return call
+
+
+def attention(d):
+    size, queries, keys, differentiated = d.size(3), d.size(400), d.size(700, least=2), d.flag()
+    batch, options = _batch(d, [keys] * size, [queries] * size, 256 if differentiated else 512)
+    shape = [d.one(1, full) for full in (size, batch.q[0].shape[1], queries)]
+    options["mask"] = d.maybe(d.one(torch.rand(*shape, keys) < 0.8, d.values(*shape, keys, dtype=d.one(d.half, FP32))))
+    options["deterministic"] = d.flag()
+    return Call(batch.dense() | options, 3, _with_gradients(neve.attention) if differentiated else None)
+
+
+def ragged_attention(d):
+    requests, differentiated = d.size(9), d.flag()
+    batch, options = _batch(
+        d, [40, *d.lengths(requests, 600)], [9, *d.lengths(requests, 300)], 256 if differentiated else 512
+    )
+    arguments = batch.ragged(gap=d.one(0, 5)) | options | {"deterministic": d.flag()}
+    return Call(arguments, 3, _with_gradients(neve.ragged_attention) if differentiated else None)
+
+
+def paged_attention(d):
+    requests, cache_dtype = d.size(12), d.one(None, None, E4M3, torch.float8_e5m2)
+    q_lens = d.one(None, [2, *d.lengths(requests, 6)], [2, *d.lengths(requests, 200)])
+    batch, options = _batch(d, [3, *d.lengths(requests, 3000)], q_lens, cache_dtype=cache_dtype)
+    options |= {"k_scale": d.maybe(0.5), "v_scale": d.maybe(torch.rand(batch.k[0].shape[1]) + 0.5)}
+    options |= {
+        "max_q_len": d.maybe(d.size(9)),
+        "tree_mask": d.maybe(torch.rand(sum(map(len, batch.q)), 8) < 0.7, 0.15),
+    }
+    return Call(batch.paged(d.one(1, 16, 64, d.size(100)), flat=d.flag(), head_major=d.flag()) | options, 3)
+
+
+def mla_attention(d):
+    requests, heads = d.size(5), d.size(40)
+    q_lens = d.one(None, [2, *d.lengths(requests, 9)])
+    batch = Batch.random("cpu", [3, *d.lengths(requests, 1500)], q_lens, heads=(heads, 1), width=576, dtype=d.half)
+    arguments = batch.paged(d.one(1, 16, 64, d.size(100)), flat=d.flag())
+    parts = *arguments.pop("q").split(512, -1), *arguments.pop("k_cache")[:, :, 0].split(512, -1)
+    del arguments["v_cache"]
+    arguments |= zip(("q_latent", "q_rope", "latent_cache", "rope_cache"), parts, strict=True)
+    return Call(arguments | {"scale": 0.03, "return_lse": True, "batch_invariant": d.flag()}, 3)
+
+
+def merge_attention(d):
+    rows, width = (*d.leading(200), d.size(5)), d.size(520, 8)
+    lses = {name: d.values(*rows, dtype=FP32).where(torch.rand(rows) < 0.9, -torch.inf) for name in ("lse_a", "lse_b")}
+    return Call({"out_a": d.values(*rows, width), "out_b": d.values(*rows, width), **lses}, 2)
+
+
+def lightning_attention_(d):
+    size, heads, width, v_width = d.size(9), d.size(5), d.size(200), d.size(200)
+    rows = {name: d.values(size, heads, own) for name, own in (("q", width), ("k", width), ("v", v_width))}
+    return Call(rows | {"state": d.values(size, heads, width, v_width, dtype=FP32), "slope": torch.rand(heads)}, 4)
+
+
+def append_kv_(d):
+    tokens, heads, width, v_width, page_size = d.size(200), d.size(9), d.size(300, 8), d.size(300, 8), d.size(40)
+    pages, cache_dtype = tokens // page_size + 2, d.one(d.half, E4M3, torch.float8_e5m2)
+    arguments = {"slots": torch.randperm(pages * page_size + 2)[:tokens] - 1}
+    for side, own in (("k", width), ("v", v_width)):
+        arguments[side] = d.values(tokens, heads, own, dtype=d.half)
+        arguments[f"{side}_cache"] = d.values(pages, page_size, heads, own, dtype=cache_dtype)
+        arguments[f"{side}_scale"] = d.maybe(d.one(0.5, torch.rand(heads) + 0.5))
+    return Call(arguments)
+
+
+def _rows(d, step=1):
+    width = d.one(d.size(40_000, step), d.size(9000, 8))
+    return d.values(*d.leading(max(400_000 // width, 1)), width)
+
+
+def _along_rows(d, x):
+    return d.maybe(d.values(*d.one(x.shape, x.shape[-1:]), dtype=d.one(x.dtype, FP32)))
+
+
+def rms_norm(d):
+    x = _rows(d)
+    weight = d.maybe(d.values(x.shape[-1], dtype=d.one(x.dtype, FP32)), 0.8)
+    options = {"scale": _along_rows(d, x), "shift": _along_rows(d, x), "eps": d.one(1e-6, 0.1)}
+    return Call({"x": x, "weight": weight, "weight_offset": 0 if weight is None else d.one(0, 1), **options}, 2)
+
+
+def add_rms_norm_(d):
+    arguments = rms_norm(d).arguments
+    return Call(arguments | {"residual": d.values(*arguments["x"].shape), "gate": _along_rows(d, arguments["x"])}, 2)
+
+
+def activation(d):
+    kind = d.one("silu", "gelu", "gelu_tanh", "gelu_sigmoid", "gpt_oss")
+    gated = kind == "gpt_oss" or d.flag()
+    options = {"interleaved": d.flag(), "limit": d.maybe(1.5)} if gated else {}
+    return Call({"x": _rows(d, 1 + gated), "kind": kind, "gated": gated, **options}, 4)
+
+
+def _angles(d, dtype, *shape):
+    angles, dtype = 6 * torch.rand(shape), d.one(dtype, FP32)
+    return {"cos": angles.cos().to(dtype), "sin": angles.sin().to(dtype), "interleaved": d.flag()}
+
+
+def rms_norm_rope(d):
+    rows, heads, pairs = d.leading(60), d.size(40), d.one(32, 64, d.size(130))
+    x, weight = d.values(*rows, 2 * heads * pairs), d.maybe(d.values(2 * heads * pairs), 0.8)
+    return Call({"x": x, "weight": weight, **_angles(d, d.float, *rows, d.one(1, heads), pairs)}, 2)
+
+
+def rope_(d):
+    rows, width = d.one((d.size(300),), (d.size(3), d.size(100))), d.one(128, d.size(300, least=2))
+    positions, pairs = d.maybe(d.ids(50, *rows), 0.6), d.one(width // 2, d.size(width // 2))
+    heads = {"q": d.values(*rows, d.size(33), width), "k": d.maybe(d.values(*rows, d.size(8), width), 0.8)}
+    return Call({**heads, "positions": positions, **_angles(d, d.float, *(rows if positions is None else [50]), pairs)})
+
+
+def rope_append_kv_(d):
+    arguments = append_kv_(d).arguments
+    tokens, _, width = arguments["k"].shape
+    arguments |= {name: d.maybe(d.values(width, dtype=d.half)) for name in ("q_weight", "k_weight")}
+    arguments |= {"q": d.values(tokens, d.size(33), width, dtype=d.half), "positions": d.ids(50, tokens)}
+    return Call(arguments | _angles(d, d.half, 50, d.one(width // 2, d.size(width // 2))))
+
+
+def quantize(d):
+    format = d.one("fp8", "fp8_e5m2", "int8", "int4", "fp6", "nvfp4", "mxfp4", "mxfp8")
+    has_own_block = format in ("nvfp4", "mxfp4", "mxfp8")
+    x = d.values(d.size(300), d.size(3000, {"fp6": 8, "fp8": 1, "int8": 1}.get(format, 2)))
+    block = None if has_own_block else d.one(None, (1, -1), (d.one(1, 1, d.size(200)), d.size(600, 16)))
+    layout = d.one("row", "row" if block is None and not has_own_block else "column", *["swizzled"] * has_own_block)
+    return Call(
+        {"x": x, "format": format, "block": block, "scale_layout": layout, "pow2": block is not None and d.flag()}, 0
+    )
+
+
+def dequantize(d):
+    return Call({"x": neve.quantize(**quantize(d).arguments), "dtype": d.float}, 0)
+
+
+def pack_weight(d):
+    format, block = d.one(("int4", (1, d.size(256, 32))), ("nvfp4", None), ("mxfp4", None))
+    return Call({"w": neve.quantize(d.values(d.size(300), d.size(1500, 32)), format, block=block)}, 0)
+
+
+def _product(d, rows, *leading):
+    """Of small integers under powers of two, so the result is exact."""
+    (x, w), features, depth = d.one(*PAIRS, *CONVERTED_PAIRS), d.size(700), d.size(2500, 32)
+    bias = d.maybe(torch.randint(-4, 5, (*d.one(leading, ()), features)).to(d.float))
+    out_dtype = d.one(own_dtype(x, w), FP32)
+    return {
+        "x": x.exact(*rows, depth)[0],
+        "w": w.exact(*leading, features, depth)[0],
+        "bias": bias,
+        "out_dtype": out_dtype,
+    }
+
+
+def linear(d):
+    batch = d.one((), (), (d.size(4),))
+    return Call(_product(d, (*batch, d.size(600)), *batch) | {"batch_invariant": d.flag()}, 0)
+
+
+def grouped_linear(d):
+    groups, lengths = d.size(6), [1, *d.lengths(d.size(9), 200)]
+    layout = {"offsets": offsets(lengths, "cpu"), "lens": d.maybe(torch.randint(150, (len(lengths),)))}
+    layout["weight_ids"] = d.maybe(d.ids(groups, len(lengths)), 0.6)
+    groups = len(lengths) if layout["weight_ids"] is None else groups
+    return Call(_product(d, (sum(lengths) + d.one(0, 9),), groups) | layout, 0)
+
+
+def lora_(d):
+    tokens, adapters, rank, depth, features = d.size(300), d.size(9), d.size(72, 8), d.size(900, 8), d.size(900)
+    shapes = {
+        "y": (tokens, features),
+        "x": (tokens, depth),
+        "a": (adapters, rank, depth),
+        "b": (adapters, features, rank),
+    }
+    arguments = {name: d.values(*shape, dtype=d.half, spread=0.25) for name, shape in shapes.items()}
+    return Call(arguments | {"adapter_ids": d.ids(adapters, tokens), "scale": d.one(1.0, 0.25)})
+
+
+def moe_route(d):
+    groups, members = d.one(1, 1, d.size(8)), d.size(128, least=2)
+    top_groups, experts = d.size(groups), groups * members
+    # Far enough apart that rounding decides no choice.
+    logits = torch.stack([torch.randperm(experts) for _ in range(d.size(100))]) * (4 / experts) - 2
+    options = {
+        "score": d.one("softmax", "sigmoid"),
+        "renormalize": d.flag(),
+        "groups": groups,
+        "top_groups": top_groups,
+    }
+    return Call({"logits": logits, "top_k": d.size(min(32, top_groups * members)), **options}, 8)
+
+
+def moe_sort(d):
+    experts = d.size(1024)
+    expert_map = d.maybe(d.ids(experts, 2 * experts))
+    ids = d.ids(experts if expert_map is None else 2 * experts, d.size(5000), d.size(8))
+    return Call({"ids": ids, "num_experts": experts, "align": d.one(1, d.size(128)), "expert_map": expert_map}, 0)
+
+
+def moe(d):
+    tokens, experts, top_k, hidden, inner = d.size(300), d.size(12), d.size(5), d.size(500, 32), d.size(300, 32)
+    format, block = d.one((None, None), (None, None), ("fp8", (1, -1)), ("mxfp4", None))
+    arguments = {"x": d.values(tokens, hidden, dtype=BF16), "weights": torch.rand(tokens, top_k)}
+    for name, shape in (("up", (experts, 2 * inner, hidden)), ("down", (experts, hidden, inner))):
+        weight = d.values(*shape, dtype=BF16, spread=shape[2] ** -0.5)
+        arguments[f"w_{name}"] = neve.quantize(weight, format, block=block) if format else weight
+        arguments[f"{name}_bias"] = d.maybe(d.values(*shape[:2], dtype=BF16))
+    options = {"activation": d.one("silu", "gelu_tanh", "gpt_oss"), "interleaved": d.flag(), "limit": d.maybe(2.0)}
+    return Call(arguments | options | {"ids": d.ids(experts, tokens, top_k)}, 2)
+
+
+def _filters(d, rows):
+    def setting(values):
+        return d.maybe(d.one(values, values[0].item()), 0.5)
+
+    return {
+        "temperature": d.one(0.0, 1.0, 0.7, torch.rand(rows) + 0.3),
+        "top_k": setting(torch.tensor([d.size(3000) for _ in range(rows)])),
+        "top_p": setting(0.05 + 0.9 * torch.rand(rows)),
+        "min_p": setting(torch.rand(rows) / 5),
+        "order": d.one("top_k_first", "min_p_first", "joint"),
+    }
+
+
+def _seeds(rows):
+    return {"seed": torch.randint(10**6, (rows,)), "position": torch.randint(99, (rows,))}
+
+
+def sampling_probs(d):
+    rows = d.size(9)
+    return Call({"logits": d.values(rows, d.size(160_000), spread=d.one(3, 8)), **_filters(d, rows)}, 200)
+
+
+def sample(d):
+    arguments = sampling_probs(d).arguments
+    return Call(arguments | _seeds(len(arguments["logits"])), 0)
+
+
+def build_draft_tree(d):
+    size, nodes = d.size(9), d.size(70)
+    parents = (torch.rand(size, nodes) * torch.arange(nodes)).long() - (torch.rand(size, nodes) < 0.05).long()
+    return Call({"parents": parents, "kv_lens": torch.randint(nodes, 999, (size,))}, 0)
+
+
+def verify_draft(d):
+    parents = build_draft_tree(d).arguments["parents"][:4, :12]
+    logits = d.values(*parents.shape, d.size(9000, least=3), spread=2)
+    logits[..., :3] += 9
+    draft_probs = d.maybe((logits + torch.randn(logits.shape)).softmax(-1))
+    draft = {"draft_tokens": d.ids(3, *parents.shape), "parents": d.maybe(parents, 0.7), "draft_probs": draft_probs}
+    return Call({"logits": logits, **draft, **_filters(d, len(parents)), **_seeds(len(parents))}, 0)

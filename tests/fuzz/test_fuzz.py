@@ -1,0 +1,71 @@
+"""Random shapes, strides, lengths and options for every operator, against the reference on plain tensors.
+
+`--fuzz-seeds 100:200` runs other seeds. On the CPU it shows that the calls are served, and that strides do not matter.
+"""
+
+import dataclasses
+
+import pytest
+import torch
+from torch.utils import _pytree as pytree
+
+import neve
+from tests.fuzz import calls
+from tests.fuzz.draw import Draw
+from tests.support.memory import assert_same_bits, poisoned_allocations
+from tests.support.products import on
+
+OPERATORS = [name for name in neve.__all__ if name.islower()]
+
+
+def pytest_generate_tests(metafunc):
+    first, end = map(int, metafunc.config.getoption("fuzz_seeds").split(":"))
+    metafunc.parametrize("seed", range(first, end))
+
+
+def everything_after(function, arguments):
+    """The results, and the arguments that may have been updated."""
+    returned = function(**arguments)
+    updated = [x for x in arguments.values() if isinstance(x, torch.Tensor) and x.is_floating_point()]
+    return [x for x in pytree.tree_leaves((returned, updated)) if isinstance(x, torch.Tensor)]
+
+
+def assert_close(actual, expected, units):
+    if not expected.is_floating_point() or expected.dtype == torch.float8_e8m0fnu:
+        return assert_same_bits(actual.to(expected.dtype), expected)
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    unit, expected = units * torch.finfo(expected.dtype).eps, expected.double()
+    largest = expected.nan_to_num(0, 0, 0).abs().max().item() if expected.numel() else 0
+    torch.testing.assert_close(actual.double(), expected, rtol=unit / 2, atol=unit / 2 * largest, equal_nan=True)
+
+
+@pytest.mark.parametrize("operator", OPERATORS)
+def test_a_random_call(device, seed, operator):
+    if device == "cpu" and seed % 4 != 0:
+        pytest.skip("the CPU takes every fourth seed")
+    draw = Draw(f"{operator} {seed}")
+    arguments, units, function = getattr(calls, operator)(draw)
+    function, guards = function or getattr(neve, operator), []
+
+    def lay_out(name, value):
+        if isinstance(value, neve.Quantized) and not value.packing:
+            return dataclasses.replace(on(device, value), data=lay_out(name, value.data))
+        if not isinstance(value, torch.Tensor):
+            return on(device, value)
+        view, guarded = draw.lay_out(value, device, aligned=name.endswith("_cache"))
+        guards.extend([guarded] * (guarded is not None))
+        return view
+
+    laid_out = {name: lay_out(name, value) for name, value in arguments.items()}
+    if device == "cpu":
+        getattr(neve, operator)(**on("meta", arguments))
+    with poisoned_allocations(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: False)
+        results = everything_after(function, laid_out)
+    for position, (actual, expected) in enumerate(zip(results, everything_after(function, arguments), strict=True)):
+        if position == 1 and arguments.get("return_lse"):
+            torch.testing.assert_close(actual.cpu(), expected, atol=1e-4, rtol=1e-5)
+        else:
+            assert_close(actual.cpu(), expected, units)
+    for guarded in guards:
+        guarded.assert_guards_intact()

@@ -1,0 +1,65 @@
+"""Programs rely on every name, argument and default in public_api.txt. Lines may be added, and keywords appended."""
+
+import inspect
+from pathlib import Path
+
+import pytest
+
+import neve
+from neve.cli import main
+
+PINNED = Path(__file__).with_name("public_api.txt").read_text(encoding="utf-8").splitlines()
+INTERNAL = ("encoding", "recipe", "load_for", "label", "extra_repr", "get_extra_state", "set_extra_state")
+
+
+def signature(name, function):
+    parameters = [own.replace(annotation=own.empty) for own in inspect.signature(function).parameters.values()]
+    return f"{name}{inspect.Signature([own for own in parameters if own.name != 'self'])}"
+
+
+def describe(prefix, module, names):
+    for name in names:
+        value = getattr(module, name)
+        if inspect.isclass(value) and issubclass(value, Exception):
+            yield f"{prefix}.{name}: {value.__base__.__name__}"
+            continue
+        yield signature(f"{prefix}.{name}", value)
+        for member, own in vars(value).items() if inspect.isclass(value) else ():
+            if member in INTERNAL:
+                continue
+            if isinstance(own, property):
+                yield f"{prefix}.{name}.{member}"
+            elif not member.startswith("_") and inspect.isroutine(getattr(value, member)):
+                yield signature(f"{prefix}.{name}.{member}", getattr(value, member))
+
+
+def commands(prefix, group):
+    for name, command in sorted(group.commands.items()):
+        words = [
+            word
+            for own in command.params
+            if not getattr(own, "hidden", False)
+            for word in own.opts + own.secondary_opts
+        ]
+        yield " ".join([prefix, name, *words])
+        yield from commands(f"{prefix} {name}", command) if hasattr(command, "commands") else ()
+
+
+def without_jax():
+    return [
+        *describe("neve", neve, neve.__all__),
+        *describe("neve.build", neve.build, neve.build.__all__),
+        *describe("neve.compat", neve.compat, ["install"]),
+        *describe("neve.nn", neve.nn, ["QuantizedLinear"]),
+        *describe("neve.transformers", neve.transformers, ["register"]),
+        *commands("neve", main),
+    ]
+
+
+def test_the_public_api_is_as_pinned():
+    assert without_jax() == [line for line in PINNED if not line.startswith("neve.jax.")]
+
+
+def test_jaxs_is_too():
+    module = pytest.importorskip("neve.jax", exc_type=ImportError)
+    assert list(describe("neve.jax", module, module.__all__)) == [x for x in PINNED if x.startswith("neve.jax.")]
