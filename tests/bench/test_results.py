@@ -48,6 +48,7 @@ def test_the_manual_shows_the_saved_results():
 
     for path, text in generate(ROOT).items():
         assert path.read_text(encoding="utf-8") == text, "run `python scripts/performance_page.py`"
+    assert (ROOT / "docs/performance.md").read_text(encoding="utf-8").count("\n| Case |") == len(SUITES)
     saved = [Results.read(path) for path in (ROOT / "benchmarks/results").glob("*.json")]
     for suite, cases in SUITES.items():
         assert all(list(own.times(suite)) in ([], [case.name for case in cases]) for own in saved)
