@@ -13,11 +13,12 @@ import torch.distributed as dist
 # Forked from a process that has imported torch, but not started CUDA.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["neve.ops.comm.communicator", "pytest"])
+_TIMEOUT = timedelta(seconds=120)
 
 
-def run_ranks(function, ranks, *arguments, environment=None, group_timeout=120):
+def run_ranks(function, ranks, *arguments, environment=None):
     with tempfile.TemporaryDirectory() as folder:
-        shared = folder, ranks, function, arguments, os.environ | (environment or {}), group_timeout
+        shared = folder, ranks, function, arguments, os.environ | (environment or {})
         processes = [_CONTEXT.Process(target=_run_rank, args=(rank, *shared), daemon=True) for rank in range(ranks)]
         for process in processes:
             process.start()
@@ -28,13 +29,13 @@ def run_ranks(function, ranks, *arguments, environment=None, group_timeout=120):
         assert [process.exitcode for process in processes] == [0] * ranks, errors
 
 
-def _run_rank(rank, folder, ranks, function, arguments, environment, group_timeout):
+def _run_rank(rank, folder, ranks, function, arguments, environment):
     os.environ.update(environment)
     torch.set_num_threads(1)
     try:
         store = dist.FileStore(f"{folder}/store", ranks)
-        store.set_timeout(timedelta(seconds=group_timeout))
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=timedelta(seconds=120))
+        store.set_timeout(_TIMEOUT)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=_TIMEOUT)
         function(rank, ranks, *arguments)
     except BaseException:
         Path(folder, f"rank {rank}").write_text(traceback.format_exc())

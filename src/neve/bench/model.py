@@ -13,6 +13,7 @@ import neve
 from neve.bench.attention_peers import workspace
 from neve.bench.model_cases import ModelCase
 from neve.bench.timing import Call
+from neve.runtime.rules import ceil_div
 
 PAGE_SIZE = 16
 EPS, THETA = 1e-5, 5e5
@@ -51,7 +52,7 @@ def draw_inputs(case: ModelCase, device: str = "cuda") -> Inputs:
         norms = {name: normal(case.hidden, mean=1, spread=0.1) for name in ("attention_norm", "mlp_norm")}
         return norms | {name: normal(n, k, spread=k**-0.5) for name, (n, k) in case.matrices.items()}
 
-    places, pages = torch.arange(case.context, dtype=torch.int32, device=device), -(-case.context // PAGE_SIZE)
+    places, pages = torch.arange(case.context, dtype=torch.int32, device=device), ceil_div(case.context, PAGE_SIZE)
     angles = places[:, None] * THETA ** (torch.arange(0, case.head_dim, 2, device=device) / -case.head_dim)
     shuffled = torch.randperm(case.requests * pages, generator=generator, device=device, dtype=torch.int32)
     inputs = _IN_USE[case] = Inputs(

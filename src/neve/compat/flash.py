@@ -161,8 +161,8 @@ def attend_cache(
             k = _rotated(k, starts[of_keys] + places, *angles)
         slots = _slots(page_table, of_keys, cache_seqlens[of_keys] + places, k_cache.shape[1])
         added = k.shape[1] if cu_seqlens_k_new is None else cu_seqlens_k_new.diff()
-        if cu_seqlens_k_new is not None:
-            slots = slots.masked_fill(places >= cu_seqlens_k_new.diff()[of_keys], -1)
+        if isinstance(added, Tensor):
+            slots = slots.masked_fill(places >= added[of_keys], -1)
         neve.append_kv_(k_cache, v_cache, k.flatten(0, -3), v.flatten(0, -3), slots)
         cache_seqlens = cache_seqlens + added
     return attend(

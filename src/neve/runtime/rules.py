@@ -53,6 +53,10 @@ def ceil_div(dividend: int, divisor: int) -> int:
     return (dividend + divisor - 1) // divisor
 
 
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
 def check_dtype(array: Array, allowed: Sequence[str]) -> None:
     if array.dtype not in allowed:
         raise TypeError(f"{array.name} must be {' or '.join(allowed)}, not {array.dtype}")

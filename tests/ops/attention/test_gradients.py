@@ -6,7 +6,14 @@ import torch
 import neve
 from tests.support.batches import Batch, offsets
 from tests.support.gradients import assert_gradients_match, draw_cotangents
-from tests.support.memory import Embedded, assert_same_bits, poisoned, poisoned_allocations, with_peak_bytes
+from tests.support.memory import (
+    Embedded,
+    assert_same_bits,
+    needs_gpu_memory,
+    poisoned,
+    poisoned_allocations,
+    with_peak_bytes,
+)
 
 BF16, FP16 = torch.bfloat16, torch.float16
 MODES = [pytest.param(mode, marks=pytest.mark.gpu) for mode in ("default", "deterministic")]
@@ -215,8 +222,7 @@ def test_with_both_options_a_request_has_the_same_bits_in_any_batch(gpu):
 def test_memory_is_linear_and_offsets_pass_32_bits():
     tokens = 2**17
     q = torch.zeros(tokens, 136, 128, dtype=BF16, device="cuda")
-    if torch.cuda.mem_get_info()[0] < 7 * q.nbytes:
-        pytest.skip("needs 30 GiB of free GPU memory")
+    needs_gpu_memory(30)
     batch = Batch.random("cuda", [200], [200], heads=(136, 1))
     k, v = (torch.zeros_like(q[:, :1]) for _ in range(2))
     q[-200:], k[-200:], v[-200:] = batch.q[0], batch.k[0], batch.v[0]

@@ -11,7 +11,7 @@ from neve.compat.operands import scaled, swizzled, weight_of
 from neve.compat.refusals import refuse
 from neve.ops.quant.formats import SWIZZLE_TILE
 from neve.ops.quant.reference import unswizzle
-from neve.runtime.rules import as_choice, ceil_div
+from neve.runtime.rules import as_choice, ceil_div, round_up
 
 _BF16 = torch.bfloat16
 _TILE_ROWS, _TILE_COLUMNS = SWIZZLE_TILE
@@ -106,7 +106,7 @@ def group_gemm_mxfp4_nt_groupwise(
 ) -> Tensor:  # fmt: skip
     # Each group's scales start a tile of their own, so they are gathered into the order of a's rows.
     blocks = ceil_div(a.shape[1], 32)
-    tiles = a_scale.reshape(-1).view(torch.uint8).view(-1, ceil_div(blocks, _TILE_COLUMNS) * _TILE_COLUMNS)
+    tiles = a_scale.reshape(-1).view(torch.uint8).view(-1, round_up(blocks, _TILE_COLUMNS))
     groups, places = owners(m_indptr, len(a))
     rows = (m_indptr[groups] + (_TILE_ROWS - 1) * groups) // _TILE_ROWS * _TILE_ROWS + places
     scales = unswizzle(tiles, len(tiles), blocks)[rows.clamp(0, len(tiles) - 1)]

@@ -1,10 +1,9 @@
 """The choice of attention kernel, variant and launch sizes, from shapes alone. Needs no framework."""
 
-import math
 from typing import NamedTuple
 
 from neve.ops.attention.kernels import DECODE_DIMS, PREFILL_DIMS
-from neve.runtime.rules import INT32_MAX
+from neve.runtime.rules import INT32_MAX, ceil_div
 
 ALL_QUERIES = INT32_MAX
 
@@ -90,10 +89,10 @@ def plan_prefill_launch(
 
 def backward_key_heads(*, requests: int, keys: int, heads: int, kv_heads: int, paired: bool, sm_count: int) -> int:
     """How many blocks share the heads of a tile of keys: the KV heads, or a multiple where that fills the card."""
-    blocks = requests * kv_heads * math.ceil(keys / (_BACKWARD_ROWS << paired))
+    blocks = requests * kv_heads * ceil_div(keys, _BACKWARD_ROWS << paired)
     group = heads // kv_heads
 
     def time(parts: int) -> float:
-        return math.ceil(blocks * parts / sm_count) / parts * (1 + _COST_OF_A_PART * parts / group)
+        return ceil_div(blocks * parts, sm_count) / parts * (1 + _COST_OF_A_PART * parts / group)
 
     return kv_heads * min((parts for parts in range(1, min(group, sm_count) + 1) if group % parts == 0), key=time)

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from neve.runtime.rules import ceil_div
+from neve.runtime.rules import ceil_div, round_up
 
 # These agree with rounds.cuh.
 MOST_RANKS = 8
@@ -22,7 +22,7 @@ _BYTES_OF_A_ROUND = 2**20
 
 def inbox_bytes(max_bytes: int) -> int:
     """With room for the last block's padding."""
-    return _round_up(max_bytes + max_bytes // 32, 512) + 4 * MOST_RANKS * _SMALLEST_CHUNK
+    return round_up(max_bytes + max_bytes // 32, 512) + 4 * MOST_RANKS * _SMALLEST_CHUNK
 
 
 def window_bytes(max_bytes: int) -> int:
@@ -49,7 +49,7 @@ def plan_reduction(size: int, row: int | None, ranks: int, max_bytes: int) -> Re
     """For a message of `size` bytes. A block takes whole rows, if there are any. None if it does not fit."""
     if size > max_bytes:
         return None
-    chunk = _round_up(ceil_div(size, _MOST_BLOCKS), row or _SMALLEST_CHUNK) // RUN_BYTES
+    chunk = round_up(ceil_div(size, _MOST_BLOCKS), row or _SMALLEST_CHUNK) // RUN_BYTES
     slots = ceil_div(size, chunk * RUN_BYTES) * ranks
     saved_by_two_shots = size * (ranks - 1) * (1 - 2 / ranks)
     slices = [chunk] * (saved_by_two_shots <= _BYTES_OF_A_ROUND) + [ceil_div(chunk, ranks)]
@@ -95,14 +95,10 @@ class Exchange(NamedTuple):
 
 def plan_exchange(largest_piece_bytes: int) -> tuple[int, int]:
     """A block's bytes of each piece, and the blocks."""
-    chunk = _round_up(ceil_div(largest_piece_bytes, _MOST_BLOCKS), _SMALLEST_CHUNK)
+    chunk = round_up(ceil_div(largest_piece_bytes, _MOST_BLOCKS), _SMALLEST_CHUNK)
     return chunk, ceil_div(largest_piece_bytes, chunk)
 
 
 def _cut(shape: Sequence[int], dim: int, sizes: Sequence[int], itemsize: int) -> list[tuple[int, int, int, int]]:
     rows, step = math.prod(shape[:dim]), math.prod(shape[dim + 1 :]) * itemsize
     return [(sum(sizes[:i]) * step, shape[dim] * step, size * step, rows * size * step) for i, size in enumerate(sizes)]
-
-
-def _round_up(value: int, multiple: int) -> int:
-    return ceil_div(value, multiple) * multiple

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from neve.ops.gemm.rules import PLAIN
 from neve.ops.quant.formats import INT4, INT8
 from neve.runtime.card import Card
-from neve.runtime.rules import ceil_div
+from neve.runtime.rules import ceil_div, round_up
 
 
 class Variant(NamedTuple):
@@ -135,7 +135,7 @@ def _blocks(shape: Shape, tile: Tile, tiling: Tiling) -> int:
 def _spread(shape: Shape, card: Card, tile: Tile, tiling: Tiling) -> Tiling:
     """With tiles as narrow as can be, without any SM getting one more."""
     sms, team = _usable_sms(card, tiling), tiling.splits << tiling.paired
-    room = ceil_div(_blocks(shape, tile, tiling), sms) * sms
+    room = round_up(_blocks(shape, tile, tiling), sms)
     across = room // (shape.matrices * ceil_div(shape.tokens, tile.tokens) * team) << tiling.paired
     return tiling._replace(features=8 * ceil_div(shape.features, 8 * across))
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from neve.build.errors import UnsupportedError
-from neve.runtime.rules import Allocation, as_choice, ceil_div
+from neve.runtime.rules import Allocation, as_choice, ceil_div, round_up
 
 Block = tuple[int, int]
 _INTEGERS = (int, numbers.Integral)
@@ -136,10 +136,10 @@ def plan_scales(shape: Sequence[int], format: str, block: Block | None, layout: 
     outer, down = shape[:-2], ceil_div(shape[-2], rows)
     if layout == "swizzled":
         tall, wide = SWIZZLE_TILE
-        return Allocation((*outer, ceil_div(down, tall) * tall, ceil_div(across, wide) * wide), dtype)
+        return Allocation((*outer, round_up(down, tall), round_up(across, wide)), dtype)
     if layout == "row":
         return Allocation((*outer, down, across), dtype)
     # A column runs through all the matrices, and is padded to a multiple of 4 for TMA.
     sizes = (*outer, down)
     strides = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
-    return Allocation((*sizes, across), dtype, (*strides, ceil_div(math.prod(sizes), 4) * 4))
+    return Allocation((*sizes, across), dtype, (*strides, round_up(math.prod(sizes), 4)))

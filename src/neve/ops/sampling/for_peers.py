@@ -24,10 +24,9 @@ def sample_rows(x: Tensor, rows: Tensor | None = None, *, probs: bool, **options
 
 
 def renormalize(
-    probs: Tensor, *, top_k: Any = None, top_p: Any = None, min_p: Any = None, order: str = "top_k_first",
-    out: Tensor | None = None,
-) -> Tensor:  # fmt: skip
-    return run_distribution(probs, True, False, 1.0, top_k, top_p, min_p, order, out, keeps_ties=True)
+    probs: Tensor, *, top_k: Any = None, top_p: Any = None, min_p: Any = None, order: str = "top_k_first"
+) -> Tensor:
+    return run_distribution(probs, True, False, 1.0, top_k, top_p, min_p, order, keeps_ties=True)
 
 
 def mask_logits(logits: Tensor, **filters: Any) -> Tensor:
