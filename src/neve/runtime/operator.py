@@ -101,7 +101,7 @@ class Operator:
             name = self._names[position]
             if name not in arrays:
                 if output is not None:
-                    missing.append((position, tuple(output.shape), output.all_strides(), getattr(torch, output.dtype)))
+                    missing.append((position, *tensors.layout_of(output)))
             elif output is None:
                 raise ValueError(f"{name} must be None, as this call has no such result")
             else:

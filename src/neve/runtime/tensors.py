@@ -6,7 +6,10 @@ from typing import Any
 import torch
 
 from neve.build.errors import UnsupportedError
-from neve.runtime.rules import VECTOR, Array
+from neve.runtime.rules import VECTOR, Allocation, Array
+
+Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+"""A shape, strides and a dtype."""
 
 DTYPE_NAMES = {
     dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)
@@ -15,6 +18,10 @@ DTYPE_NAMES = {
 
 def dtype_name(tensor: torch.Tensor) -> str:
     return DTYPE_NAMES[tensor.dtype]
+
+
+def layout_of(allocation: Allocation) -> Layout:
+    return tuple(allocation.shape), allocation.all_strides(), getattr(torch, allocation.dtype)
 
 
 def optional_dtype_name(name: str, dtype: Any) -> str | None:

@@ -11,7 +11,7 @@ from neve.ops.attention.call import Constants, Inputs
 from neve.runtime.launch import find_card, find_launch
 from neve.runtime.rules import Allocation
 from neve.runtime.shortcuts import empty_on_current_gpu
-from neve.runtime.tensors import aligned, dtype_name
+from neve.runtime.tensors import aligned, dtype_name, layout_of
 
 Gradients = tuple[Tensor, Tensor, Tensor, Tensor]
 """Of q, k, v and the sinks; the last is empty if there are none."""
@@ -31,14 +31,11 @@ class Prepared:
     """`attend` for calls of one signature, on the current GPU."""
 
     def __init__(self, x: Inputs[Tensor], c: Constants, needs_gradients: bool) -> None:
-        def layout(own: Allocation) -> tuple[Any, ...]:
-            return tuple(own.shape), own.all_strides(), getattr(torch, own.dtype)
-
         self.constants, self.needs_gradients, device = c, needs_gradients, x.q.get_device()
-        self._out = layout(Allocation(x.out_shape(), dtype_name(x.q)))
-        self._lse = layout(Allocation(x.q.shape[:-1], "float32"))
+        self._out = layout_of(Allocation(x.out_shape(), dtype_name(x.q)))
+        self._lse = layout_of(Allocation(x.q.shape[:-1], "float32"))
         self._launches = [
-            (find_launch(kernel, device, **variant).function, inputs, [layout(own) for own in scratch if own], scalars)
+            (find_launch(kernel, device, **variant).function, inputs, [layout_of(a) for a in scratch if a], scalars)
             for kernel, variant, inputs, scratch, scalars in dispatch.forward_launches(x, c, find_card(device))
         ]
 
