@@ -89,6 +89,8 @@ def test_every_tiling_is_exact(gpu, monkeypatch, x, w):
         return tilings.pop()
 
     monkeypatch.setattr(plan, "choose_tiling", each_in_turn)
+    # Upright blocks then take several tiles in turn.
+    monkeypatch.setattr(plan, "usable_sms", lambda *_: 4)
     (left, left_values), (right, right_values) = x.exact(268, 2336), w.exact(600, 2336)
     bias = torch.randint(-4, 5, [600]).float()
     expected = (left_values @ right_values.T + bias).to(own_dtype(x, w))

@@ -1,5 +1,7 @@
 """The choice of a variant and a tiling, which needs no GPU."""
 
+import math
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -35,11 +37,12 @@ def test_the_tested_pairs_reach_every_variant(monkeypatch):
 @settings(deadline=None, database=None)
 @given(shapes, st.sampled_from(VARIANTS), cards, st.booleans(), st.booleans())
 def test_any_shape_gets_a_tiling_that_the_kernel_can_run(shape, variant, card, upright, batch_invariant):
-    index, features, splits, paired = plan.choose_tiling(shape, variant, card, upright, batch_invariant)
+    index, features, splits, *shares = tiling = plan.choose_tiling(shape, variant, card, upright, batch_invariant)
     tile = plan.tiles(variant, card.hopper)[index]
     assert 0 < features <= tile.features and features % 8 == 0
-    assert splits in (1, 2, 4, 8) and splits << paired <= 8 and 256 * (splits - 1) < shape.depth
-    assert card.hopper or not paired
+    assert splits in (1, 2, 4, 8) and tiling.team <= 8 and 256 * (splits - 1) < shape.depth
+    assert (card.hopper or not any(shares)) and (tile.upright or not tiling.shares_rows)
+    assert splits <= 2 or tile.tokens <= 128
     assert not tile.upright or (upright and splits == 1 and features == tile.features)
 
 
@@ -55,6 +58,16 @@ def test_batch_invariant_splits_depend_on_the_weight_alone(shape, tokens, varian
 def test_one_token_keeps_most_of_the_card_busy(variant, features, depth):
     tiling = plan.choose_tiling(plan.Shape(1, 1, features, depth), variant, H100, True, False)
     assert features / tiling.features * tiling.splits > 0.75 * H100.sm_count
+
+
+@pytest.mark.parametrize("variant", [FP8, FP8._replace(scale_span=128), INT4], ids=str)
+@pytest.mark.parametrize("shape", [(160, 6144, 4096), (384, 5120, 2048), (512, 6144, 4096), (640, 7168, 2048)], ids=str)
+def test_a_few_hundred_tokens_fill_their_last_wave(variant, shape):
+    tokens, features, _ = shape
+    tiling = plan.choose_tiling(plan.Shape(1, *shape), variant, H100, True, False)
+    tile = plan.tiles(variant, True)[tiling.tile]
+    blocks = math.ceil(tokens / tile.tokens) * math.ceil(features / tiling.features) * tiling.splits
+    assert blocks / math.ceil(blocks / H100.sm_count) > 0.7 * H100.sm_count
 
 
 @settings(deadline=None, database=None)

@@ -9,9 +9,10 @@
 namespace neve {
 
 // For 16-bit values, with the contiguous axis first; strides are in elements. A box is `box_rows` along the second
-// axis, and lands as those rows of a slab of a SwizzledTile. What lies outside the tensor reads as zero.
-inline CUtensorMap slab_map(const void* data, const int64_t (&sizes)[4], const int64_t (&strides)[3], int box_rows,
-                            int slab_columns = kSlabColumns) {
+// axis, by `box_planes` along the third, and lands as so many rows of a slab of a SwizzledTile. What lies outside the
+// tensor reads as zero.
+inline CUtensorMap slab_map(const void* data, const int64_t (&sizes)[4], const int64_t (&strides)[3],
+                            cuuint32_t box_rows, cuuint32_t slab_columns = kSlabColumns, cuuint32_t box_planes = 1) {
   static const auto encode = [] {
     void* function;
     cudaDriverEntryPointQueryResult found;
@@ -31,7 +32,7 @@ inline CUtensorMap slab_map(const void* data, const int64_t (&sizes)[4], const i
     byte_strides[axis] = strides[axis] * 2;
     span += (sizes[axis + 1] - 1) * strides[axis];
   }
-  const cuuint32_t box[4] = {static_cast<cuuint32_t>(slab_columns), static_cast<cuuint32_t>(box_rows), 1, 1};
+  const cuuint32_t box[4] = {slab_columns, box_rows, box_planes, 1};
   const cuuint32_t steps[4] = {1, 1, 1, 1};
   const auto swizzle = slab_columns == kSlabColumns ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
   CUtensorMap map;

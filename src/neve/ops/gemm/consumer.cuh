@@ -14,15 +14,16 @@ class Consumer {
  public:
   using Totals = typename Tile::Totals;
 
-  // `rank` is the block's in its cluster. `fences` is for stages that wgmma reads and cp.async has filled.
-  __device__ Consumer(const Operands& p, typename Tile::Shared& shared, int warp, int rank, int paired,
+  // `rank` is the block's in its cluster, where it has so many `partners` that fill its stages too: 0, 1 or 3.
+  // `fences` is for stages that wgmma reads and cp.async has filled.
+  __device__ Consumer(const Operands& p, typename Tile::Shared& shared, int warp, int rank, int partners,
                       bool fences = false)
       : p_(p), shared_(shared), row_(16 * warp), fences_(fences), stages_(shared.stage_barriers), held_(stages_) {
     // Or the compiler would work these out again in each stage, between the products.
     lane_ = threadIdx.x % 32;
     forget(lane_);
     if constexpr (NEVE_HOPPER) {
-      empty_ = lane_ <= paired ? mapa(shared.stage_barriers.empty, (rank & ~paired) + lane_) : 0;
+      empty_ = lane_ <= partners ? mapa(shared.stage_barriers.empty, (rank & ~partners) + lane_) : 0;
       forget(empty_);
     }
   }
@@ -105,12 +106,16 @@ class Consumer {
     const typename Tile::StageScales& scales = shared_.scales[stage];
     const int g = lane_ / 4, q = lane_ % 4;
     // Read first, as the compiler would put them between the products.
-    float row_scales[kSlabs * kParts][2];
+    constexpr int kRuns = kScaleSpan && !Tile::kSwapped ? Tile::kPartColumns / Tile::kColumnsPerScale : 1;
+    float row_scales[kSlabs * kParts][2][kRuns];
 #pragma unroll
     for (int i = 0; i < 2 * kSlabs * kParts; ++i) {
       const int slab = i / 2 / kParts, part = i / 2 % kParts, row = row_ + part * Tile::kRowStep + g + i % 2 * 8;
-      row_scales[i / 2][i % 2] = kScaleSpan ? __uint_as_float(scales.rows[slab][row]) : 1;
-      if (kScaleSpan && !Tile::kSwapped) row_scales[i / 2][i % 2] *= __uint_as_float(scales.columns[slab][part]);
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        float& scale = row_scales[i / 2][i % 2][run] = kScaleSpan ? __uint_as_float(scales.rows[slab][row]) : 1;
+        if (kScaleSpan && !Tile::kSwapped) scale *= __uint_as_float(scales.columns[slab][part * kRuns + run]);
+      }
     }
     Rows rows;
 #pragma unroll
@@ -129,7 +134,7 @@ class Consumer {
         if constexpr (Tile::kSwapped && kScaleSpan > 0)
           of_columns = load<2>(reinterpret_cast<const float*>(scales.columns[slab]) + 8 * j + 2 * q);
 #pragma unroll
-        for (int e = 0; e < 4; ++e) factors[j][e] = row_scales[i][e / 2] * of_columns[e % 2];
+        for (int e = 0; e < 4; ++e) factors[j][e] = row_scales[i][e / 2][j * kRuns / kFragments] * of_columns[e % 2];
       }
       if constexpr (Tile::kSwapped && kScaleSpan > 0) pin(factors);
       await_products<0>();
@@ -150,7 +155,7 @@ class Consumer {
   const int row_;
   const bool fences_;
   int lane_;
-  int empty_;  // The barriers that this lane releases stages at: a block's of the pair, or none.
+  int empty_;  // The barriers that this lane releases stages at: its block's, a partner's, or none.
   bool next_is_full_ = false;
   Ring<Tile::kStages> stages_, held_;
 };

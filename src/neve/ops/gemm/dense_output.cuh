@@ -8,13 +8,11 @@
 
 namespace neve::gemm {
 
-constexpr int kMostSplits = 8;
-
 // Each of a tile's `kSharers` blocks finishes every such token. A thread has four features.
 template <class Tile, int kSharers>
 __device__ inline void write_share(const Problem& p, const typename Tile::Shared& shared, const Work& work) {
   constexpr int kQuads = Tile::kFeatures / 4, kTokenStep = 32 * Tile::kConsumerWarps / kQuads * kSharers;
-  constexpr int kTurns = ceil_div(Tile::kTokens, kTokenStep), kRoom = kSharers == 1 ? 4 : kMostSplits / kSharers;
+  constexpr int kTurns = ceil_div(Tile::kTokens, kTokenStep), kRoom = kSharers == 1 ? 4 : 8 / kSharers;
   constexpr int kAtOnce = kTurns < kRoom ? kTurns : kRoom;
   const int feature = threadIdx.x % kQuads * 4, split = p.schedule.split();
   if (feature >= work.features.count) return;
@@ -57,16 +55,13 @@ __device__ inline void write_share(const Problem& p, const typename Tile::Shared
 template <class Tile>
 __device__ inline void write_swapped(const Problem& p, typename Tile::Shared& shared, const Work& work, int warp,
                                      const typename Tile::Totals& totals) {
+  static_assert(Tile::kParts == 1);
   constexpr int kThreads = 32 * Tile::kConsumerWarps;
   const int g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
   bar_sync<1, kThreads>();
 #pragma unroll
-  for (int part = 0; part < Tile::kParts; ++part) {
-#pragma unroll
-    for (int i = 0; i < Tile::kTokens / 2; ++i) {
-      shared.sums[i / 4 * 8 + 2 * q + i % 2][part * Tile::kRowStep + 16 * warp + g + i / 2 % 2 * 8] =
-          totals[part][i / 4][i % 4];
-    }
+  for (int i = 0; i < Tile::kTokens / 2; ++i) {
+    shared.sums[i / 4 * 8 + 2 * q + i % 2][16 * warp + g + i / 2 % 2 * 8] = totals[0][i / 4][i % 4];
   }
   const bool in_cluster = NEVE_HOPPER && p.schedule.team() > 1;
   if (in_cluster) cluster_sync();
@@ -76,49 +71,38 @@ __device__ inline void write_swapped(const Problem& p, typename Tile::Shared& sh
   if (splits == 1) write_share<Tile, 1>(p, shared, work);
   if constexpr (NEVE_HOPPER) {
     if (splits == 2) write_share<Tile, 2>(p, shared, work);
+  }
+  if constexpr (NEVE_HOPPER && Tile::kMostSplits > 2) {
     if (splits == 4) write_share<Tile, 4>(p, shared, work);
     if (splits == 8) write_share<Tile, 8>(p, shared, work);
   }
 }
 
-// Each warp leaves its rows to TMA, which writes them while the next tile is multiplied.
 template <class Tile>
 __device__ inline void write_upright(const Problem& p, typename Tile::Shared& shared, const Work& work, int warp,
                                      const typename Tile::Totals& totals) {
-  constexpr int kFragments = Tile::kPartColumns / 8;
-  const int lane = threadIdx.x % 32, token = 16 * warp + lane % 16;
-  const float of_tokens[2] = {shared.terms.token_scales[16 * warp + lane / 4],
-                              shared.terms.token_scales[16 * warp + lane / 4 + 8]};
-  const auto write = [&]<class T, bool kByFeature>() {
+  constexpr int kFragments = Tile::kFeatures / 8, kPartFragments = Tile::kPartColumns / 8;
+  const int lane = threadIdx.x % 32;
+  const typename Tile::Terms& terms = shared.terms;
+  const float of_tokens[2] = {terms.token_scales[16 * warp + lane / 4], terms.token_scales[16 * warp + lane / 4 + 8]};
+  float values[kFragments][4];
+  const auto scale = [&](auto feature_terms) {
 #pragma unroll
-    for (int column = 0; column < Tile::kColumns; column += 16) {
-      uint32_t pairs[4];
+    for (int j = 0; j < kFragments; ++j) {
+      const Vector<float, 2> scales = feature_terms(terms.feature_scales + 8 * j, 1);
+      const Vector<float, 2> biases = feature_terms(terms.biases + 8 * j, 0);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int fragment = column / 8 + i / 2, feature = 8 * fragment + lane % 4 * 2;
-        const Total* two = &totals[fragment / kFragments][fragment % kFragments][i % 2 * 2];
-        const float scale = of_tokens[i % 2];
-        const auto scales = kByFeature ? load<2>(shared.terms.feature_scales + feature) : Vector<float, 2>{1, 1};
-        const auto biases = kByFeature ? load<2>(shared.terms.biases + feature) : Vector<float, 2>{};
-        pairs[i] = pack<T>(fmaf(two[0], scale * scales[0], biases[0]), fmaf(two[1], scale * scales[1], biases[1]));
+      for (int e = 0; e < 4; ++e) {
+        const Total total = totals[j / kPartFragments][j % kPartFragments][e];
+        values[j][e] = fmaf(total, of_tokens[e / 2] * scales[e % 2], biases[e % 2]);
       }
-      stmatrix(shared_address(&shared.outbox[token][column + lane / 16 * 8]), pairs);
     }
   };
-  cp_async_bulk_wait_read();
-  __syncwarp();
-  const bool by_feature = p.scales_features() || p.bias.data, half = p.out.half;
-  if (by_feature && half) write.template operator()<float16, true>();
-  else if (by_feature) write.template operator()<bfloat16, true>();
-  else if (half) write.template operator()<float16, false>();
-  else write.template operator()<bfloat16, false>();
-  fence_proxy_async();
-  __syncwarp();
-  if (lane < 16 && token < work.tokens.count) {
-    cp_async_bulk(p.out.at(work.tokens.matrix, work.tokens.first + token, work.features.first),
-                  shared_address(shared.outbox[token]), 2 * work.features.count);
-  }
-  cp_async_bulk_commit_group();
+  if (p.scales_features() || p.bias.data) scale([&](const float* own, float) { return load<2>(own + lane % 4 * 2); });
+  else scale([](const float*, float same) { return Vector<float, 2>{same, same}; });
+  if (p.out.half) shared.outboxes[warp].template fill<float16>(values);
+  else shared.outboxes[warp].template fill<bfloat16>(values);
+  shared.outboxes[warp].send(p.out_map, {work.features.first, work.tokens.first + 16 * warp, work.tokens.matrix, 0});
 }
 
 #if !NEVE_HOPPER

@@ -34,6 +34,13 @@ class Producer {
  private:
   static constexpr int kRowBits = Tile::kSwapped ? kWeightBits : kXBits;
 
+  // What a block fetches of one side of its tile. It is found once, and by way of shuffles, or the compiler would find
+  // it again between a stage's release and its refill: with three stages that costs 3% (H100, 4096 x 7168 x 16384).
+  struct Share {
+    int row, matrix;
+    int offset, blocks;  // In the stage; and the cluster's blocks that get it, if not only this one.
+  };
+
   __device__ static int lane() { return threadIdx.x % 32; }
   __device__ const Operand& rows() const { return Tile::kSwapped ? p_.w : p_.x; }
   __device__ const Operand& columns() const { return Tile::kSwapped ? p_.x : p_.w; }
@@ -54,10 +61,19 @@ class Producer {
           cp_async_bulk_prefetch_tensor(p_.w.map, at, createpolicy(p_.reads_weights_once));
         });
       }
+      Share of_rows = share_of(rows(), row_span(work), Tile::kRows, p_.schedule.row_sharers());
+      if constexpr (Tile::kSwapped) of_rows.offset = of_rows.blocks = 0;  // As they are, but now the compiler knows.
+      const Share of_columns = share_of(columns(), column_span(work), Tile::kColumns, p_.schedule.column_sharers());
+      const CachePolicy row_policy = createpolicy(Tile::kSwapped && p_.reads_weights_once);
       await_previous_kernel();
       for (int k = work.first_k; k < work.end_k; k += Tile::kDepth) {
+        const typename Tile::Stage& stage = shared_.stages[stages_.stage()];
         stages_.await_empty();
-        request_boxes(work, k);
+        if (elect_sync()) {
+          request_share(stage.rows, rows().map, of_rows, k, kRowBits, row_policy);
+          request_share(stage.columns, columns().map, of_columns, k, kXBits, createpolicy(false));
+        }
+        stages_.commit_bytes(p_.stage_bytes);
       }
     }
   }
@@ -65,8 +81,8 @@ class Producer {
   __device__ void copy_stages(const Work& work) {
     constexpr int kThreads = NEVE_HOPPER ? 32 : 32 * kFillingWarps;
     constexpr int kScaledColumns = kScaleSpan && kPromotes ? Tile::kColumns : 0;
-    using OfColumns =
-        std::conditional_t<Tile::kSwapped, RowScales<kScaledColumns, kThreads>, PartScales<kScaledColumns / kBlock>>;
+    using OfColumns = std::conditional_t<Tile::kSwapped, RowScales<kScaledColumns, kThreads>,
+                                         RunScales<kScaledColumns / Tile::kColumnsPerScale, Tile::kColumnsPerScale>>;
     const RowScales<kScaleSpan ? Tile::kRows : 0, kThreads> of_rows(rows().block_scales, row_span(work));
     OfColumns of_columns(columns().block_scales, column_span(work));
     if constexpr (Tile::kSwapped && kScaleSpan > 0) {
@@ -90,25 +106,24 @@ class Producer {
     }
   }
 
-  __device__ void request_boxes(const Work& work, int k) {
-    const typename Tile::Stage& stage = shared_.stages[stages_.stage()];
-    uint64_t& full = stages_.full_barrier();
-    if (elect_sync()) {
-      for_each_box<typename Tile::RowTile>(rows(), row_span(work), k, kRowBits, [&](int offset, ::int4 at) {
-        cp_async_bulk_tensor(stage.rows.address(0, 0) + offset, rows().map, at, full,
-                             createpolicy(p_.reads_weights_once));
-      });
-      // Each block of a pair fetches half of the columns, for both.
-      const int first = p_.schedule.place_in_pair() * Tile::kColumns / 2;
-      for_each_box<typename Tile::ColumnTile>(columns(), column_span(work), k, kXBits, [&](int offset, ::int4 at) {
-        const uint32_t to = stage.columns.address(0, 0) + offset + first * 128;
-        at.y += first;
-        const CachePolicy kept = createpolicy(false);
-        if (!p_.schedule.paired()) cp_async_bulk_tensor(to, columns().map, at, full, kept);
-        else cp_async_bulk_tensor_multicast(to, columns().map, at, full, 3 << (p_.schedule.rank() & ~1), kept);
-      });
+  // Of a side that two blocks share, each fetches half, for both.
+  __device__ Share share_of(const Operand& operand, Span span, int rows, int sharers) const {
+    const int rank = p_.schedule.rank(), skipped = rank & sharers ? rows / 2 : 0;
+    // TMA is slow to fill a box with zeros, so one that lies past the end takes any rows.
+    return {uniform(skipped < span.count ? span.first + skipped : 0), uniform(operand.batched ? span.matrix : 0),
+            uniform(skipped * 128), uniform(sharers ? 1 << rank | 1 << (rank ^ sharers) : 0)};
+  }
+
+  template <class Slabs>
+  __device__ void request_share(const Slabs& tile, const CUtensorMap& map, Share share, uint32_t k, int bits,
+                                CachePolicy policy) {
+#pragma unroll
+    for (int slab = 0; slab < Slabs::kSlabs; ++slab) {
+      const uint32_t to = tile.address(0, 0) + slab * Slabs::kSlabBytes + share.offset;
+      const ::int4 at{static_cast<int>(k / 16 * bits) + slab * Slabs::kWidth, share.row, share.matrix, 0};
+      if (share.blocks) cp_async_bulk_tensor_multicast(to, map, at, stages_.full_barrier(), share.blocks, policy);
+      else cp_async_bulk_tensor(to, map, at, stages_.full_barrier(), policy);
     }
-    stages_.commit_bytes(p_.stage_bytes);
   }
 
   __device__ void load_terms(const Work& work) {

@@ -5,8 +5,8 @@
 
 namespace neve::gemm {
 
-// A team of blocks makes one tile, or a pair of tiles that have the same columns, and splits K. On Hopper it is a
-// cluster.
+// A team of blocks makes a patch of one, two or four tiles, and splits K. On Hopper it is a cluster, in which two
+// tiles that have the same columns, or the same rows, fetch them once.
 class Schedule {
  public:
   // Splits end on multiples of this whatever the tile, so that all tiles sum in the same order.
@@ -18,12 +18,12 @@ class Schedule {
 
   // A tile may be given fewer features than it has room for, so that every SM gets as many.
   template <class Tile>
-  Schedule(Tile, Shape shape, int tile_features, int splits, bool paired)
+  Schedule(Tile, Shape shape, int tile_features, int splits, bool shares_columns, bool shares_rows)
       : tokens_(shape.tokens), features_(shape.features), depth_(shape.depth), tile_features_(tile_features),
-        splits_(splits), team_(splits << paired), paired_(paired) {
+        shares_columns_(shares_columns), shares_rows_(shares_rows), splits_(splits), team_(splits * patch()) {
     const int of_tokens = ceil_div(tokens_, Tile::kTokens), of_features = ceil_div(features_, tile_features);
-    const int64_t columns_of_tiles = Tile::kSwapped ? of_tokens : of_features;
-    rows_of_tiles_ = ceil_div(Tile::kSwapped ? of_features : of_tokens, 1 << paired);
+    const int64_t columns_of_tiles = ceil_div(Tile::kSwapped ? of_tokens : of_features, 1 << shares_rows_);
+    rows_of_tiles_ = ceil_div(Tile::kSwapped ? of_features : of_tokens, 1 << shares_columns_);
     per_band_ = Divisor(kBand * columns_of_tiles), per_matrix_ = Divisor(rows_of_tiles_ * columns_of_tiles);
     turns_ = teams_ = shape.matrices * per_matrix_.value;
   }
@@ -34,11 +34,13 @@ class Schedule {
 
   __host__ __device__ int team() const { return team_.value; }
   __host__ __device__ int splits() const { return splits_.value; }
-  __host__ __device__ bool paired() const { return paired_; }
+  __host__ __device__ int patch() const { return 1 << shares_columns_ << shares_rows_; }
+  // The bit of the rank in which the blocks differ that share these, or 0.
+  __host__ __device__ int column_sharers() const { return shares_columns_; }
+  __host__ __device__ int row_sharers() const { return shares_rows_ << shares_columns_; }
   __device__ int rank() const { return team_.divide(blockIdx.x).remainder; }
-  __device__ int split() const { return rank() >> paired_; }
-  __device__ int place_in_pair() const { return rank() & paired_; }
-  __device__ int rank_of(int split) const { return (split << paired_) + place_in_pair(); }
+  __device__ int split() const { return rank() >> shares_columns_ >> shares_rows_; }
+  __device__ int rank_of(int split) const { return split * patch() + (rank() & (patch() - 1)); }
 
   template <class Tile, class Visit>
   __device__ void for_each(Visit visit) const {
@@ -56,7 +58,8 @@ class Schedule {
     const auto [matrix, in_matrix] = per_matrix_.divide(turn);
     const auto [band, in_band] = per_band_.divide(in_matrix);
     const unsigned height = min(kBand, rows_of_tiles_ - band * kBand);
-    const int row = ((band * kBand + in_band % height) << paired_) + place_in_pair(), column = in_band / height;
+    const int row = ((band * kBand + in_band % height) << shares_columns_) + (rank() & shares_columns_);
+    const int column = (in_band / height << shares_rows_) + (rank() >> shares_columns_ & shares_rows_);
     const int token = (Tile::kSwapped ? column : row) * Tile::kTokens;
     const int feature = (Tile::kSwapped ? row : column) * tile_features_;
     const auto boundary = [&](int split) {
@@ -68,15 +71,15 @@ class Schedule {
             boundary(split() + 1)};
   }
 
-  int tokens_, features_, depth_, tile_features_, rows_of_tiles_, turns_, teams_;
+  int tokens_, features_, depth_, tile_features_, rows_of_tiles_, turns_, teams_, shares_columns_, shares_rows_;
   Divisor splits_, team_, per_band_, per_matrix_;
-  int paired_;
 };
 
 struct Problem : Operands {
   Schedule schedule;
   bool reads_weights_once;
   int stage_bytes;  // That TMA delivers.
+  CUtensorMap out_map;
 };
 
 }  // namespace neve::gemm

@@ -1,24 +1,29 @@
 // The tiles of `linear`, and their shared memory.
 #pragma once
 
+#include <neve/outbox.cuh>
+
 #include "tile.cuh"
 
 namespace neve::gemm {
 
 template <class Base>
 struct DenseTile : Base {
-  // The padding of these two keeps a warp's writes in different banks.
+  // The padding keeps a warp's writes in different banks.
   using Sums = float[Base::kSwapped ? Base::kTokens : 1][Base::kFeatures + 4];
-  using Outbox = uint16_t[Base::kSwapped ? 1 : Base::kTokens][Base::kSwapped ? 8 : Base::kColumns + 8];
+  using WarpOutbox = Outbox<Base::kFeatures>;
+  using Outboxes = std::conditional_t<Base::kSwapped, char, WarpOutbox[Base::kConsumerWarps]>;
 
-  static constexpr int kStages = Base::stages_beside(sizeof(Outbox));
+  // The largest tiles would gain too little from more to be worth compiling them.
+  static constexpr int kMostSplits = !Base::kSwapped ? 1 : Base::kTokens > 128 ? 2 : 8;
+  static constexpr int kStages = Base::stages_beside(Base::kSwapped ? 16 : sizeof(Outboxes));
 
   struct Shared {
     union {
       typename Base::Stage stages[kStages];
       alignas(16) Sums sums;
     };
-    alignas(16) Outbox outbox;
+    Outboxes outboxes;
     typename Base::Terms terms;
     typename Base::StageScales scales[kStages];
     RingBarriers<kStages> stage_barriers;

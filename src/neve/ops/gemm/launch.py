@@ -44,7 +44,7 @@ def find_product(*arguments: Any) -> Function:
         if tiling.splits > 1 and not forms.card.hopper:
             partials = out.new_empty((matrices * tiling.splits, tokens, 4 * ceil_div(features, 4)), dtype=torch.float32)
         inputs, constants = forms.arguments(x, w)
-        function(*inputs, bias, result, partials, *constants, *tiling, forms.card.sm_count)
+        function(*inputs, bias, result, partials, *constants, *tiling, plan.usable_sms(forms.card, tiling))
         if result is not out:
             _copy_back(result, out)
 

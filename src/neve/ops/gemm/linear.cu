@@ -11,7 +11,7 @@
 // the order of K.
 //
 // Upright, tokens are the rows. That is for many tokens of 8 bits on Hopper: a thread then has two token scales and not
-// 32. Blocks stay for many tiles, and write one while they multiply the next.
+// 32. Blocks stay for many tiles, and write one while they multiply the next. Five widths help to fill the last wave.
 #include "consumer.cuh"
 #include "dense_output.cuh"
 #include "dense_producer.cuh"
@@ -23,18 +23,18 @@ template <class Tile>
 __global__ void __launch_bounds__(Tile::kThreads, Tile::kResident) linear_kernel(const __grid_constant__ Problem p) {
   typename Tile::Shared& shared = shared_memory<Tile>();
   const int warp = uniform(threadIdx.x / 32);
-  shared.stage_barriers.init(Producer<Tile>::kFillingWarps, Tile::kConsumerWarps << p.schedule.paired());
+  shared.stage_barriers.init(Producer<Tile>::kFillingWarps, Tile::kConsumerWarps * p.schedule.patch());
   shared.terms_barriers.init(1, Tile::kConsumerWarps);
   preset_scales<Tile>(p, shared);
   __syncthreads();
-  if (NEVE_HOPPER && p.schedule.paired()) fence_mbarrier_init(), cluster_sync();
+  if (NEVE_HOPPER && p.schedule.patch() > 1) fence_mbarrier_init(), cluster_sync();
 
   if (warp >= Tile::kConsumerWarps) {
     if constexpr (Tile::kMovesRegisters) setmaxnreg_dec<kProducerRegisters>();
     Producer<Tile>(p, shared, warp - Tile::kConsumerWarps).run();
   } else {
     if constexpr (Tile::kMovesRegisters) setmaxnreg_inc<kConsumerRegisters>();
-    Consumer<Tile> consumer(p, shared, warp, p.schedule.rank(), p.schedule.paired());
+    Consumer<Tile> consumer(p, shared, warp, p.schedule.rank(), p.schedule.patch() - 1);
     Ring terms(shared.terms_barriers);
     p.schedule.for_each<Tile>([&](const Work& work) {
       typename Tile::Totals totals = {};
@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kResident) linear_kernel
       else write_upright<Tile>(p, shared, work, warp, totals), terms.release();
     });
     // Shared memory must outlive its readers: TMA, and the cluster's other blocks.
-    if constexpr (!Tile::kSwapped) cp_async_bulk_wait_read();
+    if constexpr (!Tile::kSwapped) Tile::WarpOutbox::await_sent();
     if (NEVE_HOPPER && p.schedule.team() > 1) cluster_sync();
   }
 }
@@ -55,9 +55,12 @@ void for_each_tile(Visit visit) {
   visit(Swapped<64, 16>()), visit(Swapped<128, 16>()), visit(Swapped<128, 32>());
   visit(Swapped<64, 64>()), visit(Swapped<128, 64>());
 #if NEVE_HOPPER
+  if constexpr (!kPromotes || !kScaleSpan) visit(Swapped<128, 96>());
   visit(Swapped<128, 128>());
-  if constexpr (kXBits == 8) visit(Upright<128>()), visit(Upright<256>());
-  if constexpr (kWidens) visit(Swapped<256, 128>());
+  if constexpr (kXBits == 8) {
+    visit(Upright<96>()), visit(Upright<128>()), visit(Upright<160>()), visit(Upright<192>()), visit(Upright<256>());
+  }
+  if constexpr (kWidens) visit(Swapped<128, 160>()), visit(Swapped<128, 192>()), visit(Swapped<128, 256>());
 #else
   if constexpr (kXBits == 8 && !kPromotes) visit(Swapped<128, 128>());
 #endif
@@ -66,28 +69,33 @@ void for_each_tile(Visit visit) {
 void linear(Tensor x, Tensor x_scale, Tensor x_global_scale, Tensor w, Tensor w_scale, Tensor w_global_scale,
             Tensor bias, Tensor out, Tensor partials, int64_t x_block_rows, int64_t x_block_columns,
             int64_t w_block_rows, int64_t w_block_columns, bool swizzled, bool packed, int64_t tile_index,
-            int64_t tile_features, int64_t splits, bool paired, int64_t sm_count) {
+            int64_t tile_features, int64_t splits, bool shares_columns, bool shares_rows, int64_t most_blocks) {
   if (!out) return;
   const Schedule::Shape shape{size_from_end(out, 2), size_from_end(out, 1), size_from_end(out, 0), size_from_end(x, 0)};
+  const Operands operands{Operand(x, x_scale, x_global_scale, x_block_rows, x_block_columns, false),
+                          Operand(w, w_scale, w_global_scale, w_block_rows, w_block_columns, swizzled),
+                          PerHead(bias, 0), Output(partials ? partials : out), packed};
   const Launcher launcher(out);
   for_each_tile([&]<class Tile>(Tile tile) {
     if (tile_index-- != 0) return;
-    require(tile_features <= Tile::kFeatures, "the tile has no room for so many features");
-    Problem p{{Operand(x, x_scale, x_global_scale, x_block_rows, x_block_columns, false),
-               Operand(w, w_scale, w_global_scale, w_block_rows, w_block_columns, swizzled), PerHead(bias, 0),
-               Output(partials ? partials : out), packed},
-              Schedule(tile, shape, tile_features, splits, paired),
+    require(tile_features <= Tile::kFeatures && splits <= Tile::kMostSplits && !(Tile::kSwapped && shares_rows),
+            "the tile cannot be used like this");
+    Problem p{operands, Schedule(tile, shape, tile_features, splits, shares_columns, shares_rows),
               Tile::kSwapped && shape.tokens <= Tile::kTokens};
     if constexpr (NEVE_HOPPER) {
       // TMA is slow to fill a box with zeros. Rows that it leaves out give only results that are not written.
       const int tokens = std::min<int64_t>(shape.tokens, Tile::kTokens);
-      const int rows = Tile::kSwapped ? tile_features : tokens;
-      const int columns = paired || !Tile::kSwapped ? Tile::kColumns : tokens;
-      (Tile::kSwapped ? p.w : p.x).describe_to_tma(Tile::kSwapped ? w : x, rows, Tile::RowTile::kWidth);
-      (Tile::kSwapped ? p.x : p.w).describe_to_tma(Tile::kSwapped ? x : w, columns >> paired, kSlabColumns);
+      const int rows = Tile::kSwapped ? tile_features : shares_rows ? Tile::kRows : tokens;
+      const int columns = shares_columns || !Tile::kSwapped ? Tile::kColumns : tokens;
+      (Tile::kSwapped ? p.w : p.x).describe_to_tma(Tile::kSwapped ? w : x, rows >> shares_rows, Tile::RowTile::kWidth);
+      (Tile::kSwapped ? p.x : p.w).describe_to_tma(Tile::kSwapped ? x : w, columns >> shares_columns, kSlabColumns);
       p.stage_bytes = Tile::bytes_of(rows, columns);
     }
-    if constexpr (!Tile::kSwapped) p.schedule.limit_blocks(sm_count);
+    if constexpr (!Tile::kSwapped) {
+      p.schedule.limit_blocks(most_blocks);
+      p.out_map = slab_map(out.data(), {shape.features, shape.tokens, shape.matrices, 1},
+                           {stride_from_end(out, 1), stride_from_end(out, 2), 0}, 16, Tile::WarpOutbox::Slab::kWidth);
+    }
     launcher.launch_clusters<linear_kernel<Tile>, sizeof(typename Tile::Shared)>(
         p.schedule.blocks(), NEVE_HOPPER ? p.schedule.team() : 1, Tile::kThreads, p);
   });

@@ -81,31 +81,31 @@ class RowScales {
   bool in_bulk_;
 };
 
-// One word for each part of an upright tile. A warp holds those of 32 stages, a lane for each.
-template <int kParts>
-class PartScales {
+// One word for each run of an upright tile's features. A warp holds those of 32 stages, a lane for each.
+template <int kRuns, int kRunLength>
+class RunScales {
  public:
-  __device__ PartScales(const ScaleWords& scales, Span span) : scales_(scales), span_(span) {}
+  __device__ RunScales(const ScaleWords& scales, Span span) : scales_(scales), span_(span) {}
 
   __device__ void look_ahead(int k, int end_k) {
     const int own = k + threadIdx.x % 32 * kBlock;
     if (!scales_ || k % (32 * kBlock) != 0 || own >= end_k) return;
 #pragma unroll
-    for (int part = 0; part < kParts; ++part)
-      held_[part] = scales_.row(span_.matrix, span_.first + min(part * kBlock, span_.count - 1))[scales_.offset(own)];
+    for (int run = 0; run < kRuns; ++run)
+      held_[run] = scales_.row(span_.matrix, span_.first + min(run * kRunLength, span_.count - 1))[scales_.offset(own)];
   }
 
   template <int kRoom>
   __device__ void copy(uint32_t (&to)[1][kRoom], int, int k, int, uint64_t&) const {
     if (!scales_ || k / kBlock % 32 != threadIdx.x % 32) return;
 #pragma unroll
-    for (int part = 0; part < kParts; ++part) to[0][part] = held_[part];
+    for (int run = 0; run < kRuns; ++run) to[0][run] = held_[run];
   }
 
  private:
   const ScaleWords& scales_;
   const Span span_;
-  uint32_t held_[std::max(kParts, 1)] = {};
+  uint32_t held_[std::max(kRuns, 1)] = {};
 };
 
 }  // namespace neve::gemm

@@ -5,6 +5,7 @@
 #include <neve/pipeline.cuh>
 #include <neve/reduce.cuh>
 #include <neve/swizzled_tile.cuh>
+#include <numeric>
 
 #include "formats.cuh"
 
@@ -25,8 +26,9 @@ struct Tile {
   static constexpr int kResident = kResidentBlocks;
 
   static constexpr int kRows = kSwapped ? kFeatures : kTokens, kColumns = kSwapped ? kTokens : kFeatures;
-  static constexpr int kPartRows = kGrouped ? kRows / 2 : std::min(kRows, 2 * kGroupRows);
-  static constexpr int kPartColumns = kSwapped ? kColumns : kBlock;
+  static constexpr int kPartRows = kGrouped ? kRows / 2 : kRows;
+  // A part's sums and all the totals must fit the registers.
+  static constexpr int kPartColumns = kSwapped || kColumns <= 192 ? kColumns : kColumns / 2;
   static constexpr int kParts = kRows * kColumns / (kPartRows * kPartColumns);
   static constexpr int kRowStep = kSwapped ? kPartRows : 0, kColumnStep = kSwapped ? 0 : kPartColumns;
   using RowType = std::conditional_t<kSwapped, W, X>;
@@ -48,7 +50,7 @@ struct Tile {
   };
 
   static constexpr int kScaleWords = kDepth / (kScaleSpan ? kScaleSpan : kDepth);
-  static constexpr int kColumnsPerScale = kSwapped ? 1 : kPartColumns;
+  static constexpr int kColumnsPerScale = kSwapped ? 1 : std::gcd(kColumns, kBlock);
   struct alignas(16) StageScales {
     uint32_t rows[kScaleWords][kScaleSpan ? kRows : 2];
     uint32_t columns[kScaleWords][kScaleSpan && kPromotes ? kColumns / kColumnsPerScale : 1];

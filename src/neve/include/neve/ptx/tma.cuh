@@ -53,9 +53,10 @@ __device__ inline void cp_async_bulk(uint32_t to, const void* from, int bytes, u
       : "memory");
 }
 
-// The same from shared memory to global.
-__device__ inline void cp_async_bulk(void* to, uint32_t from, int bytes) {
-  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from), "r"(bytes)
+// Copies a box from shared memory into the tensor.
+__device__ inline void cp_async_bulk_tensor(const CUtensorMap& map, int4 at, uint32_t from) {
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(&map),
+               "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(from)
                : "memory");
 }
 
