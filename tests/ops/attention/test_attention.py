@@ -42,6 +42,24 @@ def test_any_ratio_of_heads(device, heads):
     batch.check(batch.ragged())
 
 
+@pytest.mark.parametrize("width", [64, 128])
+@pytest.mark.parametrize("group", [1, 2, 8, 16, 24, 32])
+def test_rows_of_any_group_land_between_their_neighbours(device, group, width):
+    """Sixteen whole rows are written at once, if they are whole groups or a part of one."""
+    batch = Batch.random(device, [50, 50], [37, 37], heads=(2 * group, 2), width=width)
+    batch.check(batch.dense())
+    batch.check(batch.ragged())
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("width", [64, 128, 192, 256])
+def test_keys_may_end_anywhere_in_a_step(device, width, causal):
+    """A step is cut to a multiple of 32 keys."""
+    kv_lens = [end + beyond for end in range(16, 273, 16) for beyond in (0, 1)]
+    batch = Batch.random(device, kv_lens, [3] * len(kv_lens), heads=(2, 1), width=width)
+    batch.check(batch.ragged(), causal=causal)
+
+
 @pytest.mark.curated
 @pytest.mark.parametrize("width", [64, 128, 256])
 @pytest.mark.parametrize(
@@ -135,7 +153,7 @@ def test_a_dominant_key_gives_its_value_exactly(device, dtype, strength):
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
-@pytest.mark.parametrize("rise", [-0.2, 0.003, 0.03, 0.2])
+@pytest.mark.parametrize("rise", [-0.2, -0.03, -0.003, 0.03, 0.2])
 def test_logits_that_drift_along_the_keys(device, dtype, rise):
     """The running maximum is allowed to trail, so it must be moved at every pace."""
     batch = Batch.random(device, [1500], [40], dtype=dtype)
@@ -168,6 +186,7 @@ def test_float32_on_the_cpu_agrees_with_torch(causal):
         pytest.param([1900] * 69, [1] * 69, (2, 2), {}, id="a-last-wave-in-pieces"),
         pytest.param([100 + i * 1571 % 4000 for i in range(30)], [2] * 30, (4, 2), {}, id="pieces-of-two-sizes"),
         pytest.param([900, 1300], [900, 1300], (14, 7), {}, id="sections-of-heads"),
+        pytest.param([1500, 0, 3000, 300, 900], [1500, 0, 40, 300, 890], (4, 1), {}, id="bands-of-tiles"),
     ],
 )
 def test_schedules(gpu, kv_lens, q_lens, heads, options, width):

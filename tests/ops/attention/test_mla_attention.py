@@ -3,27 +3,16 @@
 import pytest
 import torch
 
-import neve
-from tests.support.batches import Batch, attend
+from tests.support.batches import attend
+from tests.support.latent import LATENT_SCALE, latent_batch, mla
 from tests.support.memory import as_bytes, assert_same_bits, needs_gpu_memory
 
-SCALE = 192**-0.5
 MIXED = {"kv_lens": [1, 63, 64, 65, 700, 0, 130, 300], "q_lens": [1, 1, 1, 2, 1, 1, 0, 5]}
-
-
-def latent_batch(device, kv_lens, q_lens=None, heads=16, **options):
-    batch = Batch.random(device, kv_lens, q_lens, heads=(heads, 1), width=576, v_width=8, **options)
-    return Batch(batch.q, batch.k, [k[..., :512] for k in batch.k])
-
-
-def mla(q, k_cache, v_cache, *, causal, separate=False, **options):
-    parts = (*q.split(512, -1), *k_cache[:, :, 0].split(512, -1))
-    return neve.mla_attention(*(x.contiguous() if separate else x for x in parts), scale=SCALE, **options)
 
 
 def check(batch, arguments=None, **options):
     results = attend(arguments or batch.paged(64), mla, **options)
-    batch.assert_matches(*results, scale=SCALE)
+    batch.assert_matches(*results, scale=LATENT_SCALE)
     return results
 
 
@@ -45,11 +34,11 @@ def test_a_page_out_of_range_is_masked(device):
     batch = latent_batch(device, [300])
     arguments, present = batch.paged(64), torch.arange(300, device=device) // 64 != 2
     arguments["page_table"][0, 2] = -1
-    batch.assert_matches(*attend(arguments, mla), masks=[present], scale=SCALE)
+    batch.assert_matches(*attend(arguments, mla), masks=[present], scale=LATENT_SCALE)
 
 
-@pytest.mark.parametrize("rise", [0.01, 0.2])
-def test_logits_that_rise_along_the_keys(device, rise):
+@pytest.mark.parametrize("rise", [-0.2, -0.01, 0.2])
+def test_logits_that_drift_along_the_keys(device, rise):
     batch = latent_batch(device, [900], heads=64)
     batch.q[0][..., -1] = 16
     batch.k[0][..., -1] = rise * torch.arange(900, device=device)[:, None]

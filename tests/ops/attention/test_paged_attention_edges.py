@@ -8,6 +8,7 @@ import torch
 import neve
 from tests.support.batches import Batch, assert_unattended, attend, offsets
 from tests.support.graphs import capture
+from tests.support.latent import LATENT_SCALE, latent_batch, mla
 from tests.support.memory import Embedded, as_bytes, assert_same_bits, needs_gpu_memory, poisoned
 
 pytestmark = [pytest.mark.curated, pytest.mark.usefixtures("both_kernels")]
@@ -269,11 +270,14 @@ def test_overlapping_launches_wait_for_each_other():
 @pytest.mark.gpu
 @pytest.mark.no_memcheck
 @pytest.mark.parametrize("changed", ["kv_lens", "q_offsets", "page_offsets", "page_table"])
-def test_indices_may_be_written_by_the_kernel_just_before(changed):
+@pytest.mark.parametrize("latent", [False, True])
+def test_indices_may_be_written_by_the_kernel_just_before(changed, latent):
     """The schedule is drawn up early, from indices that an overlapping kernel has yet to write."""
-    batch = Batch.random("cuda", [4000, 60, 900, 2000], [1, 3, 50, 1], heads=(8, 8))
-    arguments = batch.paged(flat=True)
-    expected = batch.check(arguments)
+    lengths = [4000, 60, 900, 2000], [1, 3, 50, 1]
+    batch = latent_batch("cuda", *lengths) if latent else Batch.random("cuda", *lengths, heads=(8, 8))
+    arguments, operator = batch.paged(flat=True), mla if latent else neve.paged_attention
+    expected = attend(arguments, operator)
+    batch.assert_matches(*expected, scale=LATENT_SCALE if latent else None)
     right = arguments[changed]
     # Small integers pass through a bfloat16 cache unchanged.
     as_rows = [
@@ -287,7 +291,7 @@ def test_indices_may_be_written_by_the_kernel_just_before(changed):
         results = []
         for rows in as_rows * 10:
             neve.append_kv_(*caches, rows, rows, slot)
-            results.append(neve.paged_attention(**arguments, return_lse=True))
+            results.append(operator(**arguments, causal=True, return_lse=True))
         return results[1::2]
 
     graph, results = capture(chain)

@@ -14,6 +14,10 @@ _INVARIANT_PIECES = 16
 _PARTIAL_TAIL = 8
 _TASK_WORDS = 8
 
+# These agree with prefill_problem.cuh and prefill_plan.cuh.
+_BAND_BYTES = 52
+_MOST_BANDS_OF_FEW_REQUESTS = 32
+
 # These agree with backward_problem.cuh.
 PLACED_REQUEST_BYTES = 28
 _BACKWARD_ROWS = 128
@@ -84,7 +88,8 @@ def plan_prefill_launch(
 ) -> PrefillLaunch:
     """Upper bounds on the structures of prefill_problem.cuh, in either tier. The kernel uses the slots that fit."""
     slot_bytes = (192 if v_dim == 64 else 128) * (4 * min(v_dim, 256) + 40) + 128
-    return PrefillLaunch(16 + 4 * qk_dim + 48 * requests, 0 if batch_invariant else 3 * sm_count * slot_bytes)
+    plan_bytes = 16 + 4 * qk_dim + _BAND_BYTES * max(requests, _MOST_BANDS_OF_FEW_REQUESTS)
+    return PrefillLaunch(plan_bytes, 0 if batch_invariant else 3 * sm_count * slot_bytes)
 
 
 def backward_key_heads(*, requests: int, keys: int, heads: int, kv_heads: int, paired: bool, sm_count: int) -> int:

@@ -17,6 +17,7 @@
 #include "prefill_loads.cuh"
 #include "prefill_merge.cuh"
 #include "prefill_plan.cuh"
+#include "prefill_prefetch.cuh"
 #if NEVE_HOPPER && QK_DIM == 576
 #include "prefill_latent.cuh"
 #elif NEVE_HOPPER
@@ -43,9 +44,11 @@ __global__ void __launch_bounds__(kThreads, 1) attention_kernel(const __grid_con
     if (threadIdx.x == 0 && p.box_rows) prefetch_tensormap(p.k.map), prefetch_tensormap((kLatent ? p.k_tail : p.v).map);
     fence_proxy_async();
   }
+  if constexpr (kValuesInKeys) prefetch_first_steps(p);
   __syncthreads();
   admit_next_kernel();
   await_previous_kernel();
+  if constexpr (kValuesInKeys) fence_acquire_gpu();
 
   if (warp < kConsumers) {
     consume(p, shared, WarpTile{warp});
@@ -90,6 +93,16 @@ inline Cache describe_cache(const Problem& p, Tensor tensor, Tensor block_scales
   return cache;
 }
 
+// A warp's rows are one box if they are whole groups of heads, or a part of one group.
+inline void describe_output(Problem& p) {
+  const int heads = std::min(p.group.value, kWarpRows), requests = p.layout == Layout::kDense ? p.requests : 1;
+  p.rows_fill_boxes = std::max(p.group.value, kWarpRows) % heads == 0;
+  if (!p.rows_fill_boxes) return;
+  const auto [request_stride, token_stride, head_stride] = p.out.strides;
+  p.out_map = slab_map(p.out.data, {p.out.width, p.q_heads.value, p.tokens, requests},
+                       {head_stride, token_stride, request_stride}, heads, kSlabColumns, kWarpRows / heads);
+}
+
 void prefill_attention(Tensor q, Tensor k, Tensor v, Tensor page_table, Tensor kv_lens, Tensor q_offsets,
                        Tensor page_offsets, Tensor sinks, Tensor k_scales, Tensor v_scales, Tensor mask,
                        Tensor mask_offsets, Tensor alibi_slopes, Tensor q_tail, Tensor k_tail, Tensor k_block_scales,
@@ -103,17 +116,20 @@ void prefill_attention(Tensor q, Tensor k, Tensor v, Tensor page_table, Tensor k
   p.mask = Mask(mask, mask_offsets);
   p.alibi_slopes = PerHead(alibi_slopes, 0);
   p.out = Rows<Element, 3>(out);
+  if (kHasOutbox && out) describe_output(p);
   p.plan = plan.data<Plan>();
   p.slots = partials.data<Slot>();
   p.slot_count = partials.elements() / sizeof(Slot);
   p.blocks = blocks;
+  p.log_bands_per_request = log_bands_of(p);
+  p.bands = p.requests << p.log_bands_per_request;
   p.fewest_queries = fewest_queries;
   p.format = format_of(k);
   p.rotates = rope_theta != 0, p.rope_theta = rope_theta, p.rope_scale = rope_scale;
   p.box_rows = box_rows_of(p, k);
   p.k = describe_cache(p, k, k_block_scales), p.v = describe_cache(p, v, v_block_scales);
   if (kLatent) p.q_tail = Rows<const Element, 3>(q_tail), p.k_tail = describe_cache(p, k_tail, Tensor(nullptr));
-  require(plan.elements() >= sizeof(Plan) + p.requests * sizeof(PlannedRequest), "plan is too small");
+  require(plan.elements() >= sizeof(Plan) + p.bands * sizeof(Band), "plan is too small");
 
   const Launcher launcher(q);
   launcher.launch<plan_kernel>(1, kPlanThreads, p);

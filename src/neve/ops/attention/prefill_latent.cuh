@@ -13,16 +13,21 @@ namespace neve::prefill {
 // At this width Q K^T needs all the bandwidth of shared memory, so registers hold a part of Q.
 constexpr int kHeldSteps = 8;
 
-__device__ inline void add_values(Output& output, Weights& weights, const KeyTile& keys, WarpTile tile) {
-  pin(output), pin(weights);
+template <int kSteps>
+__device__ inline void start_values(Output& output, uint32_t (&weights)[kSteps][4], const KeyTile& keys, int first_key,
+                                    WarpTile tile) {
+  pin(weights);
   wgmma_fence();
 #pragma unroll
-  for (int k = 0; k < kKeys / 16; ++k) {
-    wgmma<Element>(output, weights[k], keys.columns_from(16 * k, tile.first_column()), true);
+  for (int k = 0; k < kSteps; ++k) {
+    wgmma<Element>(output, weights[k], keys.columns_from(first_key + 16 * k, tile.first_column()), true);
   }
+}
+
+__device__ inline void finish_values(Output& output) {
   wgmma_commit();
   wgmma_wait<0>();
-  pin(output), pin(weights);
+  pin(output);
 }
 
 __device__ inline void lead(const Problem& p, Shared& shared, WarpTile tile) {
@@ -54,23 +59,36 @@ __device__ inline void lead(const Problem& p, Shared& shared, WarpTile tile) {
       }
       wgmma_commit();
       const Presence presence = shared.presence[keys.stage()];
-      const bool plain = rules.is_plain(presence) && left < steps;
+      const bool plain = rules.is_plain(presence);
       handovers.await_empty();
       wgmma_wait<0>();
       pin(scores);
       if (left == 1) queries.release();
 
-      Weights weights;
-      Decay decay{};
-      if (!plain || !rules.try_weigh(scores, softmax, weights)) [[unlikely]] {
-        decay = rules.weigh(p, item, tile, presence, scores, softmax, weights);
-      }
-#pragma unroll
-      for (int k = 0; k < kKeys / 16; ++k) handover.weights[k][threadIdx.x] = bit_cast<uint4>(weights[k]);
+      float factor = plain ? rules.pass_step() : rules.reshape(p, item, tile, presence, scores);
+      const Decay decay = softmax.raise_maxima(scores, factor);
       handover.notes[threadIdx.x].decay = decay;
-      handovers.commit();
       decay.apply(output);
-      add_values(output, weights, stage, tile);
+      pin(output);
+
+      // The first half of the weights is multiplied while the second is made.
+      constexpr int kHalfSteps = kKeys / 32;
+      uint32_t weights[2][kHalfSteps][4];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        auto& own = reinterpret_cast<float(&)[2 * kHalfSteps][4]>(scores[half * 2 * kHalfSteps]);
+        pin(own);
+        softmax.exponentiate(own, factor);
+        pack_weights<Element>(weights[half], own);
+#pragma unroll
+        for (int k = 0; k < kHalfSteps; ++k) {
+          handover.weights[half * kHalfSteps + k][threadIdx.x] = bit_cast<uint4>(weights[half][k]);
+        }
+        if (half == 1) handovers.commit();
+        start_values(output, weights[half], stage, half * kKeys / 2, tile);
+      }
+      finish_values(output);
+      pin(weights[0]), pin(weights[1]);
     }
 
     const Masses masses = softmax.masses();
@@ -102,7 +120,10 @@ __device__ inline void follow(const Problem& p, Shared& shared, WarpTile tile) {
       handovers.release();
       decay.needed = __any_sync(kAllLanes, decay.needed);
       decay.apply(output);
-      add_values(output, weights, shared.keys[keys.stage()], tile);
+      pin(output);
+      start_values(output, weights, shared.keys[keys.stage()], 0, tile);
+      finish_values(output);
+      pin(weights);
     }
 
     handovers.await_full();

@@ -230,7 +230,7 @@ __device__ inline void produce(const Problem& p, Shared& shared, int producer) {
   const int count = kKeys == kProducers * kProducerKeys ? kProducerKeys : clamp(kKeys - first, 0, kProducerKeys);
 
   if (producer == 0) {
-    prefetch_l1(&p.plan->requests[clamp(p.requests - 1, 0, lane)]);
+    prefetch_l1(&p.plan->bands[clamp(p.bands - 1, 0, lane)]);
     dealer.draw(p);
     deal();
   }
@@ -239,7 +239,7 @@ __device__ inline void produce(const Problem& p, Shared& shared, int producer) {
     const Item& item = shared.items[queue.stage()];
     const int steps = uniform(item.steps);
     if (steps == 0) break;
-    KeyPlace place = find_key(p, item, item.first_key + first + lane);
+    KeyPlace place = find_key(p, item, item.top_key + first + lane);
 #pragma unroll 1
     for (int left = steps; left > 0; --left) {
       const uint32_t present = __ballot_sync(kAllLanes, place.page >= 0 || lane >= count);
@@ -253,7 +253,7 @@ __device__ inline void produce(const Problem& p, Shared& shared, int producer) {
       if (left == steps) load_queries(p, item, shared.queries, queries, producer);
       if (producer == 0 && left == min(steps, 2)) dealer.draw(p);
       KeyPlace next;
-      if (left > 1) next = find_key(p, item, place.key + kKeys);
+      if (left > 1) next = find_key(p, item, place.key - kKeys);
       else if (producer == 0) deal();
 
       if constexpr (kValuesInKeys) {

@@ -11,20 +11,38 @@ __device__ inline void clear(Output& output) {
   for (int i = 0; i < kWarpColumns / 2; ++i) output[i / 4][i % 4] = 0;
 }
 
+// Leaves the rows to TMA, if they fill a box.
+template <class Box>
+__device__ inline bool send_rows(const Problem& p, const Item& item, WarpTile tile, const Output& output,
+                                 float2 factors, Box& outbox) {
+  if (!uniform(p.rows_fill_boxes && tile.first_row() + kWarpRows <= item.rows)) return false;
+  outbox.template fill<Element>(output, factors);
+  const auto [query, head] = item.place(p, tile.first_row());
+  const int request = p.layout == Layout::kDense ? item.request.index : 0;
+  outbox.send(p.out_map, {0, uniform(head), uniform(item.request.first_token + query), uniform(request)});
+  return true;
+}
+
 // The fragments hold the tile's rows from `column`.
-template <int kFragments>
+template <int kFragments, class Box = NoOutbox>
 __device__ inline void write_rows(const Problem& p, const Item& item, WarpTile tile, int column,
-                                  const float (&output)[kFragments][4], Masses mass) {
+                                  const float (&output)[kFragments][4], Masses mass, Box* outbox = nullptr) {
   const Request r = item.request;
   const int rows = item.rows;
   const Item::Place places[2] = {item.place(p, tile.own_row(0)), item.place(p, tile.own_row(1))};
   Finish finishes[2] = {Finish(p), Finish(p)};
   if (Finish::varies(p)) finishes[0] = Finish(p, places[0].head), finishes[1] = Finish(p, places[1].head);
+  const float factors[2] = {finishes[0].apply(mass[0]), finishes[1].apply(mass[1])};
+  bool sent = false;
+  if constexpr (!std::is_same_v<Box, NoOutbox>) {
+    sent = send_rows(p, item, tile, output, {factors[0], factors[1]}, *outbox);
+  }
+  if (!sent) {
 #pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    Element* to = p.out.row(r.index, r.first_token + places[row].query, places[row].head) + column;
-    const int columns = tile.own_row(row) < rows ? p.out.width - column : 0;
-    store_fragment_row(to, columns, output, row, finishes[row].apply(mass[row]));
+    for (int row = 0; row < 2; ++row) {
+      Element* to = p.out.row(r.index, r.first_token + places[row].query, places[row].head) + column;
+      store_fragment_row(to, tile.own_row(row) < rows ? p.out.width - column : 0, output, row, factors[row]);
+    }
   }
   if (!p.lse || column + first_own_key() > 0) return;
   const int first_token = p.layout == Layout::kDense ? r.index * p.tokens : r.first_token;
@@ -53,13 +71,14 @@ __device__ inline void for_each_item(const Problem& p, Shared& shared, WarpTile 
     queue.await_full();
     const Item& item = shared.items[queue.stage()];
     const int steps = uniform(item.steps);
-    if (steps == 0) return;
+    if (steps == 0) break;
     Output output;
     const Masses mass = attend(item, steps, output);
     if (uniform(tile.first_row() >= item.rows || item.piece >= item.pieces)) continue;
     if (uniform(item.pieces) > 1) write_piece(p, item, tile, output, mass);
-    else write_rows(p, item, tile, tile.first_column(), output, mass);
+    else write_rows(p, item, tile, tile.first_column(), output, mass, shared.outboxes + tile.warp);
   }
+  if constexpr (kHasOutbox) Outbox<kValueDim>::await_sent();
 }
 
 }  // namespace neve::prefill

@@ -1,8 +1,8 @@
 // The small kernel that orders a batch's items, on the device, and numbers them with tickets.
 //
-// Long requests come first. Items are cut into pieces where they exceed a block's share, and where they would leave
-// most blocks idle in the last wave. The cuts follow from the lengths alone, so which block takes which ticket
-// changes no bit. With `batch_invariant` there are none.
+// A request's tiles form one band, or a few, and the bands with the longest tiles come first. Items are cut into pieces
+// where they exceed a block's share, and where they would leave most blocks idle in the last wave. The cuts follow from
+// the lengths alone, so which block takes which ticket changes no bit. With `batch_invariant` there are none.
 #pragma once
 
 #include <neve/ptx/grid.cuh>
@@ -13,18 +13,27 @@ namespace neve::prefill {
 
 constexpr int kPlanWarps = 8, kPlanThreads = kPlanWarps * 32;
 
-// A request's work before any cut.
+// Where a wave holds several requests, the last one's long tiles would start late. Each request's tiles are then
+// sorted in bands: 2 x 2000 tokens with 8/1 heads take 37 us and not 49 (H100). After a few waves that gains nothing.
+inline int log_bands_of(const Problem& p) {
+  constexpr int kMostBands = 32, kMostWaves = 4;
+  const int64_t items = int64_t{p.tokens} * (p.layout == Layout::kDense ? p.requests : 1) * p.q_heads.value / kRows;
+  const bool few = items <= std::min(kMostWaves, p.requests) * p.blocks;
+  return few && p.requests > 1 ? floor_log2(kMostBands / p.requests) : 0;
+}
+
+// A band's work before any cut.
 struct Work {
   int items, longest;
   float steps;
 };
 
-// A request's place in the order, what the requests before it take, and what all take.
+// A band's place in the order, what the bands before it take, and what all take.
 struct Claims {
   int rank, earlier_tickets, earlier_slots, tickets, slots;
 };
 
-__device__ inline Claims claim(int requests, Work work, int splits) {
+__device__ inline Claims claim(int bands, Work work, int splits) {
   struct alignas(16) Claim {
     int longest, tickets, slots;
   };
@@ -33,7 +42,7 @@ __device__ inline Claims claim(int requests, Work work, int splits) {
   __syncthreads();
   Claims sums{};
 #pragma unroll 4
-  for (int i = 0; i < requests; ++i) {
+  for (int i = 0; i < bands; ++i) {
     const Claim other = claims[i];
     if (other.longest + (i < threadIdx.x) > work.longest) {
       ++sums.rank, sums.earlier_tickets += other.tickets, sums.earlier_slots += other.slots;
@@ -57,7 +66,7 @@ __device__ inline int choose_piece_steps(const Problem& p, Work own, int free_sl
   const int ways = lane + 1 + max(lane - 19, 0) * 8, piece_steps = ceil_div<uint32_t>(longest, ways);
   float steps = 0, pieces = 0, slots = 0;
 #pragma unroll 1
-  for (int i = warp; i < p.requests; i += kPlanWarps) {
+  for (int i = warp; i < p.bands; i += kPlanWarps) {
     const float splits = ceil_div<uint32_t>(works[i].longest, piece_steps);
     steps += works[i].steps, pieces += works[i].items * splits, slots += splits > 1 ? works[i].items * splits : 0;
   }
@@ -75,14 +84,14 @@ __device__ inline int choose_piece_steps(const Problem& p, Work own, int free_sl
   return __shfl_sync(kAllLanes, piece_steps, __reduce_min_sync(kAllLanes, (__float_as_uint(time) & ~31u) | lane) % 32);
 }
 
-// Into how many pieces each item of the thread's request is cut.
+// Into how many pieces each item of the thread's band is cut.
 __device__ inline int choose_splits(const Problem& p, Work work) {
   __shared__ float step_scratch[kPlanWarps];
   __shared__ int slot_scratch[kPlanWarps];
   const auto splits_for = [&](int piece_steps) { return max(ceil_div<uint32_t>(work.longest, piece_steps), 1u); };
   // A little more than a share, as a second wave has its cost.
   const int splits = splits_for(__fdividef(1.1f * block_scan(work.steps, step_scratch, Sum()).total, p.blocks) + 3);
-  const Claims claims = claim(p.requests, work, splits);
+  const Claims claims = claim(p.bands, work, splits);
   const int tickets = work.items * splits, whole_waves = claims.tickets - claims.tickets % p.blocks;
   const bool settled = claims.earlier_tickets + tickets <= whole_waves && claims.slots <= p.slot_count;
   const int taken_slots = block_scan(settled && splits > 1 ? tickets : 0, slot_scratch, Sum()).total;
@@ -98,40 +107,50 @@ __device__ inline void plan_rope(const Problem& p) {
   }
 }
 
-// The thread's request in a run of `kPlanThreads`, and the totals up to that run's end.
+// The thread's band in a run of `kPlanThreads`, and the totals up to that run's end.
 struct Placed {
-  PlannedRequest planned;
+  Band planned;
   int rank;
   OwnedTokens owned;
   int tickets, slots;
 };
 
-// Sorts the run of requests from `first`, a thread each. A batch of more than one run is never cut.
-__device__ inline Placed place_requests(const Problem& p, int first, Lengths lengths, OwnedTokens owned, int tickets) {
+// Sorts the run of bands from `first`, a thread each. A batch of more than one run is never cut.
+__device__ inline Placed place_bands(const Problem& p, int first, Lengths lengths, OwnedTokens owned, int tickets) {
   __shared__ int scratch[kPlanWarps];
-  const int index = first + threadIdx.x;
-  Request r{index, 0, p.tokens, lengths.keys, lengths.first_page};
+  const int index = first + threadIdx.x, log_bands = p.log_bands_per_request;
+  const int later_bands = ~index & ((1 << log_bands) - 1);
+  Request r{index >> log_bands, 0, p.tokens, lengths.keys, lengths.first_page};
   if (p.layout != Layout::kDense) {
-    const Scanned<int> offsets = block_scan(lengths.end_token, scratch, Max());
+    // Only a request's last band counts its tokens, so that all its bands find the same start.
+    const Scanned<int> offsets = block_scan(later_bands ? 0 : lengths.end_token, scratch, Max());
     r.first_token = max(offsets.before, owned.end);
     r.queries = max(lengths.end_token - r.first_token, 0);
     owned.end = max(offsets.total, owned.end);
   }
 
-  PlannedRequest planned{r};
+  Band planned{r};
+  if (index < p.bands && r.queries >= p.fewest_queries) {
+    const int tiles = ceil_div<uint32_t>(r.queries * p.group.value, kRows);
+    // Tiles of much the same length stay together, to share their keys in L2.
+    const bool steep = 2 * keys_of_tile(p, r, 0).steps <= keys_of_tile(p, r, tiles - 1).steps;
+    const int band_tiles = steep ? ceil_div<uint32_t>(tiles, 1 << log_bands) : tiles;
+    const int end_tile = max(tiles - later_bands * band_tiles, 0);
+    planned.first_tile = max(end_tile - band_tiles, 0), planned.row_tiles = end_tile - planned.first_tile;
+  }
   Work work{};
-  if (index < p.requests && r.queries >= p.fewest_queries) {
-    planned.row_tiles = ceil_div<uint32_t>(r.queries * p.group.value, kRows);
-    const int top = keys_of_tile(p, r, 0).steps, bottom = keys_of_tile(p, r, planned.row_tiles - 1).steps;
+  if (planned.row_tiles > 0) {
+    const int top = keys_of_tile(p, r, planned.first_tile).steps;
+    const int bottom = keys_of_tile(p, r, planned.first_tile + planned.row_tiles - 1).steps;
     work = {planned.row_tiles * p.kv_heads, max(top, bottom)};
     work.steps = work.items * 0.5f * (top + bottom);
     const int section_heads = top == bottom ? 1 : ceil_div<uint32_t>(2 * p.blocks, planned.row_tiles);
     planned.section_heads = min(section_heads, p.kv_heads);
   }
-  planned.splits = p.slot_count > 0 && p.requests <= kPlanThreads ? choose_splits(p, work) : 1;
+  planned.splits = p.slot_count > 0 && p.bands <= kPlanThreads ? choose_splits(p, work) : 1;
   planned.piece_steps = ceil_div<uint32_t>(work.longest, planned.splits);
 
-  const Claims claims = claim(min(p.requests - first, kPlanThreads), work, planned.splits);
+  const Claims claims = claim(min(p.bands - first, kPlanThreads), work, planned.splits);
   planned.first_ticket = tickets + claims.earlier_tickets, planned.first_slot = claims.earlier_slots;
   planned.end_ticket = planned.first_ticket + work.items * planned.splits;
   return {planned, claims.rank, owned, tickets + claims.tickets, claims.slots};
@@ -140,22 +159,24 @@ __device__ inline Placed place_requests(const Problem& p, int first, Lengths len
 // One block. The first run is placed while the previous kernel runs, and again only if that changed the lengths.
 __global__ void __launch_bounds__(kPlanThreads) plan_kernel(const __grid_constant__ Problem p) {
   admit_next_kernel();
-  const auto read = [&](int index) { return index < p.requests ? read_lengths(p, index) : Lengths{}; };
+  const auto read = [&](int band) {
+    return band < p.bands ? read_lengths(p, band >> p.log_bands_per_request) : Lengths{};
+  };
   Placed earlier{};
   bool early = NEVE_ARCH >= 90;
 #pragma unroll 1
-  for (int first = 0; first == 0 || first < p.requests;) {
+  for (int first = 0; first == 0 || first < p.bands;) {
     const int index = first + threadIdx.x, first_token = query_offset(p, 0);
     const Lengths lengths = read(index);
     if (first == 0) earlier.owned = {first_token, first_token};
-    const Placed placed = place_requests(p, first, lengths, earlier.owned, earlier.tickets);
+    const Placed placed = place_bands(p, first, lengths, earlier.owned, earlier.tickets);
     if (early) {
       early = false;
       await_previous_kernel();
       fence_acquire_gpu();
       if (__syncthreads_or((read(index) != lengths) | (query_offset(p, 0) != first_token))) continue;
     }
-    if (index < p.requests) p.plan->requests[first + placed.rank] = placed.planned;
+    if (index < p.bands) p.plan->bands[first + placed.rank] = placed.planned;
     earlier = placed;
     first += kPlanThreads;
   }

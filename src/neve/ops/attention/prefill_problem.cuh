@@ -1,6 +1,7 @@
 // The prefill kernel's tile sizes, its arguments and its shared memory.
 #pragma once
 
+#include <neve/outbox.cuh>
 #include <neve/pipeline.cuh>
 #include <neve/ptx/registers.cuh>
 #include <neve/ptx/tma.cuh>
@@ -29,7 +30,7 @@ struct Tiling {
 constexpr Tiling kTiling =
 #if NEVE_HOPPER
     kQkDim == 64       ? Tiling{192, 96, 4, 4, 1, true}
-    : kQkDim == 128    ? Tiling{128, 128, 3, 3, 1, true}
+    : kQkDim == 128    ? Tiling{128, 128, 2, 3, 1, true}
     : kValueDim == 128 ? Tiling{128, 128, 2, 2, 1, false}
     : kQkDim == 192    ? Tiling{128, 96, 2, 2, 1, false}
     : kQkDim == 256    ? Tiling{128, 80, 2, 2, 1, false}
@@ -63,11 +64,11 @@ struct Cache {
 
 struct Slot;
 
-// A request's items, and their tickets (prefill_plan.cuh).
-struct PlannedRequest {
+// The items of a request, or of a band of its tiles of rows, and their tickets (prefill_plan.cuh).
+struct Band {
   Request request;
   int first_ticket, end_ticket;
-  int row_tiles, section_heads;
+  int first_tile, row_tiles, section_heads;
   int splits, piece_steps, first_slot;
 };
 
@@ -75,11 +76,12 @@ struct Plan {
   int next_ticket;
   OwnedTokens owned;
   uint64_t turns[kQkDim / 2];  // RoPE's angle for each step in position, in 2^-64 of a turn.
-  PlannedRequest requests[];
+  Band bands[];
 };
 
 struct Problem : Batch {
   Cache k, k_tail, v;
+  CUtensorMap out_map;
   Rows<const Element, 3> q, q_tail;
   Mask mask;
   PerHead alibi_slopes;
@@ -88,16 +90,18 @@ struct Problem : Batch {
   Slot* slots;
 
   int slot_count, blocks;
+  int bands, log_bands_per_request;
   int fewest_queries;  // Shorter requests are left to the decode kernel.
   Format format;
   int box_rows;  // Of the tensor maps; 0 where TMA cannot load the keys.
-  bool rotates;
+  bool rows_fill_boxes, rotates;
   double rope_theta, rope_scale;
 };
 
-// A tile of one request's rows, for one KV head, and a run of steps through the keys.
+// A tile of one request's rows, for one KV head, and a run of steps through the keys. They go backwards, so that the
+// first, which must find the maxima, is also the one that a causal mask cuts.
 struct alignas(16) Item {
-  int first_key, steps;  // No steps after the last item.
+  int top_key, steps;  // Where the first step starts. No steps after the last item.
   // Every row sees all of a step that starts in [first_plain_key, end_plain_key), if its keys are present.
   int first_plain_key, end_plain_key;
   float factor;  // From a score to a logit in base 2, unless there is a cap.
@@ -137,6 +141,9 @@ struct Slot {
 };
 
 constexpr int kQueuedItems = 4;
+// Wider heads leave no room for one.
+constexpr bool kHasOutbox = NEVE_HOPPER && kQkDim <= 128;
+struct NoOutbox {};
 
 using QueryTile = SwizzledTile<kRows, kQkDim>;
 using KeyTile = SwizzledTile<kKeys, kQkDim>;
@@ -172,6 +179,7 @@ struct Shared {
   QueryTile queries;
   KeyTile keys[kTiling.key_stages];
   std::conditional_t<kValuesInKeys, Handover, ValueTile> values[kTiling.value_stages];
+  std::conditional_t<kHasOutbox, Outbox<kValueDim>, NoOutbox> outboxes[kConsumers];
   Presence presence[kTiling.key_stages];
   Item items[kQueuedItems];
   int last_slot;

@@ -1,6 +1,6 @@
 // Deals out the items that prefill_plan.cuh has numbered. A block takes the next ticket as its item nears its end.
 //
-// Within a request, KV heads come in sections of about two items for each block, and a section's longest tiles
+// Within a band, KV heads come in sections of about two items for each block, and a section's longest tiles
 // first: so items that run together share keys in L2, and the last ones are short.
 #pragma once
 
@@ -29,13 +29,13 @@ class Dealer {
 
   // A piece of a split item also joins the block's list of slots.
   __device__ void deal(const Problem& p, Item& item, int& last_slot) {
-    for (int passed = 32; passed == 32; request_ += passed) {
-      const int index = request_ + threadIdx.x % 32;
-      passed = __popc(__ballot_sync(kAllLanes, index < p.requests && p.plan->requests[index].end_ticket <= ticket_));
+    for (int passed = 32; passed == 32; band_ += passed) {
+      const int index = band_ + threadIdx.x % 32;
+      passed = __popc(__ballot_sync(kAllLanes, index < p.bands && p.plan->bands[index].end_ticket <= ticket_));
     }
     if (threadIdx.x % 32) return;
     Item dealt{};
-    if (request_ < p.requests) describe(p, dealt);
+    if (band_ < p.bands) describe(p, dealt);
     item = dealt;
     if (dealt.pieces > 1 && dealt.piece < dealt.pieces) {
       const int slot = dealt.first_slot + dealt.piece;
@@ -46,7 +46,7 @@ class Dealer {
 
  private:
   __device__ void describe(const Problem& p, Item& item) const {
-    const PlannedRequest& planned = p.plan->requests[request_];
+    const Band& planned = p.plan->bands[band_];
     const uint32_t per_head = planned.row_tiles * planned.splits, number = ticket_ - planned.first_ticket;
     // The first section takes the remainder, so that the last is whole.
     const uint32_t heads = planned.section_heads, later_heads = p.kv_heads - 1 - number / per_head;
@@ -54,7 +54,7 @@ class Dealer {
     const uint32_t in_section = number - (end_head - size) * per_head, in_head = in_section / size;
     const int kv_head = end_head - size + in_section - in_head * size;
     const int from_last = in_head / planned.splits, piece = in_head - from_last * planned.splits;
-    const int row_tile = planned.row_tiles - 1 - from_last;
+    const int in_band = planned.row_tiles - 1 - from_last, row_tile = planned.first_tile + in_band;
 
     const Request& r = item.request = planned.request;
     const KeyRun run = keys_of_tile(p, r, row_tile);
@@ -62,11 +62,11 @@ class Dealer {
     // Under a window a middle tile may be the longest, so the last piece takes whatever is left.
     item.pieces = planned.splits == 1 ? 1 : min(ceil_div<uint32_t>(run.steps, planned.piece_steps), planned.splits);
     item.piece = piece;
-    item.first_slot = planned.first_slot + (kv_head * planned.row_tiles + row_tile) * planned.splits;
-    item.first_key = run.first_key + first_step * kKeys;
+    item.first_slot = planned.first_slot + (kv_head * planned.row_tiles + in_band) * planned.splits;
     item.steps = piece + 1 == item.pieces ? run.steps - first_step : planned.piece_steps;
+    item.top_key = run.first_key + (first_step + item.steps - 1) * kKeys;
     // A tile may be too short to need this piece. It then takes one step over no keys, and is not written.
-    if (piece >= item.pieces) item.first_key = r.keys, item.steps = 1;
+    if (piece >= item.pieces) item.top_key = r.keys, item.steps = 1;
     item.kv_head = kv_head;
     item.first_row = row_tile * kRows;
     item.rows = min(r.queries * p.group.value - row_tile * kRows, kRows);
@@ -75,7 +75,7 @@ class Dealer {
     item.end_plain_key = min(r.end_key(p, item.place(p, 0).query), p.mask.first_key_with_bits(r)) - kKeys + 1;
   }
 
-  int ticket_, request_ = 0;
+  int ticket_, band_ = 0;
 };
 
 }  // namespace neve::prefill

@@ -12,6 +12,17 @@ constexpr int kWarpgroups = kConsumers / 4;
 constexpr int kConsumerRegisters = kWarpgroups == 3 ? 152 : kTiling.queries_in_registers ? 224 : 216;
 constexpr int kProducerRegisters = kWarpgroups == 3 ? 56 : 504 - 2 * kConsumerRegisters;
 
+// An item's first step is cut to the keys that its rows see, rounded up to a multiple of this.
+constexpr int kKeyGrain = 32;
+
+// Calls `visit` with the fewest fragments of scores that hold so many keys.
+template <int kGrains = 1, class Visit>
+__device__ inline void with_scores_for(int keys, Scores& scores, Visit visit) {
+  constexpr int kHeld = kGrains * kKeyGrain < kKeys ? kGrains * kKeyGrain : kKeys;
+  if (kHeld == kKeys || keys <= kHeld) visit(reinterpret_cast<float(&)[kHeld / 8][4]>(scores));
+  else if constexpr (kHeld < kKeys) with_scores_for<kGrains + 1>(keys, scores, visit);
+}
+
 class Turns {
  public:
   __device__ explicit Turns(int warpgroup) : own_(1 + warpgroup), next_(1 + (warpgroup + 1) % kWarpgroups) {
@@ -39,8 +50,9 @@ __device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) 
     Weights weights;
     Presence presence;
     bool has_output = false;
+    int live_keys;  // Of the step whose weights are held.
 
-    const auto start_scores = [&] {
+    const auto start_scores = [&](auto& scores) {
       // The stage is always 0. Were that known, all the descriptors would be computed once, and spilled.
       const QueryTile& query_tile = (&shared.queries)[queries.stage()];
       wgmma_fence();
@@ -53,7 +65,7 @@ __device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) 
       wgmma_commit();
       presence = shared.presence[keys.stage()];
     };
-    const auto take_scores = [&] {
+    const auto take_scores = [&](auto& scores) {
       pin(scores);
       keys.release();
       if (!kTiling.queries_in_registers && steps_left == 1) queries.release();
@@ -64,11 +76,12 @@ __device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) 
       wgmma_fence();
 #pragma unroll
       for (int k = 0; k < kKeys / 16; ++k) {
+        if (k > 0 && 16 * k % kKeyGrain == 0 && 16 * k >= live_keys) break;
         const auto right = shared.values[values.stage()].columns_from(16 * k, tile.first_column());
         wgmma<Element>(output, weights[k], right, k > 0 || has_output);
       }
       wgmma_commit();
-      has_output = true;
+      has_output = true, live_keys = kKeys;
     };
     const auto finish_values = [&] {
       wgmma_wait<0>();
@@ -85,24 +98,32 @@ __device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) 
     } else {
       fence_proxy_async();
     }
+    live_keys = rules.live_keys(p, item, tile.first_row() | 63);
     await_tile(p, keys);
-    start_scores();
-    wgmma_wait<0>();
-    take_scores();
+    bool weighed;
+    with_scores_for(live_keys, scores, [&]<int kFragments>(float (&live)[kFragments][4]) {
+      start_scores(live);
+      wgmma_wait<0>();
+      take_scores(live);
+      weighed = kFragments < kKeys / 8;
+      if constexpr (kFragments < kKeys / 8) rules.weigh_cut(p, item, tile, presence, live, softmax, weights);
+    });
 
 #pragma unroll 1
-    while (steps_left > 0) {
-      const Decay decay = rules.weigh(p, item, tile, presence, scores, softmax, weights);
-      if (has_output) decay.apply(output);
+    for (; steps_left > 0; weighed = false) {
+      if (!weighed) {
+        const Decay decay = rules.weigh(p, item, tile, presence, scores, softmax, weights);
+        if (has_output) decay.apply(output);
+      }
 #pragma unroll 1
       while (--steps_left > 0) {
         await_tile(p, keys);
         turns.await();
-        start_scores();
+        start_scores(scores);
         start_values();
         turns.pass();
         wgmma_wait<1>();
-        take_scores();
+        take_scores(scores);
         const bool plain = rules.is_plain(presence);
         finish_values();
         if (!plain || !rules.try_weigh(scores, softmax, weights)) break;

@@ -48,6 +48,14 @@ class OnlineSoftmax {
   // Turns scores into weights. A logit is a score times `factor`, which is positive.
   template <int kFragments>
   __device__ Decay weigh(float (&scores)[kFragments][4], float factor) {
+    const Decay decay = raise_maxima(scores, factor);
+    exponentiate(scores, factor);
+    return decay;
+  }
+
+  // The first half of `weigh`. It may move the factor into the scores.
+  template <int kFragments>
+  __device__ Decay raise_maxima(float (&scores)[kFragments][4], float& factor) {
     float largest[2], origin[2];
     bool settled = true;
 #pragma unroll
@@ -58,7 +66,6 @@ class OnlineSoftmax {
         even = fmaxf(even, scores[n][2 * row]), odd = fmaxf(odd, scores[n][2 * row + 1]);
       }
       largest[row] = __fmul_rn(fmaxf(even, odd), factor);
-      origin[row] = maximum_[row];
       settled &= largest[row] <= maximum_[row] + kSlack & fabsf(maximum_[row]) <= kLargestFused;
     }
 
@@ -78,7 +85,13 @@ class OnlineSoftmax {
         factor = 1;
       }
     }
+    return decay;
+  }
 
+  // The second half, for any run of those fragments.
+  template <int kFragments>
+  __device__ void exponentiate(float (&scores)[kFragments][4], float factor) {
+    const float origin[2] = {softmax_origin(maximum_[0]), softmax_origin(maximum_[1])};
     float added[2] = {0, 0};
 #pragma unroll
     for (int i = 0; i < 4 * kFragments; ++i) {
@@ -87,7 +100,6 @@ class OnlineSoftmax {
       added[i % 4 / 2] = i < 4 && i % 2 == 0 ? score : added[i % 4 / 2] + score;
     }
     lane_sum_[0] += added[0], lane_sum_[1] += added[1];
-    return decay;
   }
 
   // Like `weigh`, but it packs the weights, and saves looking for the maxima: the sums show whether one would have
