@@ -42,10 +42,14 @@ test-versions: $(call with,test)
 test-nix: $(call with,lint)
 	$(PYTEST) tests/nix -m nix --require=nix
 
+synccheck: export NVCC_APPEND_FLAGS = -DNEVE_TRAP_ON_STALL -DNEVE_FOR_SYNCCHECK
+# Left to itself it makes room for too few barriers, and then ends the kernel.
+synccheck: TOOL_OPTIONS = --num-cuda-barriers 4096
+
 # Without torch's caching allocator each tensor is an allocation of its own; the padding keeps them apart.
 memcheck synccheck: $(call with,test)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $@ --error-exitcode 1 --padding 4096 --launch-timeout 300 \
-		--target-processes application-only --kernel-name kns=neve \
+		--target-processes application-only --kernel-name kns=neve $(TOOL_OPTIONS) \
 		$(PYTEST) $(SANITIZED) -m "gpu and not no_memcheck" --require=gpu --inputs-on-cpu
 
 lint: $(call with,lint)
