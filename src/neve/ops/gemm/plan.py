@@ -121,11 +121,10 @@ def candidates(shape: Shape, variant: Variant, card: Card, upright: bool) -> Ite
     every = tiles(variant, card.hopper)
     enough = min((tile.tokens for tile in every if tile.tokens >= shape.tokens), default=shape.tokens)
     for index, tile in enumerate(every):
-        if not (upright and shape.tokens > 64 if tile.upright else tile.tokens <= enough):
-            continue
-        sharings = (False, True)[: 1 + (card.hopper and tile.tokens > 64)]
-        if tile.upright:
+        sharings = (False, True) if card.hopper and tile.tokens > 64 else (False,)
+        if tile.upright and upright and shape.tokens > 64:
             yield from (Tiling(index, tile.features, 1, *shares) for shares in itertools.product(sharings, sharings))
+        if tile.upright or tile.tokens > enough:
             continue
         for shares_columns, splits in itertools.product(sharings, (1, 2) if tile.tokens > 128 else (1, 2, 4, 8)):
             tiling = Tiling(index, tile.features, splits, shares_columns)
