@@ -153,7 +153,7 @@ def test_a_dominant_key_gives_its_value_exactly(device, dtype, strength):
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
-@pytest.mark.parametrize("rise", [-0.2, -0.03, -0.003, 0.03, 0.2])
+@pytest.mark.parametrize("rise", [-0.2, -0.03, -0.003, 0.003, 0.03, 0.2])
 def test_logits_that_drift_along_the_keys(device, dtype, rise):
     """The running maximum is allowed to trail, so it must be moved at every pace."""
     batch = Batch.random(device, [1500], [40], dtype=dtype)

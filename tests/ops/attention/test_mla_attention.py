@@ -37,7 +37,7 @@ def test_a_page_out_of_range_is_masked(device):
     batch.assert_matches(*attend(arguments, mla), masks=[present], scale=LATENT_SCALE)
 
 
-@pytest.mark.parametrize("rise", [-0.2, -0.01, 0.2])
+@pytest.mark.parametrize("rise", [-0.2, -0.01, 0.01, 0.2])
 def test_logits_that_drift_along_the_keys(device, rise):
     batch = latent_batch(device, [900], heads=64)
     batch.q[0][..., -1] = 16
