@@ -92,8 +92,9 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.line(f"{count:4} tests: {reason}")
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def same_draws():
+    """So that a failure repeats, whichever tests ran before it."""
     import torch
 
     torch.manual_seed(0)

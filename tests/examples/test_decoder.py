@@ -17,7 +17,7 @@ transformers = pytest.importorskip("transformers")
 from engine import Engine, generate, main  # noqa: E402
 from model import Decoder  # noqa: E402
 
-pytestmark = [pytest.mark.no_memcheck, pytest.mark.usefixtures("same_draws")]
+pytestmark = pytest.mark.no_memcheck
 
 SIZES = {"hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 2, "head_dim": 64, "vocab_size": 50}
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}

@@ -64,7 +64,6 @@ def test_small_random_models_give_eager_logits_and_tokens(family, options, tmp_p
     config = getattr(transformers, f"{family}Config")(
         **sizes, num_attention_heads=4, num_key_value_heads=2, initializer_range=0.3, eos_token_id=3, **options
     )
-    torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     ours, eager = example.load_model(tmp_path, "cpu", torch.float32), load_eager(tmp_path, "cpu", torch.float32)
     prompts = [torch.randint(4, 12, [length]).tolist() for length in (30, 1, 16, 7)]

@@ -19,7 +19,6 @@ def decayed_attention(q, k, v, slope, dtype):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize(("width", "v_width"), [(32, 32), (64, 96), (96, 64), (128, 128), (1, 1), (77, 35), (8, 300)])
 def test_steps_add_up_to_decayed_attention(device, width, v_width, dtype):
-    torch.manual_seed(0)
     q, k, v = (torch.randn(6, 3, 4, size).to(device, dtype) for size in (width, width, v_width))
     slope = torch.tensor([0, 0.05, 0.5, 3], device=device)
     state = Embedded(torch.zeros(3, 4, width, v_width, device=device))
@@ -31,7 +30,6 @@ def test_steps_add_up_to_decayed_attention(device, width, v_width, dtype):
 
 
 def test_small_integers_are_exact_at_any_alignment(device):
-    torch.manual_seed(0)
     q, k, v = torch.randint(-3, 4, (3, 2, 5, 64)).float().to(device)
     before = torch.randint(-9, 10, (2, 5, 64, 64)).float().to(device)
     after = before + torch.einsum("bhd,bhe->bhde", k, v)

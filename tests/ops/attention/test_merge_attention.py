@@ -18,7 +18,6 @@ def plain_merge(out_a, lse_a, out_b, lse_b, dtype):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("shape", [(37, 8, 128), (3, 5, 7, 72), (300, 8), (512,)], ids=str)
 def test_agrees_with_float64(device, dtype, shape):
-    torch.manual_seed(0)
     out_a, out_b = torch.randn(2, *shape, device=device).to(dtype)
     lse_a, lse_b = 1000 + 3 * torch.randn(2, *shape[:-1], device=device)
     states = out_a, lse_a, out_b, lse_b

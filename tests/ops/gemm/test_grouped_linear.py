@@ -13,8 +13,6 @@ from tests.support.graphs import capture
 from tests.support.memory import Embedded, assert_same_bits, poisoned, poisoned_allocations
 from tests.support.products import BF16, CONVERTED_PAIRS, FP8_BLOCKS, FP32, INT4, PAIRS, ROW, Side, on, own_dtype
 
-pytestmark = pytest.mark.usefixtures("same_draws")
-
 MAIN_PAIRS = [
     (Side(BF16), Side(BF16)),
     (Side("fp8"), Side("fp8", (-1, -1))),

@@ -29,8 +29,6 @@ from tests.support.products import (
     own_dtype,
 )
 
-pytestmark = pytest.mark.usefixtures("same_draws")
-
 every_pair = pytest.mark.parametrize(("x", "w"), PAIRS + CONVERTED_PAIRS, ids=str)
 FP8, INT8, PLAIN = (Side("fp8", ROW),) * 2, (Side("int8", ROW),) * 2, (Side(BF16),) * 2
 MAIN_PAIRS = [PLAIN, FP8, FP8_BLOCKS, INT8, (Side(BF16), INT4), CONVERTED_PAIRS[0]]

@@ -8,8 +8,6 @@ from tests.support.accuracy import assert_within_bound
 from tests.support.memory import Embedded, assert_same_bits, poisoned_allocations
 from tests.support.products import BF16, FP16, Side, on
 
-pytestmark = pytest.mark.usefixtures("same_draws")
-
 
 def by_torch(y, x, a, b, ids, scale, dtype):
     y = y.to(dtype, copy=True)

@@ -9,7 +9,7 @@ import neve
 from tests.support.accuracy import assert_within_bound
 
 transformers = pytest.importorskip("transformers")
-pytestmark = [pytest.mark.no_memcheck, pytest.mark.usefixtures("same_draws")]
+pytestmark = pytest.mark.no_memcheck
 
 
 def qwen3(block, x, logits):

@@ -11,8 +11,6 @@ from tests.support.graphs import capture
 from tests.support.memory import Embedded, assert_same_bits, poisoned, poisoned_allocations, with_peak_bytes
 from tests.support.products import BF16, FP8_BLOCKS, FP16, INT4, ROW, Side, on, own_dtype
 
-pytestmark = pytest.mark.usefixtures("same_draws")
-
 PLAIN = Side(BF16), Side(BF16)
 FORMS = [
     PLAIN,

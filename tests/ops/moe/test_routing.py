@@ -6,7 +6,7 @@ import torch
 import neve
 from tests.support.memory import poisoned_allocations
 
-pytestmark = [pytest.mark.curated, pytest.mark.usefixtures("same_draws")]
+pytestmark = pytest.mark.curated
 
 
 def route(device, logits, top_k, bias=None, **options):

@@ -98,7 +98,6 @@ def test_what_cannot_be_packed_or_is_packed_in_an_unknown_way():
         neve.quantize(torch.randn(8, 64), "int4", block=GROUP, out=packed)
 
 
-@pytest.mark.usefixtures("same_draws")
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 def test_float16_scales_are_as_accurate_as_dequantising_in_the_activations_dtype(device, dtype):
     codes, scale = torch.randint(16, (200, 1024)), (torch.rand(200, 8) / 100).half()

@@ -61,7 +61,6 @@ def test_draws_follow_the_distribution_and_a_planted_bias_does_not(device, filte
 def test_draws_follow_the_distribution_of_a_whole_vocabulary(filters):
     row, draws = 3 * noise(151936), 40_000
     logits, expected = row.cuda().expand(draws, -1), expected_probs(row, **filters)
-    torch.manual_seed(0)
     assert follows(neve.sample(logits, **filters), expected)
     assert not follows(neve.sample(logits, **filters, temperature=0.9), expected)
 

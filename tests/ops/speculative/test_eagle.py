@@ -46,7 +46,6 @@ def test_the_tree_of_a_worked_case(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("requests", "nodes"), [(1, 1), (140, 9), (2, 150)])
 def test_a_wild_tree_is_built_as_on_the_cpu(requests, nodes):
-    torch.manual_seed(0)
     given = (
         torch.randint(-2, 30, (requests, 9)),
         torch.randint(-2, 40, (requests, nodes - 1)),
@@ -96,7 +95,6 @@ def test_target_only_sampling_of_a_worked_case(device, coin, options, token):
 @pytest.mark.no_memcheck
 @pytest.mark.parametrize("with_last_coins", [False, True])
 def test_target_only_sampling_follows_the_target(device, with_last_coins):
-    torch.manual_seed(0)
     trials, probs = 1_000_000 if device == "cuda" else 3000, noise(6, 20).softmax(-1)
     candidates = torch.tensor([0, *probs[0].topk(2).indices, 3, 4, 5], device=device).expand(trials, 6)
     options = {"last_coins": torch.rand(trials, device=device)} if with_last_coins else {}
@@ -108,7 +106,6 @@ def test_target_only_sampling_follows_the_target(device, with_last_coins):
 @pytest.mark.gpu
 @pytest.mark.parametrize("vocabulary", [5, 4099])
 def test_a_wild_tree_is_walked_as_on_the_cpu(vocabulary):
-    torch.manual_seed(0)
     logits = torch.randn(100, 6, vocabulary)
     logits[..., :5] += 6
     given = torch.randint(-1, 6, (100, 6)), logits.softmax(-1), torch.rand(100, 6)
