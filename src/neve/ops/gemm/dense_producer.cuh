@@ -34,11 +34,15 @@ class Producer {
  private:
   static constexpr int kRowBits = Tile::kSwapped ? kWeightBits : kXBits;
 
-  // What a block fetches of one side of its tile. It is found once, and by way of shuffles, or the compiler would find
-  // it again between a stage's release and its refill: with three stages that costs 3% (H100, 4096 x 7168 x 16384).
+  // What a block fetches of one side of its tile.
+  template <class Slabs, int kBits>
   struct Share {
-    int row, matrix;
-    int offset, blocks;  // In the stage; and the cluster's blocks that get it, if not only this one.
+    Boxes<Slabs, kBits> boxes;
+    int offset, blocks;
+
+    __device__ void request(const Slabs& tile, int k, uint64_t& barrier, CachePolicy policy) const {
+      boxes.request(tile.address(0, 0) + offset, k, barrier, blocks, policy);
+    }
   };
 
   __device__ static int lane() { return threadIdx.x % 32; }
@@ -55,23 +59,22 @@ class Producer {
 
   __device__ void request_stages(const Work& work) {
     if constexpr (NEVE_HOPPER) {
-      for (int k = work.first_k; k < end_of_prefetch(work); k += Tile::kDepth) {
-        if (!elect_sync()) continue;
-        for_each_box<typename Tile::RowTile>(p_.w, work.features, k, kWeightBits, [&](int, ::int4 at) {
-          cp_async_bulk_prefetch_tensor(p_.w.map, at, createpolicy(p_.reads_weights_once));
-        });
-      }
-      Share of_rows = share_of(rows(), row_span(work), Tile::kRows, p_.schedule.row_sharers());
+      auto of_rows =
+          share_of<typename Tile::RowTile, kRowBits>(rows(), row_span(work), Tile::kRows, p_.schedule.row_sharers());
       if constexpr (Tile::kSwapped) of_rows.offset = of_rows.blocks = 0;  // As they are, but now the compiler knows.
-      const Share of_columns = share_of(columns(), column_span(work), Tile::kColumns, p_.schedule.column_sharers());
       const CachePolicy row_policy = createpolicy(Tile::kSwapped && p_.reads_weights_once);
+      for (int k = work.first_k; k < end_of_prefetch(work); k += Tile::kDepth) {
+        if (elect_sync()) of_rows.boxes.prefetch(k, row_policy);
+      }
+      const auto of_columns = share_of<typename Tile::ColumnTile, kXBits>(columns(), column_span(work), Tile::kColumns,
+                                                                          p_.schedule.column_sharers());
       await_previous_kernel();
       for (int k = work.first_k; k < work.end_k; k += Tile::kDepth) {
         const typename Tile::Stage& stage = shared_.stages[stages_.stage()];
         stages_.await_empty();
         if (elect_sync()) {
-          request_share(stage.rows, rows().map, of_rows, k, kRowBits, row_policy);
-          request_share(stage.columns, columns().map, of_columns, k, kXBits, createpolicy(false));
+          of_rows.request(stage.rows, k, stages_.full_barrier(), row_policy);
+          of_columns.request(stage.columns, k, stages_.full_barrier(), createpolicy(false));
         }
         stages_.commit_bytes(p_.stage_bytes);
       }
@@ -107,23 +110,13 @@ class Producer {
   }
 
   // Of a side that two blocks share, each fetches half, for both.
-  __device__ Share share_of(const Operand& operand, Span span, int rows, int sharers) const {
+  template <class Slabs, int kBits>
+  __device__ Share<Slabs, kBits> share_of(const Operand& operand, Span span, int rows, int sharers) const {
     const int rank = p_.schedule.rank(), skipped = rank & sharers ? rows / 2 : 0;
     // TMA is slow to fill a box with zeros, so one that lies past the end takes any rows.
-    return {uniform(skipped < span.count ? span.first + skipped : 0), uniform(operand.batched ? span.matrix : 0),
-            uniform(skipped * 128), uniform(sharers ? 1 << rank | 1 << (rank ^ sharers) : 0)};
-  }
-
-  template <class Slabs>
-  __device__ void request_share(const Slabs& tile, const CUtensorMap& map, Share share, uint32_t k, int bits,
-                                CachePolicy policy) {
-#pragma unroll
-    for (int slab = 0; slab < Slabs::kSlabs; ++slab) {
-      const uint32_t to = tile.address(0, 0) + slab * Slabs::kSlabBytes + share.offset;
-      const ::int4 at{static_cast<int>(k / 16 * bits) + slab * Slabs::kWidth, share.row, share.matrix, 0};
-      if (share.blocks) cp_async_bulk_tensor_multicast(to, map, at, stages_.full_barrier(), share.blocks, policy);
-      else cp_async_bulk_tensor(to, map, at, stages_.full_barrier(), policy);
-    }
+    return {{operand, span.matrix, skipped < span.count ? span.first + skipped : 0},
+            uniform(skipped * 128),
+            uniform(sharers ? 1 << rank | 1 << (rank ^ sharers) : 0)};
   }
 
   __device__ void load_terms(const Work& work) {

@@ -58,6 +58,8 @@ class GroupedProducer {
   }
 
  private:
+  using WeightBoxes = Boxes<typename Tile::RowTile, kWeightBits>;
+
   __device__ static int lane() { return threadIdx.x % 32; }
   __device__ typename Tile::Stage& stage() const { return shared_.stages[stages_.stage()]; }
 
@@ -67,17 +69,17 @@ class GroupedProducer {
     if constexpr (NEVE_HOPPER) {
       int k = 0;
       p_.template for_each_work<Tile>([&](const Work& work, bool reads_weights_once) {
+        const WeightBoxes parts[2] = {boxes_of(work, 0), boxes_of(work, 1)};
+        const CachePolicy policy = createpolicy(reads_weights_once);
         for (; k < min(2 * Tile::kDepth, work.end_k); k += Tile::kDepth) {
-          const CachePolicy policy = createpolicy(reads_weights_once);
-          if (elect_sync()) prefetch_part(work, 0, k, policy), prefetch_part(work, 1, k, policy);
+          if (elect_sync()) parts[0].prefetch(k, policy), parts[1].prefetch(k, policy);
         }
       });
     }
   }
 
-  __device__ void prefetch_part(const Work& work, int part, int k, CachePolicy policy) const {
-    for_each_box<typename Tile::RowTile>(p_.w, p_.part(work, part), k, kWeightBits,
-                                         [&](int, ::int4 at) { cp_async_bulk_prefetch_tensor(p_.w.map, at, policy); });
+  __device__ WeightBoxes boxes_of(const Work& work, int part) const {
+    return {p_.w, work.features.matrix, p_.part(work, part).first, p_.rows_of(part)(0)};
   }
 
   __device__ void lead() {
@@ -97,25 +99,21 @@ class GroupedProducer {
   }
 
   __device__ void request_stages(const Work& work, CachePolicy policy) {
+    // Each block of a pair fetches one part, for both.
+    const int own_part = blockIdx.x & p_.paired;
+    const WeightBoxes own = boxes_of(work, own_part), second = boxes_of(work, 1);
+    const Boxes<typename Tile::ColumnTile, kXBits> tokens(p_.x, 0, work.tokens.first);
     for (int k = 0; k < work.end_k; k += Tile::kDepth) {
       stages_.await_empty();
       uint64_t& full = stages_.full_barrier();
       if (elect_sync()) {
-#pragma unroll
-        for (int part = 0; part < 2; ++part) {
-          for_each_box<typename Tile::RowTile>(p_.w, p_.part(work, part), k, kWeightBits, [&](int offset, ::int4 at) {
-            const uint32_t to = stage().rows.address(part * Tile::kPartRows, 0) + offset;
-            at.w = p_.rows_of(part)(0);
-            // Each block of a pair fetches one part, for both.
-            if (!p_.paired) cp_async_bulk_tensor(to, p_.w.map, at, full, policy);
-            else if (part == blockIdx.x % 2) cp_async_bulk_tensor_multicast(to, p_.w.map, at, full, 3, policy);
-          });
+        own.request(stage().rows.address(own_part * Tile::kPartRows, 0), k, full, p_.paired ? 0b11 : 0, policy);
+        if (!p_.paired) second.request(stage().rows.address(Tile::kPartRows, 0), k, full, 0, policy);
+        if (!p_.sources) tokens.request(stage().columns.address(0, 0), k, full, 0, createpolicy(false));
+        if (Tile::kFeatures == 256 && kWeightBits == 16 && !p_.sources) {
+          prefetch_after(own, k, work.end_k, policy);
+          if (!p_.paired) prefetch_after(second, k, work.end_k, policy);
         }
-        for_each_box<typename Tile::ColumnTile>(p_.x, work.tokens, k, kXBits, [&](int offset, ::int4 at) {
-          const uint32_t to = stage().columns.address(0, 0) + offset;
-          if (!p_.sources) cp_async_bulk_tensor(to, p_.x.map, at, full, createpolicy(false));
-        });
-        if (Tile::kFeatures == 256 && kWeightBits == 16 && !p_.sources) prefetch_after(work, k, policy);
       }
       stages_.commit_bytes(p_.stage_bytes);
     }
@@ -123,13 +121,10 @@ class GroupedProducer {
 
   // A few shallow stages keep too little in flight. This takes 2 to 5% off groups of 256 rows on an H100, but slows
   // those that are gathered.
-  __device__ void prefetch_after(const Work& work, int k, CachePolicy policy) const {
+  __device__ static void prefetch_after(const WeightBoxes& part, int k, int end_k, CachePolicy policy) {
     if (k % (2 * Tile::kDepth) != 0) return;
-    for (int part = 0; part < 2; ++part) {
-      if (p_.paired && part != blockIdx.x % 2) continue;
-      for (int own = k + 2 * Tile::kDepth; own < min(k + 4 * Tile::kDepth, work.end_k); own += Tile::kDepth)
-        prefetch_part(work, part, own, policy);
-    }
+    for (int own = k + 2 * Tile::kDepth; own < min(k + 4 * Tile::kDepth, end_k); own += Tile::kDepth)
+      part.prefetch(own, policy);
   }
 
   // Without TMA, all four warps copy weights beside what is their own.
