@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import neve
-from tests.support.graphs import capture
+from tests.support.graphs import assert_same_bits_side_by_side, capture
 from tests.support.memory import Embedded, as_bytes, assert_same_bits, needs_gpu_memory, poisoned_allocations
 from tests.support.routing import OpRecorder
 from tests.support.samples import SAMPLES
@@ -133,6 +133,17 @@ def test_a_replayed_graph_sees_new_contents(sample, tokens):
             static[name].copy_(tensor)
         graph.replay()
         assert_same_bits(results, sample.run(sample.arguments("cuda", tokens, seed)))
+
+
+@gpu
+@no_memcheck
+def test_calls_that_share_the_gpu_keep_their_bits(sample):
+    def call_for(tokens):
+        arguments = sample.arguments("cuda", tokens)
+        return lambda: sample.run(arguments | {name: arguments[name].clone() for name in sample.written})
+
+    calls = [call_for(tokens) for tokens in (4, 40, 100)]
+    assert_same_bits_side_by_side(calls, [call() for call in calls], 50)
 
 
 @gpu

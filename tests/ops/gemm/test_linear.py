@@ -1,5 +1,6 @@
 """The values of products."""
 
+import functools
 import itertools
 
 import pytest
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 
 import neve
 from neve.ops.gemm import plan
-from tests.support.graphs import capture
+from tests.support.graphs import assert_same_bits_side_by_side, capture
 from tests.support.memory import Embedded, assert_same_bits
 from tests.support.products import (
     BF16,
@@ -257,13 +258,8 @@ def test_a_graph_keeps_its_scratch_to_itself(x, w):
 @main_pairs
 def test_two_streams_at_once(x, w):
     problems = on("cuda", [(x.exact(tokens, 4096), w.exact(1024, 4096)) for tokens in (4, 100)])
-    streams, results = [torch.cuda.Stream() for _ in problems], []
-    torch.cuda.synchronize()
-    for stream, (left, right) in [*zip(streams, problems, strict=True)] * 30:
-        with torch.cuda.stream(stream):
-            results.append(neve.linear(left[0], right[0]))
-    torch.cuda.synchronize()
-    assert_same_bits(results, [(left[1] @ right[1].T + 0).bfloat16() for left, right in problems] * 30)
+    calls = [functools.partial(neve.linear, left[0], right[0]) for left, right in problems]
+    assert_same_bits_side_by_side(calls, [(left[1] @ right[1].T + 0).bfloat16() for left, right in problems], 500)
 
 
 @gpu_only

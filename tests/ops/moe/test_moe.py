@@ -1,5 +1,7 @@
 """The layer of experts."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +9,7 @@ import torch.nn.functional as F
 import neve
 from neve.ops.gemm import grouped_plan
 from tests.support.accuracy import assert_within_bound
-from tests.support.graphs import capture
+from tests.support.graphs import assert_same_bits_side_by_side, capture
 from tests.support.memory import Embedded, assert_same_bits, poisoned, poisoned_allocations, with_peak_bytes
 from tests.support.products import BF16, FP8_BLOCKS, FP16, INT4, ROW, Side, on, own_dtype
 
@@ -192,13 +194,8 @@ def test_a_graph_serves_any_routing_and_keeps_its_scratch(form):
 @pytest.mark.no_memcheck
 def test_two_streams_at_once():
     layers = [Layer(tokens=tokens, hidden=1024, where="cuda") for tokens in (4, 600)]
-    expected, results = [layer.run("cuda").clone() for layer in layers], []
-    torch.cuda.synchronize()
-    for stream, layer in [(torch.cuda.Stream(), layer) for layer in layers] * 20:
-        with torch.cuda.stream(stream):
-            results.append(neve.moe(*layer.arguments("cuda")))
-    torch.cuda.synchronize()
-    assert_same_bits(results, expected * 20)
+    calls = [functools.partial(neve.moe, *layer.arguments("cuda")) for layer in layers]
+    assert_same_bits_side_by_side(calls, [layer.run("cuda") for layer in layers], 100)
 
 
 @pytest.mark.gpu

@@ -137,6 +137,8 @@ class Consumer {
         for (int e = 0; e < 4; ++e) factors[j][e] = row_scales[i][e / 2][j * kRuns / kFragments] * of_columns[e % 2];
       }
       if constexpr (Tile::kSwapped && kScaleSpan > 0) pin(factors);
+      // A release does not wait for loads, and TMA would overtake those that queue behind another block's.
+      if (NEVE_HOPPER && kScaleSpan > 0 && last) fence_proxy_async();
       await_products<0>();
       pin(sums);
       if (last) release();
