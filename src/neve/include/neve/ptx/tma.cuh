@@ -65,7 +65,8 @@ __device__ inline void cp_async_bulk_commit_group() { asm volatile("cp.async.bul
 // Until this thread's copies have read their sources.
 __device__ inline void cp_async_bulk_wait_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
-// Goes between ordinary writes to shared memory, cp.async's too, and their use by wgmma or TMA.
+// Goes between ordinary writes to shared memory, cp.async's too, and their use by wgmma or TMA; and between ordinary
+// reads that may be unfinished and TMA's next write.
 __device__ inline void fence_proxy_async() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
