@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -27,11 +28,14 @@ CUDA_COMPONENTS = {
 }
 # Without /usr/local, so that CUDA can come through the join alone.
 HOST_PATHS = "/bin /lib /lib64 /usr/bin /usr/lib /usr/lib64 /usr/include /usr/libexec /usr/share /etc/alternatives"
-# The operators' values, and the other operators' contracts and compile checks, take minutes, and run outside the
-# sandbox too.
-_FEWER_TESTS = (
-    "--ignore-glob='*/ops/*/*.py' --ignore-glob='*/test_nn.py' --ignore-glob='*/compat/*' "
-    "--ignore-glob='*/fuzz/*' -k 'merge_attention or not (test_compiles_cleanly_and_loads or test_contract)'"
+# The operators' values, the other operators' contracts and compile checks, and the tests of the cache and of bundles
+# take minutes, and run outside the sandbox too.
+_LEFT_OUT = ["ops/*/*.py", "compat/*", "fuzz/*", "test_nn.py", "build/test_cache.py", "build/test_bundle.py"]
+_FEWER_TESTS = shlex.join(
+    [
+        *(f"--ignore-glob=*/{files}" for files in _LEFT_OUT),
+        *("-k", "merge_attention or not (test_compiles_cleanly_and_loads or test_contract)"),
+    ]
 )
 
 
