@@ -3,7 +3,7 @@ import contextlib
 import torch
 from torch.utils import _pytree as pytree
 
-from tests.support.memory import as_bytes
+from tests.support.memory import as_bytes, assert_same_bits
 
 
 def capture(function):
@@ -14,30 +14,38 @@ def capture(function):
     return graph, results
 
 
+def on_streams(streams, calls, times):
+    """The results of each call, made that many times on its stream. The current stream waits for them all."""
+    main, results = torch.cuda.current_stream(), []
+    for stream, call in zip(streams, calls, strict=True):
+        stream.wait_stream(main)
+        with torch.cuda.stream(stream):
+            results += [call() for _ in range(times)]
+    for stream in streams:
+        main.wait_stream(stream)
+    return results
+
+
 def assert_same_bits_side_by_side(calls, expected, replays):
     """Each call 30 times on a stream of its own. In a graph, as calls from Python would hardly overlap."""
 
-    def on_streams():
-        main, streams, results = torch.cuda.current_stream(), [torch.cuda.Stream() for _ in calls], []
-        for stream, call in zip(streams, calls, strict=True):
-            stream.wait_stream(main)
-            with torch.cuda.stream(stream):
-                results.append([call() for _ in range(30)])
-        for stream in streams:
-            main.wait_stream(stream)
-        return _joined(results)
+    def run():
+        results = pytree.tree_leaves(on_streams([torch.cuda.Stream() for _ in calls], calls, 30))
+        return results, _joined(results)
 
-    wanted = _joined([[result] * 30 for result in expected])
-    graph, actual = capture(on_streams)
+    expected = pytree.tree_leaves([[result] * 30 for result in expected])
+    wanted = _joined(expected)
+    graph, (results, actual) = capture(run)
     wrong = 0
     for _ in range(replays):
         graph.replay()
         wrong += (actual != wanted).any()
     assert wrong == 0, f"{wrong} of {replays} replays differ"
+    assert_same_bits(results, expected)  # Their shapes and dtypes too.
 
 
-def _joined(results):
-    return torch.cat([as_bytes(tensor) for tensor in pytree.tree_leaves(results)])
+def _joined(tensors):
+    return torch.cat([as_bytes(tensor) for tensor in tensors])
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import neve
 from tests.support.batches import Batch, assert_unattended, attend, offsets
-from tests.support.graphs import capture
+from tests.support.graphs import capture, on_streams
 from tests.support.memory import as_bytes, assert_same_bits, needs_gpu_memory, poisoned
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -257,19 +257,9 @@ def test_split_calls_on_several_streams_share_the_gpu():
     batch = Batch.random("cuda", [30000], [40])
     arguments = batch.dense()
     expected = batch.check(arguments)
-
-    def forked():
-        main, results = torch.cuda.current_stream(), []
-        streams = [torch.cuda.Stream(priority=-i) for i in range(3)]
-        for stream in streams:
-            stream.wait_stream(main)
-            with torch.cuda.stream(stream):
-                results += [neve.attention(**arguments, causal=True, return_lse=True) for _ in range(10)]
-        for stream in streams:
-            main.wait_stream(stream)
-        return results
-
-    graph, results = capture(forked)
+    streams = [torch.cuda.Stream(priority=-i) for i in range(3)]
+    calls = [lambda: neve.attention(**arguments, causal=True, return_lse=True)] * len(streams)
+    graph, results = capture(lambda: on_streams(streams, calls, 10))
     for _ in range(5):
         graph.replay()
     for result in results:
