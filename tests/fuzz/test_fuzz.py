@@ -40,8 +40,9 @@ def assert_close(actual, expected, units):
 
 
 @pytest.mark.parametrize("operator", OPERATORS)
-def test_a_random_call(device, seed, operator):
-    if device == "cpu" and seed % 4 != 0:
+def test_a_random_call(request, device, seed, operator):
+    # By the marker, since under a sanitizer the GPU's tests have their inputs on the CPU too.
+    if not request.node.get_closest_marker("gpu") and seed % 4 != 0:
         pytest.skip("the CPU takes every fourth seed")
     draw = Draw(f"{operator} {seed}")
     arguments, units, function = getattr(calls, operator)(draw)
