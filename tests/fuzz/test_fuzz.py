@@ -16,6 +16,7 @@ from tests.support.memory import assert_same_bits, poisoned_allocations
 from tests.support.products import on
 
 OPERATORS = [name for name in neve.__all__ if name.islower()]
+ALWAYS_FLOAT32 = ("state", "lse_a", "lse_b")
 
 
 def pytest_generate_tests(metafunc):
@@ -30,6 +31,18 @@ def everything_after(function, arguments):
     return [x for x in pytree.tree_leaves((returned, updated)) if isinstance(x, torch.Tensor)]
 
 
+def exact_results(function, arguments):
+    """A float32 call's by way of float64, as the reference would otherwise round as much as the kernel does."""
+    if next(iter(arguments.values())).dtype != torch.float32:
+        return everything_after(function, arguments)
+    widened = {
+        name: x.double()
+        for name, x in arguments.items()
+        if isinstance(x, torch.Tensor) and x.dtype == torch.float32 and name not in ALWAYS_FLOAT32
+    }
+    return [x.float() if x.dtype == torch.float64 else x for x in everything_after(function, arguments | widened)]
+
+
 def assert_close(actual, expected, units):
     if not expected.is_floating_point() or expected.dtype == torch.float8_e8m0fnu:
         return assert_same_bits(actual.to(expected.dtype), expected)
@@ -42,7 +55,8 @@ def assert_close(actual, expected, units):
 @pytest.mark.parametrize("operator", OPERATORS)
 def test_a_random_call(request, device, seed, operator):
     # By the marker, since under a sanitizer the GPU's tests have their inputs on the CPU too.
-    if not request.node.get_closest_marker("gpu") and seed % 4 != 0:
+    runs_kernels = request.node.get_closest_marker("gpu") is not None
+    if not runs_kernels and seed % 4 != 0:
         pytest.skip("the CPU takes every fourth seed")
     draw = Draw(f"{operator} {seed}")
     arguments, units, function = getattr(calls, operator)(draw)
@@ -63,7 +77,8 @@ def test_a_random_call(request, device, seed, operator):
     with poisoned_allocations(), pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: False)
         results = everything_after(function, laid_out)
-    for position, (actual, expected) in enumerate(zip(results, everything_after(function, arguments), strict=True)):
+    references = (exact_results if runs_kernels and units else everything_after)(function, arguments)
+    for position, (actual, expected) in enumerate(zip(results, references, strict=True)):
         if position == 1 and arguments.get("return_lse"):
             torch.testing.assert_close(actual.cpu(), expected, atol=1e-4, rtol=1e-5)
         else:
