@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 import neve
 from tests.fuzz import calls
 from tests.fuzz.draw import Draw
+from tests.support.accuracy import assert_lse_close
 from tests.support.memory import assert_same_bits, poisoned_allocations
 from tests.support.products import on
 
@@ -31,16 +32,15 @@ def everything_after(function, arguments):
     return [x for x in pytree.tree_leaves((returned, updated)) if isinstance(x, torch.Tensor)]
 
 
-def exact_results(function, arguments):
-    """A float32 call's by way of float64, as the reference would otherwise round as much as the kernel does."""
+def widened(arguments):
+    """A float32 call's in float64, as the reference would otherwise round as much as the kernel does."""
     if next(iter(arguments.values())).dtype != torch.float32:
-        return everything_after(function, arguments)
-    widened = {
+        return arguments
+    return arguments | {
         name: x.double()
         for name, x in arguments.items()
         if isinstance(x, torch.Tensor) and x.dtype == torch.float32 and name not in ALWAYS_FLOAT32
     }
-    return [x.float() if x.dtype == torch.float64 else x for x in everything_after(function, arguments | widened)]
 
 
 def assert_close(actual, expected, units):
@@ -77,11 +77,11 @@ def test_a_random_call(request, device, seed, operator):
     with poisoned_allocations(), pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: False)
         results = everything_after(function, laid_out)
-    references = (exact_results if runs_kernels and units else everything_after)(function, arguments)
+    references = everything_after(function, widened(arguments) if runs_kernels and units else arguments)
     for position, (actual, expected) in enumerate(zip(results, references, strict=True)):
         if position == 1 and arguments.get("return_lse"):
-            torch.testing.assert_close(actual.cpu(), expected, atol=1e-4, rtol=1e-5)
+            assert_lse_close(actual.cpu(), expected.double())
         else:
-            assert_close(actual.cpu(), expected, units)
+            assert_close(actual.cpu(), expected.float() if expected.dtype == torch.float64 else expected, units)
     for guarded in guards:
         guarded.assert_guards_intact()
