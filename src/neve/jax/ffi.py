@@ -22,8 +22,7 @@ _ABSENT = Allocation((0,), "uint8")
 
 
 def attend(x: Inputs[Array], c: Constants) -> tuple[Array, Array]:
-    results = Allocation(x.out_shape(), x.q.dtype.name), Allocation(x.q.shape[:-1], "float32")
-    (out, lse, *_), *others = (_call(launch, x, (), results) for launch in dispatch.forward_launches(x, c, _card()))
+    (out, lse, *_), *others = (_call_forward(launch, x) for launch in dispatch.forward_launches(x, c, _card()))
     for prefilled_out, prefilled_lse, *_ in others:
         prefilled = (own_requests(x).queries > dispatch.decoded_queries(x, c))[:, None]
         out, lse = jnp.where(prefilled[..., None], prefilled_out, out), jnp.where(prefilled, prefilled_lse, lse)
@@ -33,13 +32,19 @@ def attend(x: Inputs[Array], c: Constants) -> tuple[Array, Array]:
 def differentiate(
     x: Inputs[Array], results: tuple[Array, ...], c: Constants, deterministic: bool
 ) -> tuple[Array, Array, Array]:
-    dq, dk, dv, *_ = _call(dispatch.backward_launch(x, c, _card(), deterministic), x, results, ())
+    forward = dispatch.masses_launch(x, c, _card())
+    masses = None if forward is None else _call_forward(forward, x)[-1]
+    dq, dk, dv, *_ = _call(dispatch.backward_launch(x, c, _card(), deterministic), x, (*results, masses), ())
     dk, dv = (own.reshape(*x.k.shape[:-1], -1, own.shape[-1]).sum(-2) for own in (dk, dv))
     return dq, dk, dv
 
 
+def _call_forward(launch: dispatch.Launch, x: Inputs[Array]) -> Sequence[Array]:
+    return _call(launch, x, (), (Allocation(x.out_shape(), x.q.dtype.name), Allocation(x.q.shape[:-1], "float32")))
+
+
 def _call(
-    launch: dispatch.Launch, x: Inputs[Array], given: Sequence[Array], results: Sequence[Allocation]
+    launch: dispatch.Launch, x: Inputs[Array], given: Sequence[Array | None], results: Sequence[Allocation]
 ) -> Sequence[Array]:
     name = _register(launch.kernel, len(launch.scalars), **launch.variant)
     allocations = (own or _ABSENT for own in (*results, *launch.allocations))

@@ -35,8 +35,7 @@ class _Keys(NamedTuple):
 def attend(x: Inputs[Array], c: Constants) -> tuple[Array, Array]:
     def attend_query(at: _Query) -> tuple[Array, Array]:
         logits, v = _logits_and_values(x, c, at)
-        sink = jnp.full(len(logits), -jnp.inf) if x.sinks is None else x.sinks
-        logits = jnp.concatenate([logits, sink[:, None].astype(logits.dtype)], axis=1)
+        logits = _with_sinks(x, logits)
         lse = jax.nn.logsumexp(logits, axis=1)
         weights = jnp.where(jnp.isneginf(lse)[:, None], 0, jax.nn.softmax(logits))
         return (weights[:, :-1].T[..., None] * v).sum(0), jnp.where(at.queries > 0, lse, -jnp.inf)
@@ -54,13 +53,21 @@ def differentiate(x: Inputs[Array], results: tuple[Array, ...], c: Constants) ->
     unattended = jnp.isneginf(lse)
     lse, delta = jnp.where(unattended, jnp.inf, lse), jnp.where(unattended, 0, (out * d_out).sum(-1) - d_lse)
 
+    def weights_of(logits: Array, at: _Query) -> Array:
+        if x.mask is None or x.mask.dtype == bool:
+            return jnp.exp(logits - lse[at.row, :, None])
+        # Beside a huge bias the LSE has rounded the logarithm of the sum away, so the sum is taken again.
+        still = jax.lax.stop_gradient(_with_sinks(x, logits))
+        top = jnp.where(unattended[at.row, :, None], jnp.inf, still.max(1, keepdims=True))
+        return jnp.exp(logits - top) / jnp.exp(still - top).sum(1, keepdims=True).clip(1)
+
     def total(operands: tuple[Array, Array, Array]) -> Array:
         wide = x._replace(q=operands[0], k=operands[1], v=operands[2])
 
         def of_query(at: _Query) -> Array:
             logits, v = _logits_and_values(wide, c, at)
             d_weights = (d_out[at.row] * v).sum(-1).T
-            return (jnp.exp(logits - lse[at.row, :, None]) * (d_weights - delta[at.row, :, None])).sum()
+            return (weights_of(logits, at) * (d_weights - delta[at.row, :, None])).sum()
 
         return jnp.sum(_map_queries(jax.checkpoint(of_query), x))
 
@@ -68,6 +75,11 @@ def differentiate(x: Inputs[Array], results: tuple[Array, ...], c: Constants) ->
         return jnp.zeros_like(x.q), jnp.zeros_like(x.k), jnp.zeros_like(x.v)
     dq, dk, dv = jax.grad(total)((x.q.astype(dtype), x.k.astype(dtype), x.v.astype(dtype)))
     return dq.astype(x.q.dtype), dk.astype(x.q.dtype), dv.astype(x.q.dtype)
+
+
+def _with_sinks(x: Inputs[Array], logits: Array) -> Array:
+    sink = jnp.full(len(logits), -jnp.inf) if x.sinks is None else x.sinks
+    return jnp.concatenate([logits, sink[:, None].astype(logits.dtype)], axis=1)
 
 
 def _map_queries(function: Callable[[_Query], Any], x: Inputs[Array]) -> Any:

@@ -27,7 +27,7 @@ screen = functools.partial(
         *("max_token_per_sequence", "max_sequence_kv", "global_override_indptr_cpu", "multi_ctas_kv_counter_buffer"),
     },
     switches={
-        *("token_pos_in_items_len", "variant_owns_mask", "window_right", "skip_softmax_threshold_scale_factor"),
+        *("token_pos_in_items_len", "variant_owns_mask", "skip_softmax_threshold_scale_factor"),
         *("uses_spcompress", "enable_block_sparse_attention"),
     },
 )
@@ -62,10 +62,11 @@ def block_scales(kv_cache_sf: KvCache | None, kv_layout: str) -> dict[str, Tenso
 
 def attend(
     operator: Callable[..., Any], q: Tensor, *tensors: Tensor, causal: bool, pos_encoding_mode: str = "NONE",
-    window_left: int = -1, logits_soft_cap: float | None = None, sm_scale: float | None = None,
-    rope_scale: float | None = None, rope_theta: float | None = None, q_scale: Scale = None, k_scale: Scale = None,
-    v_scale: Scale = None, o_dtype: torch.dtype | None = None, out: Tensor | None = None, lse: Tensor | None = None,
-    return_lse: bool = False, lse_base: str = "log2", lse_layout: str = "NH", **options: Any,
+    window_left: int = -1, window_right: int | None = -1, logits_soft_cap: float | None = None,
+    sm_scale: float | None = None, rope_scale: float | None = None, rope_theta: float | None = None,
+    q_scale: Scale = None, k_scale: Scale = None, v_scale: Scale = None, o_dtype: torch.dtype | None = None,
+    out: Tensor | None = None, lse: Tensor | None = None, return_lse: bool = False, lse_base: str = "log2",
+    lse_layout: str = "NH", **options: Any,
 ) -> Any:  # fmt: skip
     """`tensors` and `options` go to the operator as they are."""
     o_dtype = out.dtype if out is not None else o_dtype
@@ -88,8 +89,9 @@ def attend(
         options["alibi_slopes"] = _alibi_slopes(q.shape[-2], q.device)
 
     converts = o_dtype not in (None, q.dtype)
+    window = tuple(None if side is None or side < 0 else side for side in (window_left, window_right))
     results = operator(
-        q, *tensors, causal=causal, scale=scale, window=None if window_left < 0 else (window_left, None),
+        q, *tensors, causal=causal, scale=scale, window=window,
         softcap=logits_soft_cap, k_scale=k_scale, v_scale=v_scale, return_lse=wants_lse, out=None if converts else out,
         **options,
     )  # fmt: skip

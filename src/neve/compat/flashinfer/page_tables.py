@@ -15,7 +15,8 @@ def attend_by_table(
     max_q_len: int | None, bmm1_scale: float | Tensor, bmm2_scale: float | Tensor, window_left: int, *,
     out: Tensor | None = None, out_dtype: torch.dtype | None = None, sinks: Tensor | None = None,
     kv_layout: str = "HND", kv_cache_sf: KvCache | None = None, causal: bool = True, lse: Tensor | None = None,
-    return_lse: bool = False, o_scale: float | None = None, uses_shared_paged_kv_idx: bool = True, **others: Any,
+    return_lse: bool = False, o_scale: float | None = None, uses_shared_paged_kv_idx: bool = True,
+    window_right: int | None = -1, **others: Any,
 ) -> Any:  # fmt: skip
     screen(others)
     refuse(
@@ -29,5 +30,5 @@ def attend_by_table(
         for_peers.paged_attention, query, *split_cache(kv_cache, kv_layout), block_tables,
         seq_lens.view(torch.int32) if seq_lens.dtype == torch.uint32 else seq_lens, causal=causal,
         window_left=window_left, v_scale=bmm2_scale, o_dtype=out_dtype, out=out, lse=lse, return_lse=return_lse,
-        sinks=sinks, q_offsets=q_offsets, max_q_len=max_q_len, **scales,
+        window_right=window_right, sinks=sinks, q_offsets=q_offsets, max_q_len=max_q_len, **scales,
     )  # fmt: skip

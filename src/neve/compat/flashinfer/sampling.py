@@ -94,8 +94,9 @@ def _randomness(rows: Tensor, generator: torch.Generator | None, seed: Seed, off
         if offset is not None:
             raise ValueError("offset counts the draws of a seed, so it needs seed")
         return {"generator": generator}
-    # Rows that share a seed must not share their luck.
-    positions = torch.arange(len(rows), device=rows.device) << 40
+    # Rows that share a seed must not share their luck, but one with its own seed draws the same anywhere in a batch.
+    is_shared = not isinstance(seed, Tensor) or seed.numel() == 1
+    positions = torch.arange(len(rows), device=rows.device) * (2**40 if is_shared else 0)
     return {"seed": torch.zeros_like(positions) + _signed(seed), "position": positions + _signed(offset)}
 
 

@@ -81,12 +81,13 @@ class Wrapper(Buffers):
     def _set_options(
         self, causal: bool = False, pos_encoding_mode: str = "NONE", window_left: int = -1,
         logits_soft_cap: float | None = None, sm_scale: float | None = None, rope_scale: float | None = None,
-        rope_theta: float | None = None, **others: Any,
+        rope_theta: float | None = None, window_right: int | None = -1, **others: Any,
     ) -> None:  # fmt: skip
         screen(others)
         self._pos_encoding_mode = as_choice("pos_encoding_mode", pos_encoding_mode, ("NONE", "ROPE_LLAMA", "ALIBI"))
         self._causal, self._window_left, self._logits_soft_cap = causal, window_left, logits_soft_cap or 0.0
         self._sm_scale, self._rope_scale, self._rope_theta = sm_scale, rope_scale, rope_theta
+        self._window_right = window_right
 
     def _plan_options(
         self, *, o_data_type: str | torch.dtype | None = None, fixed_split_size: int | None = None,
@@ -127,7 +128,7 @@ class Wrapper(Buffers):
         screen(others)
         return attend(
             operator, q, *tensors, causal=self._causal and not self._mask, pos_encoding_mode=self._pos_encoding_mode,
-            window_left=self._window_left if window_left is None else window_left,
+            window_left=self._window_left if window_left is None else window_left, window_right=self._window_right,
             logits_soft_cap=self._logits_soft_cap, sm_scale=self._sm_scale if sm_scale is None else sm_scale,
             rope_scale=self._rope_scale, rope_theta=self._rope_theta, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale,
             o_dtype=self._o_dtype, out=out, lse=lse, return_lse=return_lse, lse_base=lse_base, lse_layout=lse_layout,

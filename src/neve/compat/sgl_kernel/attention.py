@@ -1,5 +1,7 @@
 """`sgl_kernel.attention`"""
 
+import math
+
 from torch import Tensor
 
 import neve
@@ -25,8 +27,9 @@ def merge_state(
 def merge_state_v2(
     v_a: Tensor, s_a: Tensor, v_b: Tensor, s_b: Tensor, v_merged: Tensor | None = None, s_merged: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """In base e."""
-    return _delivered(*neve.merge_attention(v_a, s_a.float(), v_b, s_b.float()), v_merged, s_merged)
+    """In base e. An LSE of +inf, which FlashAttention 2 gives a row without keys, marks an empty part as -inf does."""
+    s_a, s_b = (lse.float().masked_fill(lse.isposinf(), -math.inf) for lse in (s_a, s_b))
+    return _delivered(*neve.merge_attention(v_a, s_a, v_b, s_b), v_merged, s_merged)
 
 
 def _delivered(v: Tensor, s: Tensor, v_merged: Tensor | None, s_merged: Tensor | None) -> tuple[Tensor, Tensor]:

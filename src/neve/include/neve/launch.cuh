@@ -16,16 +16,41 @@ inline void check(cudaError_t status) {
   fail("RuntimeError", "CUDA: %s", cudaGetErrorString(status));
 }
 
-// Makes the tensor's device current for as long as it lives.
+// A function of the driver, found through the runtime so that no module links the driver's library.
+template <class Function>
+Function* driver_function(const char* name) {
+  void* function;
+  cudaDriverEntryPointQueryResult found;
+  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, &found));
+  if (found != cudaDriverEntryPointSuccess) fail("RuntimeError", "the driver has no %s", name);
+  return reinterpret_cast<Function*>(function);
+}
+
+// A new thread has a current device but no context, until some call of the runtime needs one.
+inline bool thread_has_context() {
+  static const auto get_current = driver_function<int(void**)>("cuCtxGetCurrent");
+  void* context = nullptr;
+  return get_current(&context) == 0 && context;
+}
+
+// Makes the tensor's device and its context current for as long as it lives. Calls of the driver need that context,
+// so make the launcher first.
 class Launcher {
  public:
   explicit Launcher(Tensor tensor) : device_(tensor.device()) {
     check(cudaGetDevice(&previous_));
-    if (previous_ != device_) check(cudaSetDevice(device_));
+    if (previous_ != device_ || !thread_has_context()) check(cudaSetDevice(device_));
   }
   Launcher(const Launcher&) = delete;
   ~Launcher() {
     if (previous_ != device_) cudaSetDevice(previous_);
+  }
+
+  // Whether a launch is recorded in a CUDA graph instead of being run.
+  bool is_capturing() const {
+    cudaStreamCaptureStatus status;
+    check(cudaStreamIsCapturing(stream(), &status));
+    return status != cudaStreamCaptureStatusNone;
   }
 
   // From 9.0 the kernel may start before its predecessor ends, so it must call
@@ -52,12 +77,13 @@ class Launcher {
     attributes[0].val.programmaticStreamSerializationAllowed = 1;
     attributes[1].val.clusterDim = {cluster, 1, 1};
     const unsigned used = NEVE_ARCH < 90 ? 0 : cluster == 1 ? 1 : 2;
-    const auto stream = static_cast<cudaStream_t>(TVMFFIEnvGetStream(kDLCUDA, device_));
-    const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), kSharedBytes, stream, attributes, used};
+    const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), kSharedBytes, stream(), attributes, used};
     check(cudaLaunchKernelEx(&config, kKernel, args...));
   }
 
  private:
+  cudaStream_t stream() const { return static_cast<cudaStream_t>(TVMFFIEnvGetStream(kDLCUDA, device_)); }
+
   int device_, previous_;
 };
 

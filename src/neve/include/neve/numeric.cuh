@@ -62,6 +62,14 @@ __device__ inline uint2 widen_fp8(uint32_t codes) {
 #endif
 }
 
+// Two float16 values that came from FP8 as `T`, which holds them exactly.
+template <class T>
+__device__ inline uint32_t convert_widened_fp8(uint32_t halves) {
+  if constexpr (std::is_same_v<T, float16>) return halves;
+  const uint2 floats = bit_cast<uint2>(unpack<float16>(halves));
+  return __byte_perm(floats.x, floats.y, 0x7632);
+}
+
 // The two FP4 (e2m1) values of a byte, the low nibble first.
 __device__ inline float2 widen_fp4(uint32_t codes) {
   // In float16's lowest exponents, where the subnormal code is subnormal too.

@@ -1,7 +1,7 @@
 // Describes a tensor to TMA, without linking the driver's library.
 #pragma once
 
-#include <cudaTypedefs.h>
+#include <cuda.h>
 
 #include <neve/launch.cuh>
 #include <neve/swizzled_tile.cuh>
@@ -10,16 +10,10 @@ namespace neve {
 
 // For 16-bit values, with the contiguous axis first; strides are in elements. A box is `box_rows` along the second
 // axis, by `box_planes` along the third, and lands as so many rows of a slab of a SwizzledTile. What lies outside the
-// tensor reads as zero.
+// tensor reads as zero. The driver needs a current context for this, so call it while a Launcher lives.
 inline CUtensorMap slab_map(const void* data, const int64_t (&sizes)[4], const int64_t (&strides)[3],
                             cuuint32_t box_rows, cuuint32_t slab_columns = kSlabColumns, cuuint32_t box_planes = 1) {
-  static const auto encode = [] {
-    void* function;
-    cudaDriverEntryPointQueryResult found;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, &found));
-    if (found != cudaDriverEntryPointSuccess) fail("RuntimeError", "%s", "the driver has no cuTensorMapEncodeTiled");
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
+  static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   static const int driver = [] {
     int version;
     check(cudaDriverGetVersion(&version));

@@ -97,4 +97,23 @@ struct PerHead {
   __device__ float operator[](int head) const { return at(0, head); }
 };
 
+// The optional second scale of a quantised tensor `[matrices, rows, columns]`: a scalar, `[matrices]`, or
+// `[matrices, 2]` for the two halves of each matrix's rows, which are an expert's gate and up projections.
+struct GlobalScale {
+  const float* data;
+  int64_t matrix_stride = 0, half_stride = 0;
+  int half_rows = 0;
+
+  GlobalScale(Tensor scale, Tensor codes) : data(scale ? scale.data<const float>() : nullptr) {
+    if (!scale || scale.rank() == 0) return;
+    matrix_stride = scale.stride(0);
+    if (scale.rank() == 2) half_stride = scale.stride(1), half_rows = codes.size(codes.rank() - 2) / 2;
+  }
+
+  __device__ bool varies_by_row() const { return half_stride != 0; }
+  __device__ float at(int matrix, int row) const {
+    return data ? data[matrix * matrix_stride + (row < half_rows ? 0 : half_stride)] : 1;
+  }
+};
+
 }  // namespace neve

@@ -52,10 +52,11 @@ void launch_pass(const Launcher& launcher, Problem p, const Side& queries, const
 }
 
 // q is not empty. dk and dv may have several heads for each of k's, which the caller sums.
+// `masses` are the forward kernel's, and are given under an additive mask.
 void attention_backward(Tensor q, Tensor k, Tensor v, Tensor kv_lens, Tensor q_offsets, Tensor kv_offsets, Tensor mask,
-                        Tensor alibi_slopes, Tensor out, Tensor lse, Tensor d_out, Tensor d_lse, Tensor dq, Tensor dk,
-                        Tensor dv, Tensor stats, Tensor placed, Tensor query_sums, double scale, double softcap,
-                        int64_t window_left, int64_t window_right, bool paired, int64_t sm_count) {
+                        Tensor alibi_slopes, Tensor out, Tensor lse, Tensor d_out, Tensor d_lse, Tensor masses, Tensor dq,
+                        Tensor dk, Tensor dv, Tensor stats, Tensor placed, Tensor query_sums, double scale,
+                        double softcap, int64_t window_left, int64_t window_right, bool paired, int64_t sm_count) {
   const Tensor none(nullptr);
   Problem p{Batch({q, k, none, kv_lens, q_offsets, kv_offsets, none, none, none, lse, scale, softcap, 1, 1,
                    window_left, window_right, false})};
@@ -69,9 +70,11 @@ void attention_backward(Tensor q, Tensor k, Tensor v, Tensor kv_lens, Tensor q_o
   p.logit_scale = scale;
   const bool ragged = p.layout == Layout::kRagged;
   require(!ragged || placed.elements() >= (p.requests + 1) * sizeof(PlacedRequest), "placed is too small");
+  require(stats.elements() * sizeof(float) >= lse.elements() * sizeof(RowStats), "stats is too small");
   require(!query_sums || (NEVE_HOPPER && kNarrow), "this variant takes no query_sums");
 
-  Preparation given{Rows<const Element, 3>(out), Rows<const Element, 3>(d_out), d_lse ? d_lse.data<float>() : nullptr};
+  Preparation given{Rows<const Element, 3>(out), Rows<const Element, 3>(d_out), d_lse ? d_lse.data<float>() : nullptr,
+                    masses ? masses.data<Mass>() : nullptr};
   if (query_sums || ragged || !k) given.zeroed[0] = Zeroed(query_sums ? query_sums : dq);
   if (ragged) given.zeroed[1] = Zeroed(dk), given.zeroed[2] = Zeroed(dv);
   const Launcher launcher(q);

@@ -48,6 +48,9 @@ struct TileRows {
       const RowStats& from = p.stats[(p.first_token(r) + first + row) * p.q_heads.value + head];
       cp_async<4>(shared_address(stats.lse) + 4 * stats.place(row), &from.lse, is_present(row));
       cp_async<4>(shared_address(stats.delta) + 4 * stats.place(row), &from.delta, is_present(row));
+#if EXTRAS
+      cp_async<4>(shared_address(stats.log_sum) + 4 * stats.place(row), &from.log_sum, is_present(row));
+#endif
     }
   }
 

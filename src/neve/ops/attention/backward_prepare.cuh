@@ -21,13 +21,27 @@ struct Zeroed {
 struct Preparation {
   Rows<const Element, 3> out, d_out;
   const float* d_lse;
+  const Mass* masses;
   Zeroed zeroed[3];
 };
 
+// Compares every pair of requests, so it runs only if their keys are not in rising order.
+__device__ inline void mark_shared_keys(const Problem& p) {
+  for (int index = threadIdx.x; index < p.requests; index += kPrepareThreads) {
+    const Request r = p.placed[index].request;
+    for (int other = 0; other < p.requests; ++other) {
+      const Request& o = p.placed[other].request;
+      const bool overlap = max(r.first_page, o.first_page) < min(r.first_page + r.keys, o.first_page + o.keys);
+      if (overlap && other != index) p.placed[index].shares_keys = true;
+    }
+  }
+}
+
 // The clamping is the forward kernel's.
 __device__ inline void place_requests(const Problem& p) {
-  __shared__ int scratch[3][kPrepareWarps];
-  int end_token = query_offset(p, 0), earlier[2] = {0, 0};
+  __shared__ int scratch[4][kPrepareWarps];
+  int end_token = query_offset(p, 0), earlier[2] = {0, 0}, end_key = 0;
+  bool out_of_order = false;
 #pragma unroll 1
   for (int first = 0; first <= p.requests; first += kPrepareThreads) {
     const int index = first + threadIdx.x;
@@ -44,8 +58,13 @@ __device__ inline void place_requests(const Problem& p) {
       placed.earlier_blocks[side] = sum(earlier[side], blocks.before);
       earlier[side] = sum(earlier[side], blocks.total);
     }
+    const int keys = placed.request.keys;
+    const Scanned<int> key_ends = block_scan(keys ? lengths.first_page + keys : 0, scratch[3], Max());
+    out_of_order |= keys && lengths.first_page < max(key_ends.before, end_key);
+    end_key = max(key_ends.total, end_key);
     if (index <= p.requests) p.placed[index] = placed;
   }
+  if (__syncthreads_or(out_of_order)) mark_shared_keys(p);
 }
 
 __global__ void __launch_bounds__(kPrepareThreads)
@@ -73,7 +92,11 @@ __global__ void __launch_bounds__(kPrepareThreads)
     dot = lanes_reduce(dot, kRowLanes, Sum());
     if (threadIdx.x % kRowLanes) continue;
     const float lse = p.lse[row], delta = given.d_lse ? dot - given.d_lse[row] : dot;
-    p.stats[row] = lse == -kInfinity ? RowStats{kInfinity, 0} : RowStats{lse * kLog2E, delta};
+    RowStats stats{lse * kLog2E, delta};
+#if EXTRAS
+    if (given.masses) stats = {given.masses[row].maximum, delta, __log2f(given.masses[row].sum)};
+#endif
+    p.stats[row] = lse == -kInfinity ? RowStats{kInfinity, 0} : stats;
   }
   for (const Zeroed& zeroed : given.zeroed) {
     for (int64_t i = thread; i < zeroed.count; i += threads) zeroed.data[i] = {};

@@ -56,14 +56,22 @@ struct Source {
 };
 
 // Of a query's row: its LSE in base 2, or +inf if it has no weights, and delta = dO . O - dLSE.
+// Beside a huge bias an LSE rounds the logarithm of the sum away. Under an additive mask `lse` is therefore the row's
+// maximum, and `log_sum` the rest.
 struct alignas(8) RowStats {
   float lse, delta;
+#if EXTRAS
+  float log_sum, padding;
+#endif
 };
 
 // A step's, in an order that gives a lane those of its four columns in 16 with one load.
 template <int kRows>
 struct StepStats {
   Vector<float, 4> lse[kRows / 4], delta[kRows / 4];
+#if EXTRAS
+  Vector<float, 4> log_sum[kRows / 4];
+#endif
 
   __device__ static int place(int row) { return row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2; }
 };
@@ -72,6 +80,7 @@ struct StepStats {
 struct PlacedRequest {
   Request request;
   int earlier_blocks[2];
+  bool shares_keys;  // With another request, which would overwrite its gradients of those keys.
 };
 
 struct Problem : Batch {

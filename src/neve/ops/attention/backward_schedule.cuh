@@ -91,14 +91,16 @@ struct Share {
     return {first_own, runs * heads, {row, first_head}, stride, row + runs * stride, first_head + heads};
   }
 
-  // Writes the warp's 16 rows from `first`.
+  // Writes the warp's 16 rows from `first`. Nothing adds up the gradients of keys that requests share, so they are NaN.
   __device__ void write(const Problem& p, int first, const Sums<Pass>& sums) const {
+    const bool spoiled = Pass::kOwnsKeys && p.layout == Layout::kRagged && p.placed[request.index].shares_keys;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int row = first + i * 8 + threadIdx.x % 32 / 4;
       const int token = (Pass::kOwnsKeys ? request.first_page : request.first_token) + row;
       const auto store = [&](const Rows<Element, 3>& to, const auto& fragments, float factor) {
-        store_fragment_row(to.row(request.index, token, head), row < own_rows() ? to.width : 0, fragments, i, factor);
+        const int columns = row < own_rows() ? to.width : 0;
+        store_fragment_row(to.row(request.index, token, head), columns, fragments, i, spoiled ? NAN : factor);
       };
       if constexpr (Pass::kOfScores) store(p.gradients.qk, sums.qk, p.logit_scale);
       if constexpr (Pass::kOfValues) store(p.gradients.value, sums.value, 1);

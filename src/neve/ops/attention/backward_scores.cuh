@@ -36,25 +36,27 @@ class WarpScores {
         delta.apply(slopes, [](float slope, float delta) { return slope - delta; });
       }
     };
-    Statistic delta;
-    if constexpr (kExtras) {
-      await_scores();
-      center_slopes(read(stats.delta, &RowStats::delta));
-      make_logits(step, scores, slopes);
-      // Beside a huge bias the LSE's rounding exceeds every exponent.
-      const auto weight = [](float logit, float lse) { return ex2(min_nan(logit - lse, 0)); };
-      read(stats.lse, &RowStats::lse).apply(scores, weight);
-    } else {
-      // Each statistic is read before its product is awaited, which is 2 to 4% faster on an H100.
-      const Statistic lse = read(stats.lse, &RowStats::lse);
-      const float factor = p_.scale * kLog2E;
-      await_scores();
-      lse.apply(scores, [&](float score, float lse) { return ex2(fmaf(score, factor, -lse)); });
-      delta = read(stats.delta, &RowStats::delta);
-    }
+#if EXTRAS
+    await_scores();
+    center_slopes(read(stats.delta, &RowStats::delta));
+    make_logits(step, scores, slopes);
+    read(stats.lse, &RowStats::lse).apply(scores, [](float logit, float lse) { return logit - lse; });
+    // Beside a huge bias a logit may round differently here than in the forward pass, so weights are capped at 1.
+    const auto weight = [](float exponent, float log_sum) { return ex2(min_nan(exponent - log_sum, 0)); };
+    read(stats.log_sum, &RowStats::log_sum).apply(scores, weight);
+#else
+    // Each statistic is read before its product is awaited, which is 2 to 4% faster on an H100.
+    const Statistic lse = read(stats.lse, &RowStats::lse);
+    const float factor = p_.scale * kLog2E;
+    await_scores();
+    lse.apply(scores, [&](float score, float lse) { return ex2(fmaf(score, factor, -lse)); });
+    const Statistic delta = read(stats.delta, &RowStats::delta);
+#endif
     // The branch also keeps ptxas from moving the wait for dP above the exponentials.
     if (step.row < plain_.first || step.row + Pass::kRows > plain_.end) [[unlikely]] hide(step, scores);
-    if constexpr (!kExtras) center_slopes(delta);
+#if !EXTRAS
+    center_slopes(delta);
+#endif
     if constexpr (Pass::kOfScores) {
 #pragma unroll
       for (int i = 0; i < kOwnScores; ++i) slopes[i / 4][i % 4] *= scores[i / 4][i % 4];

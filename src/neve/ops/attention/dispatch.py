@@ -53,6 +53,17 @@ def decoded_queries(x: Inputs[Any], c: Constants) -> int:
     )  # fmt: skip
 
 
+def masses_launch(x: Inputs[Any], c: Constants, card: Card) -> Launch | None:
+    """A forward launch whose last allocation is each row's softmax maximum and sum, if the backward pass needs them.
+
+    Beside a huge additive bias the float32 LSE has rounded the logarithm of the sum away.
+    """
+    if x.mask is None or _dtype_name(x.mask) == "bool":
+        return None
+    launch = _prefill(x, c, card, 1)
+    return launch._replace(allocations=(*launch.allocations[:-1], Allocation((*x.q.shape[:-1], 2), "float32")))
+
+
 def backward_launch(x: Inputs[Any], c: Constants, card: Card, deterministic: bool) -> Launch:
     """The first four allocations are dq, dk, dv and the rows' statistics. dk and dv may have several adjacent heads
     for each KV head, to be summed."""
@@ -72,7 +83,7 @@ def backward_launch(x: Inputs[Any], c: Constants, card: Card, deterministic: boo
         (
             Allocation(x.q.shape, dtype),
             *(Allocation((*own.shape[:-2], key_heads, own.shape[-1]), dtype) for own in (x.k, x.v)),
-            Allocation((*leading, heads, 2), "float32"),
+            Allocation((*leading, heads, 4 if extras else 2), "float32"),
             None if x.is_dense() else Allocation((plan.PLACED_REQUEST_BYTES * (x.requests() + 1),), "uint8"),
             Allocation((heads, math.prod(leading), qk_dim), "float32") if adds_queries else None,
         ),
@@ -115,6 +126,6 @@ def _prefill(x: Inputs[Any], c: Constants, card: Card, fewest_queries: int) -> L
         PREFILL_ATTENTION,
         {"dtype": _dtype_name(x.q), "qk_dim": qk_dim, "v_dim": v_dim},
         attrgetter(*_SHARED_INPUTS, *_PREFILL_INPUTS),
-        (Allocation((sizes.plan_bytes,), "uint8"), Allocation((sizes.partial_bytes,), "uint8")),
+        (Allocation((sizes.plan_bytes,), "uint8"), Allocation((sizes.partial_bytes,), "uint8"), None),
         (*_shared_scalars(x, c), c.rope_theta, c.rope_scale, fewest_queries, card.sm_count),
     )

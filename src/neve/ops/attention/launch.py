@@ -1,6 +1,5 @@
 """Runs attention's kernels on torch's tensors."""
 
-import math
 from typing import Any
 
 import torch
@@ -35,7 +34,7 @@ class Prepared:
         self._out = layout_of(Allocation(x.out_shape(), dtype_name(x.q)))
         self._lse = layout_of(Allocation(x.q.shape[:-1], "float32"))
         self._launches = [
-            (find_launch(kernel, device, **variant).function, inputs, [layout_of(a) for a in scratch if a], scalars)
+            (find_launch(kernel, device, **variant).function, inputs, [a and layout_of(a) for a in scratch], scalars)
             for kernel, variant, inputs, scratch, scalars in dispatch.forward_launches(x, c, find_card(device))
         ]
 
@@ -43,7 +42,7 @@ class Prepared:
         out = empty_on_current_gpu(*self._out) if out is None else out
         lse = empty_on_current_gpu(*self._lse) if with_lse else None
         for function, inputs, scratch, scalars in self._launches:
-            function(*inputs(x), out, lse, *[empty_on_current_gpu(*own) for own in scratch], *scalars)
+            function(*inputs(x), out, lse, *[own and empty_on_current_gpu(*own) for own in scratch], *scalars)
         return out, lse
 
 
@@ -51,16 +50,17 @@ def differentiate(
     x: Inputs[Tensor], c: Constants, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None, deterministic: bool
 ) -> Gradients:
     d_out = aligned(d_out if d_out.stride(-1) == 1 else d_out.contiguous())
-    results = out, lse, d_out, None if d_lse is None else d_lse.contiguous()
-    launch = dispatch.backward_launch(x, c, find_card(out.get_device()), deterministic)
-    dq, dk, dv, stats, *_ = _run(launch, _aligned(x), *results)
+    x, card, masses = _aligned(x), find_card(out.get_device()), None
+    if forward := dispatch.masses_launch(x, c, card):
+        masses = _run(forward, x, torch.empty_like(out), torch.empty_like(lse))[-1]
+    results = out, lse, d_out, None if d_lse is None else d_lse.contiguous(), masses
+    dq, dk, dv, stats, *_ = _run(dispatch.backward_launch(x, c, card, deterministic), x, *results)
     if dk.shape != x.k.shape:
         dk, dv = (parts.unflatten(-2, (x.k.shape[-2], -1)).sum(-2) for parts in (dk, dv))
     if x.sinks is None:
         return dq, dk, dv, dq.new_empty(0)
-    lse_in_base_2, delta = stats.flatten(0, -3).unbind(-1)
-    weights = torch.exp2(x.sinks.float() * math.log2(math.e) - lse_in_base_2)
-    return dq, dk, dv, -(weights * delta).sum(0).to(x.sinks.dtype)
+    weights = torch.exp(x.sinks.float() - lse).masked_fill(lse.isneginf(), 0)
+    return dq, dk, dv, -(weights * stats[..., 1]).flatten(0, -2).sum(0).to(x.sinks.dtype)
 
 
 def _aligned(x: Inputs[Tensor]) -> Inputs[Tensor]:

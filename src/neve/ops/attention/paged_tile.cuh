@@ -2,6 +2,7 @@
 //
 // FP8 caches are widened to float16, in one instruction for two values. Their bytes pass through ldmatrix as
 // if they were 16-bit, which permutes each 16 columns of K and V; Q and the output follow that order.
+// The weights need the range of the queries' type, so beside bfloat16 queries V is converted on to bfloat16.
 #pragma once
 
 #include <neve/ptx/memory.cuh>
@@ -79,7 +80,15 @@ class WarpAttention {
       hide_logits(logits, row, {visible[row]});
     }
     softmax_.weigh(logits, 1).apply(output_);
-    multiply_values<kTileKeys>(tile, logits);
+#ifdef HYBRID
+    if constexpr (!std::is_same_v<Query, Operand>) {
+      uint32_t least = ~0u;
+#pragma unroll
+      for (int i = 0; i < kTileKeys / 2; ++i) least = min(least, __float_as_uint(logits[i / 4][i % 4]) - 1);
+      if (__all_sync(kAllLanes, least >= 0x38800000)) return multiply_values<kTileKeys, float16>(tile, logits);
+    }
+#endif
+    multiply_values<kTileKeys, Query>(tile, logits);
   }
 
   // Every lane calls it.
@@ -149,11 +158,11 @@ class WarpAttention {
     }
   }
 
-  template <int kTileKeys>
+  template <int kTileKeys, class Weight>
   __device__ void multiply_values(KeyTile tile, const float (&weights)[kTileKeys / 8][4]) {
     const int lane = threadIdx.x % 32;
     uint32_t packed[kTileKeys / 16][4];
-    pack_weights<Operand>(packed, weights);
+    pack_weights<Weight>(packed, weights);
 #pragma unroll
     for (int k = 0; k < kTileKeys / 16; ++k) {
 #pragma unroll
@@ -166,10 +175,11 @@ class WarpAttention {
             // A register holds two columns of two keys; regrouped, x is the even column and y the odd one.
             const uint2 low = widen_fp8<Cached>(__byte_perm(chunks[2 * i], 0, 0x3120));
             const uint2 high = widen_fp8<Cached>(__byte_perm(chunks[2 * i + 1], 0, 0x3120));
-            mma_m16n8k16<Operand>(output_[block * 4 + 2 * i], packed[k], low.x, high.x);
-            mma_m16n8k16<Operand>(output_[block * 4 + 2 * i + 1], packed[k], low.y, high.y);
+            const auto convert = [](uint32_t halves) { return convert_widened_fp8<Weight>(halves); };
+            mma_m16n8k16<Weight>(output_[block * 4 + 2 * i], packed[k], convert(low.x), convert(high.x));
+            mma_m16n8k16<Weight>(output_[block * 4 + 2 * i + 1], packed[k], convert(low.y), convert(high.y));
           } else {
-            mma_m16n8k16<Operand>(output_[block * 2 + i], packed[k], chunks[2 * i], chunks[2 * i + 1]);
+            mma_m16n8k16<Weight>(output_[block * 2 + i], packed[k], chunks[2 * i], chunks[2 * i + 1]);
           }
         }
       }
@@ -179,7 +189,11 @@ class WarpAttention {
   uint32_t query_[kHeadDim / 16][4];
   float output_[kHeadDim / 8][4] = {};
   float scale_[2];
-  OnlineSoftmax softmax_;
+#ifdef HYBRID
+  OnlineSoftmax<Operand> softmax_;
+#else
+  OnlineSoftmax<Query> softmax_;
+#endif
 };
 
 }  // namespace neve::paged

@@ -19,7 +19,7 @@ _BAND_BYTES = 52
 _MOST_BANDS_OF_FEW_REQUESTS = 32
 
 # These agree with backward_problem.cuh.
-PLACED_REQUEST_BYTES = 28
+PLACED_REQUEST_BYTES = 32
 _BACKWARD_ROWS = 128
 # What a block for each head adds to the time, in loading the keys again and in summing their gradients.
 _COST_OF_A_PART = 0.1

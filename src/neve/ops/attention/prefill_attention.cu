@@ -103,13 +103,15 @@ inline void describe_output(Problem& p) {
                        {head_stride, token_stride, request_stride}, heads, kSlabColumns, kWarpRows / heads);
 }
 
+// `masses` asks for each row's softmax maximum and sum apart, which the backward pass needs under an additive mask.
 void prefill_attention(Tensor q, Tensor k, Tensor v, Tensor page_table, Tensor kv_lens, Tensor q_offsets,
                        Tensor page_offsets, Tensor sinks, Tensor k_scales, Tensor v_scales, Tensor mask,
                        Tensor mask_offsets, Tensor alibi_slopes, Tensor q_tail, Tensor k_tail, Tensor k_block_scales,
-                       Tensor v_block_scales, Tensor out, Tensor lse, Tensor plan, Tensor partials, double scale,
-                       double softcap, double k_scale, double v_scale, int64_t window_left, int64_t window_right,
-                       bool batch_invariant, double rope_theta, double rope_scale, int64_t fewest_queries,
-                       int64_t blocks) {
+                       Tensor v_block_scales, Tensor out, Tensor lse, Tensor plan, Tensor partials, Tensor masses,
+                       double scale, double softcap, double k_scale, double v_scale, int64_t window_left,
+                       int64_t window_right, bool batch_invariant, double rope_theta, double rope_scale,
+                       int64_t fewest_queries, int64_t blocks) {
+  const Launcher launcher(q);
   Problem p{Batch({q, k, page_table, kv_lens, q_offsets, page_offsets, sinks, k_scales, v_scales, lse, scale, softcap,
                    k_scale, v_scale, window_left, window_right, batch_invariant})};
   p.q = Rows<const Element, 3>(q);
@@ -117,6 +119,7 @@ void prefill_attention(Tensor q, Tensor k, Tensor v, Tensor page_table, Tensor k
   p.alibi_slopes = PerHead(alibi_slopes, 0);
   p.out = Rows<Element, 3>(out);
   if (kHasOutbox && out) describe_output(p);
+  p.masses = masses ? masses.data<Mass>() : nullptr;
   p.plan = plan.data<Plan>();
   p.slots = partials.data<Slot>();
   p.slot_count = partials.elements() / sizeof(Slot);
@@ -131,7 +134,6 @@ void prefill_attention(Tensor q, Tensor k, Tensor v, Tensor page_table, Tensor k
   if (kLatent) p.q_tail = Rows<const Element, 3>(q_tail), p.k_tail = describe_cache(p, k_tail, Tensor(nullptr));
   require(plan.elements() >= sizeof(Plan) + p.bands * sizeof(Band), "plan is too small");
 
-  const Launcher launcher(q);
   launcher.launch<plan_kernel>(1, kPlanThreads, p);
   launcher.launch<attention_kernel, sizeof(Shared)>(blocks, kThreads, p);
 }

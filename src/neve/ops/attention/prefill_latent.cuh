@@ -38,7 +38,7 @@ __device__ inline void lead(const Problem& p, Shared& shared, WarpTile tile) {
   for_each_item(p, shared, tile, [&](const Item& item, int steps, Output& output) {
     clear(output);
     StepRules rules(p, item);
-    OnlineSoftmax softmax;
+    Softmax softmax;
     uint32_t held[kHeldSteps][4];
     queries.await_full();
     fence_proxy_async();

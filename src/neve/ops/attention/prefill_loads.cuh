@@ -57,10 +57,7 @@ struct WarpRows {
 
   template <class Narrow>
   __device__ void widen_fp8() const {
-    const auto as_element = [](uint32_t halves) {
-      const uint2 wide = bit_cast<uint2>(unpack<float16>(halves));
-      return std::is_same_v<Element, float16> ? halves : __byte_perm(wide.x, wide.y, 0x7632);
-    };
+    const auto as_element = [](uint32_t halves) { return convert_widened_fp8<Element>(halves); };
 #pragma unroll 1
     for (int batch = first; batch < first + count; batch += 4 * kBatch) {
       const auto chunk = [&](int i) {

@@ -75,19 +75,19 @@ class StepRules {
   __device__ bool is_plain(const Presence& presence) const { return !reshapes_ & shows_all(presence); }
 
   // For a plain step. If it succeeds, it moves on to the next.
-  __device__ bool try_weigh(const Scores& scores, OnlineSoftmax& softmax, Weights& weights) {
-    if (!softmax.try_weigh<Element>(scores, factor_, weights)) return false;
+  __device__ bool try_weigh(const Scores& scores, Softmax& softmax, Weights& weights) {
+    if (!softmax.try_weigh(scores, factor_, weights)) return false;
     key_ -= kKeys;
     return true;
   }
 
   // Turns any step's scores into weights, and moves on to the next step.
   __device__ Decay weigh(const Problem& p, const Item& item, WarpTile tile, const Presence& presence, Scores& scores,
-                         OnlineSoftmax& softmax, Weights& weights) {
+                         Softmax& softmax, Weights& weights) {
     // A plain step comes here after `try_weigh` has failed. Under a bias the maxima may rise at every step.
     const bool worth_a_try = NEVE_HOPPER && !is_plain(presence) && !is_biased(p) && key_ != item.top_key;
     const float factor = reshape(p, item, tile, presence, scores);
-    if (uniform(worth_a_try) && softmax.try_weigh<Element>(scores, factor, weights)) return {};
+    if (uniform(worth_a_try) && softmax.try_weigh(scores, factor, weights)) return {};
     const Decay decay = softmax.weigh(scores, factor);
     pack_weights<Element>(weights, scores);
     return decay;
@@ -121,7 +121,7 @@ class StepRules {
   // `weigh` for a first step that is cut to those keys. It leaves the other weights as they are.
   template <int kFragments>
   __device__ void weigh_cut(const Problem& p, const Item& item, WarpTile tile, const Presence& presence,
-                            float (&scores)[kFragments][4], OnlineSoftmax& softmax, Weights& weights) {
+                            float (&scores)[kFragments][4], Softmax& softmax, Weights& weights) {
     mask_scores(p, item, tile, key_, presence, scores);
     softmax.weigh(scores, pass_step());
     pack_weights<Element>(reinterpret_cast<uint32_t(&)[kFragments / 2][4]>(weights), scores);

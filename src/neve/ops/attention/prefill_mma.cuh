@@ -16,7 +16,7 @@ __device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) 
   for_each_item(p, shared, tile, [&](const Item& item, int steps, Output& output) {
     const bool has_rows = tile.first_row() < item.rows;
     StepRules rules(p, item);
-    OnlineSoftmax softmax;
+    Softmax softmax;
     clear(output);
 
     queries.await_full();

@@ -49,7 +49,10 @@ __device__ inline void write_rows(const Problem& p, const Item& item, WarpTile t
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     const auto [query, head] = places[row];
-    if (tile.own_row(row) < rows) p.lse[(first_token + query) * p.q_heads.value + head] = mass[row].lse();
+    if (tile.own_row(row) >= rows) continue;
+    const int index = (first_token + query) * p.q_heads.value + head;
+    p.lse[index] = mass[row].lse();
+    if (p.masses) p.masses[index] = mass[row];
   }
 }
 

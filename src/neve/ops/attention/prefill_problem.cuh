@@ -96,7 +96,10 @@ struct Problem : Batch {
   int box_rows;  // Of the tensor maps; 0 where TMA cannot load the keys.
   bool rows_fill_boxes, rotates;
   double rope_theta, rope_scale;
+  Mass* masses;  // Optional, and laid out like the LSE.
 };
+
+using Softmax = OnlineSoftmax<Element>;
 
 // A tile of one request's rows, for one KV head, and a run of steps through the keys. They go backwards, so that the
 // first, which must find the maxima, is also the one that a causal mask cuts.

@@ -44,7 +44,7 @@ __device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) 
 
   for_each_item(p, shared, tile, [&](const Item& item, int steps_left, Output& output) {
     StepRules rules(p, item);
-    OnlineSoftmax softmax;
+    Softmax softmax;
     uint32_t held_queries[kTiling.queries_in_registers ? kQkDim / 16 : 1][4];
     Scores scores;
     Weights weights;

@@ -43,6 +43,8 @@ struct Decay {
 };
 
 // The two rows that a lane holds of a tensor-core accumulator: elements 0 and 1 of a fragment, and 2 and 3.
+// `Weight` is the 16-bit type to which the weights are rounded for their product with the values.
+template <class Weight>
 class OnlineSoftmax {
  public:
   // Turns scores into weights. A logit is a score times `factor`, which is positive.
@@ -74,7 +76,7 @@ class OnlineSoftmax {
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
         const float top = quad_reduce(largest[row], Max()), old = maximum_[row];
-        if (top > old + kSlack) maximum_[row] = top;
+        if (top - old > kSlack) maximum_[row] = __fsub_ru(top, kLift);
         origin[row] = softmax_origin(maximum_[row]);
         decay.factors[row] = ex2(old - origin[row]);
         lane_sum_[row] *= decay.factors[row];
@@ -102,9 +104,9 @@ class OnlineSoftmax {
     lane_sum_[0] += added[0], lane_sum_[1] += added[1];
   }
 
-  // Like `weigh`, but it packs the weights, and saves looking for the maxima: the sums show whether one would have
-  // had to rise. Then it returns false, and has changed nothing but `packed`.
-  template <class T, int kSteps>
+  // Like `weigh`, but it packs the weights, and saves looking for the maxima: the weights show whether one would
+  // have had to rise. Then it returns false, and has changed nothing but `packed`.
+  template <int kSteps>
   __device__ bool try_weigh(const float (&scores)[2 * kSteps][4], float factor, uint32_t (&packed)[kSteps][4]) {
     float added[2];
 #pragma unroll
@@ -112,11 +114,12 @@ class OnlineSoftmax {
       const int row = i % 2;
       const float even = ex2(fmaf(scores[i / 2][2 * row], factor, -maximum_[row]));
       const float odd = ex2(fmaf(scores[i / 2][2 * row + 1], factor, -maximum_[row]));
-      packed[i / 4][i % 4] = pack<T>(even, odd);
+      packed[i / 4][i % 4] = pack<Weight>(even, odd);
       added[row] = i < 2 ? even + odd : added[row] + (even + odd);
     }
     const bool fused = fmaxf(fabsf(maximum_[0]), fabsf(maximum_[1])) <= kLargestFused;
-    if (!__all_sync(kAllLanes, fused & added[0] + added[1] <= kLargestSum)) [[unlikely]] return false;
+    const bool in_range = kIsFloat16 ? are_finite(packed) : added[0] + added[1] <= kLargestSum;
+    if (!__all_sync(kAllLanes, fused & in_range)) [[unlikely]] return false;
     lane_sum_[0] += added[0], lane_sum_[1] += added[1];
     return true;
   }
@@ -127,9 +130,22 @@ class OnlineSoftmax {
   }
 
  private:
-  // A maximum may trail the true one by this much, so it soon stops moving.
-  static constexpr float kSlack = 8;
-  // Of a lane's weights in `try_weigh`, each of which then fits float16.
+  template <int kSteps>
+  __device__ static bool are_finite(const uint32_t (&halves)[kSteps][4]) {
+    uint32_t largest = 0;
+#pragma unroll
+    for (const auto& four : halves) largest = __vimax3_u16x2(__vimax3_u16x2(largest, four[0], four[1]), four[2], four[3]);
+    // Only an exponent of all ones carries into the sign bit.
+    return ((largest + 0x04000400) & 0x80008000) == 0;
+  }
+
+  static constexpr bool kIsFloat16 = std::is_same_v<Weight, float16>;
+  // The maximum is kept this far below the largest logit, which moves the weights to the top of float16's range.
+  // Otherwise an attention sink that leads by 17 nats would round every other key's weight to zero.
+  static constexpr float kLift = kIsFloat16 ? 13 : 0;
+  // A logit may exceed the maximum by this much, so the maximum soon stops moving. 2^15.9 fits float16.
+  static constexpr float kSlack = kIsFloat16 ? 15.9f : 8;
+  // A limit on the sum of a lane's bfloat16 weights in `try_weigh`.
   static constexpr float kLargestSum = 1 << 14;
   // Scaling and subtracting in one instruction leaves the maximum's rounding error in its weight. Beyond this that
   // would show in the output, and at last overflow.

@@ -117,7 +117,8 @@ __global__ void __launch_bounds__(kThreads, 2)
 void all_reduce(Tensor x, Tensor weight, Tensor residual, Tensor out, Tensor state, Tensor addresses, Tensor failures,
                 int64_t rank, int64_t inbox_bytes, int64_t digest, double timeout, int64_t chunk, int64_t slice,
                 double eps) {
-  const Team team(state, addresses, failures, rank, inbox_bytes, digest, timeout);
+  const Launcher launcher(x);
+  const Team team(launcher, state, addresses, failures, rank, inbox_bytes, digest, timeout);
   const int per_run = 128 / x.dtype().bits;
   Reduction r{x.data<Run>(), weight.data<Run>(), residual.data<Run>(), out.data<Run>()};
   r.runs = x.elements() / per_run, r.chunk = chunk, r.slice = slice, r.two_shots = slice < chunk;
@@ -125,7 +126,6 @@ void all_reduce(Tensor x, Tensor weight, Tensor residual, Tensor out, Tensor sta
   const int blocks = ceil_div(r.runs, r.chunk);
   require(blocks <= kMaxBlocks && blocks * team.size * slice * 16 <= inbox_bytes, "the message does not fit");
 
-  const Launcher launcher(x);
   if (per_run == 4) launcher.launch<all_reduce_kernel<float>>(blocks, kThreads, team, r);
   else if (x.dtype().code == kDLBfloat) launcher.launch<all_reduce_kernel<bfloat16>>(blocks, kThreads, team, r);
   else launcher.launch<all_reduce_kernel<float16>>(blocks, kThreads, team, r);

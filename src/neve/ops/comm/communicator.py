@@ -1,5 +1,6 @@
 """Collectives for tensor and sequence parallelism."""
 
+import contextlib
 import itertools
 import warnings
 import weakref
@@ -34,11 +35,11 @@ class Communicator:
         group: the default one if None. Any back end will do; it carries whatever the kernels cannot.
         max_bytes: the largest message for the kernels. Each rank holds a little over twice as much.
         timeout: how many seconds a call waits for its peers. After that its output is NaN, and the next call,
-            `check` and `close` raise a `TimeoutError` that names them.
+            `check` and `close` raise a `TimeoutError` that names them. In a CUDA graph it stops the GPU.
     """
 
     def __init__(
-        self, group: dist.ProcessGroup | None = None, *, max_bytes: int = 8 << 20, timeout: float = 10.0
+        self, group: dist.ProcessGroup | None = None, *, max_bytes: int = 8 << 20, timeout: float = 600.0
     ) -> None:
         if not dist.is_initialized():
             raise RuntimeError("a Communicator needs a process group: call torch.distributed.init_process_group first")
@@ -120,21 +121,26 @@ class Communicator:
 
     def check(self) -> None:
         """Waits for the calls so far, and raises if one has failed."""
-        if self._connection.window:
-            torch.cuda.synchronize(self._connection.window.device)
-        self._raise_failure()
+        try:
+            if self._connection.window:
+                torch.cuda.synchronize(self._connection.window.device)
+        finally:
+            # A failure in a CUDA graph stops the GPU with an assertion, which does not say which peer it was.
+            self._raise_failure()
 
     def close(self) -> None:
         """Frees the buffers, even if it raises as `check` does. Graphs that hold its calls must not run afterwards."""
         if self._is_closed:
             return
-        sound = False
         try:
             self.check()
-            sound = True
-        finally:
+        except BaseException:
             self._is_closed = True
-            self._connection.close(self.timeout, together=sound and self._connection.window is not None)
+            with contextlib.suppress(RuntimeError):  # A GPU that an assertion has stopped frees nothing.
+                self._connection.close(self.timeout, together=False)
+            raise
+        self._is_closed = True
+        self._connection.close(self.timeout, together=self._connection.window is not None)
 
     def __enter__(self) -> Self:
         return self

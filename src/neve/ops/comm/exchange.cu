@@ -72,7 +72,8 @@ struct PieceBytes {
 // `pieces` is on the host: a PieceBytes for each that is sent, then for each that is received.
 void exchange(Tensor x, Tensor out, Tensor pieces, Tensor state, Tensor addresses, Tensor failures, int64_t rank,
               int64_t inbox_bytes, int64_t digest, double timeout, int64_t chunk, int64_t blocks) {
-  const Team team(state, addresses, failures, rank, inbox_bytes, digest, timeout);
+  const Launcher launcher(state);
+  const Team team(launcher, state, addresses, failures, rank, inbox_bytes, digest, timeout);
   require(blocks <= kMaxBlocks && team.size * blocks * chunk <= inbox_bytes, "the message does not fit");
   uint64_t offsets = reinterpret_cast<uintptr_t>(x.data()) | reinterpret_cast<uintptr_t>(out.data());
   for (int i = 0; i < pieces.elements(); ++i) offsets |= pieces.data<int64_t>()[i];
@@ -87,7 +88,7 @@ void exchange(Tensor x, Tensor out, Tensor pieces, Tensor state, Tensor addresse
       piece.start = start / kBytes, piece.stride = stride / kBytes, piece.count = count / kBytes;
       piece.run = Divisor(count ? run / kBytes : 1);
     }
-    Launcher(state).launch<exchange_kernel<Unit>>(blocks, kThreads, team, e, x.data<const Unit>(), out.data<Unit>());
+    launcher.launch<exchange_kernel<Unit>>(blocks, kThreads, team, e, x.data<const Unit>(), out.data<Unit>());
   };
   if (offsets % 16 == 0) launch(uint4());
   else if (offsets % 2 == 0) launch(uint16_t());

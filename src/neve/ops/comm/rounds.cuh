@@ -15,9 +15,11 @@
 // Flags              A flag holds its round's number, so none is ever reset, and a digest of the call, which shows
 //                    ranks that disagree. The count is on the device, so a graph can be replayed.
 // Failure            A block that gives up tells the host, and stops all later blocks and calls of this rank before
-//                    they write to a peer. A late peer thus finds whole data or no flag.
+//                    they write to a peer. A late peer thus finds whole data or no flag. In a CUDA graph no host code runs
+//                    that could raise the failure before the results are used, so there the kernel asserts.
 #pragma once
 
+#include <cassert>
 #include <neve/integer.cuh>
 #include <neve/launch.cuh>
 #include <neve/ptx/grid.cuh>
@@ -48,17 +50,19 @@ struct Team {
   State* state;
   volatile int* failures;  // On the host, by rank.
   uint64_t digest, patience;
+  bool in_graph;
 
   // `addresses` and `failures` are on the host.
-  Team(Tensor state, Tensor addresses, Tensor failures, int64_t rank, int64_t inbox_bytes, int64_t digest,
-       double timeout)
+  Team(const Launcher& launcher, Tensor state, Tensor addresses, Tensor failures, int64_t rank, int64_t inbox_bytes,
+       int64_t digest, double timeout)
       : rank(rank),
         size(addresses.size(0)),
         inbox_bytes(inbox_bytes),
         state(state.data<State>()),
         failures(failures.data<int>()),
         digest(digest % (1 << kDigestBits)),
-        patience(fmin(timeout * 1e9, 1e18)) {
+        patience(fmin(timeout * 1e9, 1e18)),
+        in_graph(launcher.is_capturing()) {
     require(size <= kMaxRanks && state.elements() * 8 >= sizeof(State), "too many ranks, or too little state");
     for (int peer = 0; peer < size; ++peer) windows[peer] = addresses.data<char*>()[peer];
   }
@@ -80,6 +84,10 @@ class Rounds {
   __device__ ~Rounds() {
     const bool is_idle = blockIdx.x == 0 && threadIdx.x >= gridDim.x && threadIdx.x < kMaxBlocks;
     if (threadIdx.x == blockIdx.x || is_idle) team_.state->rounds[threadIdx.x] = round_ - kFirstRound;
+    if (!sound_ && team_.in_graph && threadIdx.x == 0) {
+      __assert_fail("a peer missed a collective or made another call; Communicator.check() names it", "neve", 0,
+                    "a CUDA graph");
+    }
   }
 
   // Unless it is, nothing may be sent, and nothing has arrived.
@@ -117,6 +125,7 @@ class Rounds {
       if ((seen ^ wanted) >> kDigestBits == 0) failure = kMismatch;
     }
     if (team_.failures[peer] != kMismatch) team_.failures[peer] = failure;
+    __threadfence_system();  // The host must have the peer's rank before any block can assert.
     team_.state->failed = true;
     return false;
   }

@@ -63,7 +63,8 @@ class Window:
 
     def all_reduce_add_rms_norm_(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, out: Tensor) -> bool:
         row = x.shape[-1] * x.itemsize
-        if row % plan.RUN_BYTES != 0 or not (reduction := self._plan(x, x.nbytes, row)):
+        fuses = row % plan.RUN_BYTES == 0 and residual.dtype == x.dtype
+        if not fuses or not (reduction := self._plan(x, x.nbytes, row)):
             return False
         given = x, weight, residual, out
         x, weight, *written = (

@@ -55,7 +55,10 @@ class Operand(NamedTuple):
     def matrix(self, index: int) -> "Operand":
         """Of a batch."""
         scale, zeros = (own if own is None or own.dim() < 3 else own[index] for own in (self.scale, self.zeros))
-        return self._replace(data=self.data[index], scale=scale, zeros=zeros)
+        global_scale = self.global_scale
+        if global_scale is not None and global_scale.numel() > 1:
+            global_scale = global_scale[index]
+        return self._replace(data=self.data[index], scale=scale, zeros=zeros, global_scale=global_scale)
 
     def dequantized(self, dtype: torch.dtype) -> "Operand":
         if self.code == PLAIN:

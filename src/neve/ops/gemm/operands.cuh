@@ -63,11 +63,11 @@ struct Operand {
   Rows<const char, 2> bytes;
   bool batched;
   ScaleWords block_scales, row_scales;  // At most one of them.
-  const float* global_scale;
+  GlobalScale global_scale;
 
   // With `block_columns` 0, a scale is for whole rows.
   Operand(Tensor data, Tensor scale, Tensor global, int64_t block_rows, int64_t block_columns, bool swizzled)
-      : bytes(data), batched(size_from_end(data, 2) > 1), global_scale(global.data<const float>()) {
+      : bytes(data), batched(size_from_end(data, 2) > 1), global_scale(global, data) {
     require(data.rows_aligned(16), "x and w: every row must start and end on a multiple of 16 bytes");
     const int element = data.dtype().bits / 8;
     bytes.width *= element, bytes.strides[0] *= element, bytes.strides[1] *= element;
@@ -124,13 +124,18 @@ struct Operands {
   bool packed;
 
   // If not, the weights' one scale goes with the tokens', and the result needs less work.
-  __device__ bool scales_features() const { return w.row_scales.row_stride != 0; }
+  __device__ bool scales_features() const { return w.row_scales.row_stride != 0 || w.global_scale.varies_by_row(); }
 
   __device__ float common_scale(int matrix) const {
-    const float global = (x.global_scale ? *x.global_scale : 1) * (w.global_scale ? *w.global_scale : 1);
+    const float of_w = w.global_scale.varies_by_row() ? 1 : w.global_scale.at(matrix, 0);
+    const float global = x.global_scale.at(0, 0) * of_w;
     return scales_features() ? global : global * w.row_scale(matrix, 0);
   }
-  __device__ float feature_scale(int matrix, int row) const { return scales_features() ? w.row_scale(matrix, row) : 1; }
+
+  __device__ float feature_scale(int matrix, int row) const {
+    if (!scales_features()) return 1;
+    return w.row_scale(matrix, row) * (w.global_scale.varies_by_row() ? w.global_scale.at(matrix, row) : 1);
+  }
 };
 
 }  // namespace neve::gemm

@@ -128,6 +128,8 @@ def _check_operand(
     if encoding is not None:
         parts = {**arrays, f"{name}.data": data._replace(name=f"{name}.data")}
         shape = quant_rules.check_quantized(parts, name, encoding, kernel)
+        if name == "x" and (scale := arrays.get("x.global_scale")) and math.prod(scale.shape) != 1:
+            raise ValueError(f"x.global_scale must be one number, but its shape is {list(scale.shape)}")
         return shape, quant_rules.operand_constants(shape, encoding, kernel)
     if data.dtype not in FLOATS:
         raise TypeError(f"{name} must be {' or '.join(FLOATS)}, or a Quantized with its scales, not {data.dtype}")

@@ -91,6 +91,8 @@ def plan_moe(
     check_axes(down, "experts", "hidden", "intermediate")
     (tokens, hidden), (experts, _, width), ids = x.shape, down.shape, arrays["ids"]
     check_shape(up, [experts, 2 * width, hidden], "a gate and an up for each column of w_down, and the width of x")
+    if interleaved and (scale := arrays.get("w_up.global_scale")) and tuple(scale.shape[1:]) == (2,):
+        raise ValueError("w_up.global_scale has one for each half of the rows, so the rows cannot be interleaved")
     check_axes(ids, "tokens", "top_k")
     check_shape(ids, [tokens, as_positive("the width of ids", ids.shape[1])], "a row for each token of x")
     check_float(arrays["weights"], kernel)

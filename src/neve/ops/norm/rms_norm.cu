@@ -4,7 +4,7 @@
 //   out = r (weight + offset) (1 + scale) / sqrt(mean(r^2) + eps) + shift
 //
 // Every tensor but x is optional. The division commutes with all before it, so only `shift` is loaded after the sum.
-// A variant without EXTRAS takes only a residual and a weight of x's type, and so keeps to fewer registers.
+// A variant without EXTRAS takes only a residual and a weight, both of x's type, and so keeps to fewer registers.
 #include <neve/rows/loop.cuh>
 
 namespace neve::norm {
@@ -22,7 +22,7 @@ struct Source {
   template <class Share>
   __device__ float read(const Share& share, typename Share::Values& values, bool last) const {
     const Element* row = x.row(share.place);
-    Element* sums = residual.data ? residual.row(share.place) : nullptr;
+    Element* sums = residual.data && !has_float_residual() ? residual.row(share.place) : nullptr;
     Words<kRun * sizeof(Element)> own[kHeld], added[kHeld], weights[kHeld];
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) own[i] = share.load(row, i);
@@ -46,6 +46,7 @@ struct Source {
         if (last) share.store(sums, i, values[i]);
       }
     }
+    if (has_float_residual()) add_float_residual(share, values, last);
     const float squares = sum_of_squares(values);
 
     const auto weigh = [&](float value, float w) { return __fmul_rn(value, w + weight_offset); };
@@ -60,6 +61,18 @@ struct Source {
   }
 
   template <class Share>
+  __device__ void add_float_residual(const Share& share, typename Share::Values& values, bool last) const {
+    float* sums = reinterpret_cast<float*>(residual.data) + residual.strides(share.place);
+    typename Share::Values added;
+    share.load_all(sums, added);
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      combine(values[i], added[i], Sum());
+      if (last) share.store(sums, i, values[i]);
+    }
+  }
+
+  template <class Share>
   __device__ float normalize(const Share& share, typename Share::Values& values, float squares) const {
     const float factor = inverse_rms<Element>(squares, inverse_width, eps);
     if (!EXTRAS || !shift.data) return factor;
@@ -67,7 +80,12 @@ struct Source {
     return 1;
   }
 
-  __device__ void prefetch(Place place, int width) const { x.prefetch(place, width), residual.prefetch(place, width); }
+  __device__ void prefetch(Place place, int width) const {
+    x.prefetch(place, width);
+    if (!has_float_residual()) residual.prefetch(place, width);
+  }
+
+  __device__ bool has_float_residual() const { return EXTRAS && sizeof(Element) == 2 && residual.wide; }
 };
 
 void rms_norm(Tensor x, Tensor weight, Tensor gate, Tensor scale, Tensor shift, Tensor given_scale, Tensor,

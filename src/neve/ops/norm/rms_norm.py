@@ -105,8 +105,9 @@ def reference(
     return x if shift is None else x + shift
 
 
-def _variant(x: Tensor, weight: Tensor | None, *others: Any) -> dict[str, int]:
-    return {"extras": int((weight is not None and weight.dtype != x.dtype) or any(y is not None for y in others))}
+def _variant(x: Tensor, weight: Tensor | None, gate: Any, scale: Any, shift: Any, residual: Any) -> dict[str, int]:
+    is_wide = any(own is not None and own.dtype != x.dtype for own in (weight, residual))
+    return {"extras": int(is_wide or any(own is not None for own in (gate, scale, shift)))}
 
 
 def _operator(name: str, *required: str) -> RowOperator:

@@ -24,7 +24,7 @@ def plan_rms_norm(
     elif weight_offset != 0:
         raise ValueError("weight_offset is added to weight, which is None")
     if "residual" in arrays:
-        check_dtype(arrays["residual"], [x.dtype])
+        rows.check_operand_dtype(arrays["residual"], x)
         check_shape(arrays["residual"], x.shape, "that of x")
     return x.shape, (as_float("eps", eps, low=0), weight_offset)
 

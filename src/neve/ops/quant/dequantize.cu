@@ -14,7 +14,7 @@ struct Source {
   Operand<const uint8_t> data;
   Scales scales;
   Blocks blocks;
-  const float* global_scale;
+  GlobalScale global_scale;
   Code code;
   bool packed;
   const uint8_t* zeros;
@@ -24,7 +24,7 @@ struct Source {
   __device__ void read(const Share& share, typename Share::Values& values, bool) const {
     Words<8> codes[kHeld];
     uint32_t stored[kHeld], zero[kHeld];
-    const float global = global_scale ? *global_scale : 1;
+    const float global = global_scale.at(share.place.outer[kAxes - 2], share.place.row);
     const uint8_t* row = data.row(share.place);
     const Place block_row = BlockPlace(blocks, share.place, 0).place;
     const int64_t first_scale = scales.offset(block_row, 0);
@@ -59,7 +59,7 @@ void dequantize(Tensor data, Tensor scale, Tensor zeros, Tensor global_scale, Te
                 int64_t block_rows, int64_t block_columns, bool swizzled, bool packed) {
   const Shape shape(out, out.size(out.rank() - 1));
   const Source source{Operand<const uint8_t>(data), Scales(scale, swizzled), Blocks(block_rows, block_columns),
-                      global_scale.data<const float>(), static_cast<Code>(code), packed,
+                      GlobalScale(global_scale, data), static_cast<Code>(code), packed,
                       zeros ? zeros.data<const uint8_t>() : nullptr, Strides(zeros)};
   launch_rows<sizeof(Element) == 4>(Launcher(out), shape, source, PlainOutput<Element>(out),
                                     is_aligned(source.code, data, packed ? 32 : kRun));

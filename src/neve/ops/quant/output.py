@@ -142,14 +142,14 @@ class RowOperator:
         reference.write_output(self._source_reference(*inputs, *updated, *own), given, *outputs, *constants)
 
     def _find(self, *arguments: Any) -> Function:
-        inputs, given, _, (out, scale, global_scale), _, constants = self._split(arguments, self._updated)
+        inputs, given, updated, (out, scale, global_scale), _, constants = self._split(arguments, self._updated)
         x, (code, block_rows, block_columns, _, _, given_constant) = inputs[0], constants
         shape = (*out.shape[:-1], out.shape[-1] * 8 // formats.CODES[code].bits)
         static = given is not None or given_constant != 0
         fused = scale is not None and rules.fuses(
             code, tensors.dtype_name(scale), scale.dim() == 0, static, block_rows, block_columns, shape[-1]
         )
-        variant = {"dtype": tensors.dtype_name(x), **self._variant(*inputs), "quantized": int(fused)}
+        variant = {"dtype": tensors.dtype_name(x), **self._variant(*inputs, *updated), "quantized": int(fused)}
         function = find_launch(self._kernel, x.get_device(), **variant).function
         if fused or scale is None:
             return function

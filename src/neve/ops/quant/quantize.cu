@@ -57,10 +57,11 @@ struct Tile {
 
   // Over the thread block.
   template <bool kAligned>
-  __device__ float magnitude(const Shape& shape, const Source& source, uint32_t first, uint32_t step) const {
+  __device__ float magnitude(const Shape& shape, const Source& source, uint32_t first, uint32_t step,
+                             bool marks) const {
     float largest = 0;
     for_own_units<kAligned>(shape, source, first, step, [&](Place, int, int, Unit& unit) {
-      largest = fmaxf(largest, largest_magnitude(unit));
+      largest = fmaxf(largest, searched_magnitude(unit, 1, marks));
     });
     return block_reduce(largest, kThreads / 32, LargestMagnitude());
   }
@@ -78,10 +79,11 @@ __global__ void __launch_bounds__(kThreads, 3)
   admit_next_kernel();
   await_previous_kernel();
 
-  const float magnitude = tile.magnitude<kAligned>(shape, source, threadIdx.x, kThreads);
+  const float magnitude = tile.magnitude<kAligned>(shape, source, threadIdx.x, kThreads, output.marks);
   tile.for_own_units<kAligned>(shape, source, threadIdx.x, kThreads,
                                [&](Place place, int column, int count, Unit& unit) {
-                                 output.write<kAligned>(place, column, count, unit, 1, magnitude, 1);
+                                 const float given = output.given(place, column, count);
+                                 output.write<kAligned>(place, column, count, unit, 1, magnitude, given);
                                });
 }
 
@@ -92,7 +94,7 @@ __global__ void __launch_bounds__(kThreads)
   admit_next_kernel();
   await_previous_kernel();
   const float magnitude =
-      tensor.magnitude<kAligned>(shape, source, blockIdx.x * kThreads + threadIdx.x, gridDim.x * kThreads);
+      tensor.magnitude<kAligned>(shape, source, blockIdx.x * kThreads + threadIdx.x, gridDim.x * kThreads, false);
   if (threadIdx.x == 0) magnitudes[blockIdx.x] = magnitude;
 }
 

@@ -4,11 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from neve.ops.quant.formats import CODES, E2M1, E4M3, FP6, INT4, INT8, MIDDLE_ZERO, SWIZZLE_TILE
+from neve.ops.quant.formats import CODES, E2M1, E4M3, E5M2, FP6, INT4, INT8, MIDDLE_ZERO, SWIZZLE_TILE
 from neve.runtime.rules import SMALLEST_NORMAL, ceil_div
 
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
 _NAN_CODE = 0x7F
+_NAN_BITS = 0x7FFFFFFF  # The float32 NaN that a GPU's arithmetic gives.
 
 
 def encode(values: Tensor, code: int) -> Tensor:
@@ -82,10 +83,16 @@ def quantize(
 ) -> tuple[Tensor, Tensor, Tensor | None]:  # fmt: skip
     """The codes, the scales and NVFP4's global scale. With `whole`, one scale covers the tensor."""
     blocks, largest, global_scale = _in_blocks(x.float(), rows, columns), CODES[code].largest, None
-    magnitudes = blocks.abs().nan_to_num(0, torch.inf).amax((-3, -1), keepdim=True)
+    # A value that is not finite is passed over in the search, so that it cannot spoil the others under its scale.
+    magnitudes = blocks.abs().nan_to_num(0, 0).amax((-3, -1), keepdim=True)
+    # It becomes FP8's NaN. In other formats its block's scale does, if that block lies within one row.
+    if code in (E4M3, E5M2):
+        blocks = blocks.where(blocks.isfinite(), torch.nan)
+    marks = code not in (E4M3, E5M2) and rows == 1 and not whole
+    spoiled = ~blocks.isfinite().all(-1, keepdim=True).all(-3, keepdim=True) & marks
     if scale_dtype == torch.float8_e4m3fn:
         global_scale = _scale_for(_largest(magnitudes), largest * 448, 0) if given is None else given.reshape(())
-        scales = encode(magnitudes / magnitudes.new_tensor(largest) / global_scale, E4M3)
+        scales = encode(magnitudes.masked_fill(spoiled, torch.nan) / magnitudes.new_tensor(largest) / global_scale, E4M3)
         divisors = scales.float() * global_scale
         quotients = (blocks / divisors).masked_fill(divisors == 0, 0)
     else:
@@ -94,6 +101,8 @@ def quantize(
             scales = _scale_for(_largest(magnitudes) if whole else magnitudes, largest, dropped)
         else:
             scales = given.reshape(()) if given.numel() == 1 else given.reshape(magnitudes.shape)
+        if marks:
+            scales = torch.where(spoiled, _NAN_BITS, scales.view(torch.int32)).view(torch.float32)
         quotients = blocks / scales
         if scale_dtype != torch.float32:
             scales = (scales.view(torch.int32) >> 23).to(torch.uint8).view(scale_dtype)
@@ -119,10 +128,19 @@ def dequantize(
     blocks, scales = _in_blocks(values, rows, columns), scales.float()
     if code == INT4:
         blocks = blocks - (MIDDLE_ZERO if zeros is None else _over_blocks(zeros & 15))
+    scales = _over_blocks(scales)
     if global_scale is not None:
-        scales = scales * global_scale.reshape(())
+        scales = scales * _global_scale_of_rows(global_scale, blocks)
     largest = min(torch.finfo(dtype).max, _LARGEST_FLOAT)
-    return _from_blocks(blocks * _over_blocks(scales), values.shape).clamp(-largest, largest).to(dtype)
+    return _from_blocks(blocks * scales, values.shape).clamp(-largest, largest).to(dtype)
+
+
+def _global_scale_of_rows(global_scale: Tensor, blocks: Tensor) -> Tensor:
+    """Broadcasts to `blocks`. A matrix has one global scale, or one for each half of its rows."""
+    if global_scale.numel() == 1:
+        return global_scale.reshape(())
+    parts = global_scale.reshape(*blocks.shape[:-4], -1)
+    return parts.repeat_interleave(blocks.shape[-4] // parts.shape[-1], -1)[..., None, None, None]
 
 
 def swizzle(scales: Tensor) -> Tensor:

@@ -103,9 +103,24 @@ def check_quantized(arrays: Arrays, name: str, encoding: Encoding, kernel: bool)
         check_dtype(zeros, ["uint8"])
         check_shape(zeros, scale.shape, f"that of {scale.name}")
     if (global_scale := arrays.get(f"{name}.global_scale")) is not None:
-        check_dtype(global_scale, ["float32"])
-        _check_scalar(global_scale)
+        _check_global_scale(global_scale, shape, block)
     return shape
+
+
+def _check_global_scale(scale: Array, shape: Sequence[int], block: Block | None) -> None:
+    """A batch of matrices may have one for each, or two: an expert's gate and up rows are quantised apart."""
+    check_dtype(scale, ["float32"])
+    if len(shape) != 3 or tuple(scale.shape) in ((), (1,)):
+        _check_scalar(scale)
+    elif len(scale.shape) == 1 or scale.shape[-1] == 1:
+        check_shape(scale, [shape[0], 1][: len(scale.shape)], "one for each matrix")
+    else:
+        check_shape(scale, [shape[0], 2], "one for each half of each matrix's rows")
+        if shape[1] % 2 != 0 or block is None or block[0] != 1:
+            raise ValueError(
+                f"{scale.name} has one for each half of the rows, which needs an even number of rows and blocks one "
+                f"row high, not {shape[1]} rows in blocks of {block}"
+            )
 
 
 def operand_constants(shape: Sequence[int], encoding: Encoding, kernel: bool) -> tuple[Any, ...]:

@@ -30,15 +30,15 @@ __global__ void __launch_bounds__(Distribution<Out>::kThreads)
 
   const Choice choice = p.choices[request];
   Run runs[p.kHeld];
-  row.load(columns, runs);
+  row.load_unsaturated(columns, runs);
 #pragma unroll
   for (int i = 0; i < p.kHeld; ++i) {
 #pragma unroll
     for (int j = 0; j < kRun; ++j) {
       float& value = runs[i][j];
       if (!choice.is_valid()) value = NAN;
-      else if (!p.masks) value = choice.probability(row, value, columns[i] + j);
-      else if (row.key(value, columns[i] + j) < choice.floor) value = -kInfinity;
+      else if (!p.masks) value = choice.probability(row, saturated(value), columns[i] + j);
+      else if (row.key(saturated(value), columns[i] + j) < choice.floor) value = -kInfinity;
     }
     Out* to = p.out.row(request) + columns[i];
     if (p.aligned) store_run<true>(to, from_floats<Out>(runs[i]), row.width - columns[i]);

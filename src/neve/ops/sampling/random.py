@@ -33,7 +33,7 @@ class Random:
     stream: int
 
     @classmethod
-    def of_requests(cls, requests: int, nodes: int, given: Sequence[Tensor | None], stream: int) -> "Random":
+    def of_requests(cls, requests: int, nodes: int, given: Sequence[Tensor | int | None], stream: int) -> "Random":
         seed, position, key = given
         zeros = torch.zeros(requests, dtype=torch.int64)
         if seed is None:

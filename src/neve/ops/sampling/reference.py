@@ -35,6 +35,8 @@ class Filtered:
     ) -> None:
         temperature, top_k, top_p, min_p = filters
         values, width = rows.double(), rows.shape[-1]
+        if not probs:  # A logit of +inf, which is what a float16 overflow leaves, counts as the largest finite one.
+            values = values.clamp(max=torch.finfo(torch.promote_types(rows.dtype, torch.float32)).max)
         masked = values < SMALLEST_NORMAL if probs else values == -torch.inf
         self.valid = values.amax(-1).isfinite() & ~masked.all(-1)
         values, masked = values.where(self.valid[:, None], 1), masked & self.valid[:, None]

@@ -33,7 +33,7 @@ FILTERS = ("temperature", "top_k", "top_p", "min_p")
 RANDOMNESS = ("seed", "position", "key")
 FILTER_CONSTANTS = (
     "float temperature_constant, SymInt top_k_constant, float top_p_constant, float min_p_constant, int order, "
-    "bool probs"
+    "SymInt position_constant, bool probs"
 )
 
 
@@ -60,8 +60,6 @@ def plan_filters(
     for name in (*FILTERS, "seed", "position"):
         if name in arrays:
             _check_per_row(arrays[name], kernel, arrays["logits"].shape[0] if name == "temperature" else results)
-    if "position" in arrays and "seed" not in arrays:
-        raise ValueError("position counts the draws of a seed, so it needs seed")
     if top_k is not None and (isinstance(top_k, bool) or not isinstance(top_k, (int, numbers.Integral))):
         raise TypeError(f"top_k must be an integer, a tensor or None, not {type(top_k).__name__}")
     return (
@@ -71,6 +69,18 @@ def plan_filters(
         0.0 if min_p is None else _as_fraction("min_p", min_p),
         ORDERS.index(as_choice("order", order, ORDERS)),
     )
+
+
+def position_constant(arrays: Arrays, position: Any) -> int:
+    """`position` is None if it is a tensor."""
+    given = "position" in arrays or position is not None
+    if given and "seed" not in arrays:
+        raise ValueError("position counts the draws of a seed, so it needs seed")
+    if "seed" in arrays and not given:
+        raise ValueError("seed needs position, such as the step's number: every step would draw the same number")
+    if position is not None and (isinstance(position, bool) or not isinstance(position, (int, numbers.Integral))):
+        raise TypeError(f"position must be an integer or a tensor, not {type(position).__name__}")
+    return 0 if position is None else int(position)
 
 
 def _check_per_row(array: Array, kernel: bool, rows: int) -> None:
@@ -97,7 +107,7 @@ def index_output(arrays: Arrays, name: str, shape: Sequence[int]) -> Allocation:
 
 
 def plan_sample(
-    arrays: Arrays, kernel: bool, probs: bool, keeps_ties: bool, return_logprob: bool, *filters: Any
+    arrays: Arrays, kernel: bool, probs: bool, keeps_ties: bool, return_logprob: bool, position: Any, *filters: Any
 ) -> Plan:
     check_logits(arrays["logits"], kernel, probs, "rows")
     if "rows" in arrays:
@@ -105,11 +115,11 @@ def plan_sample(
         check_axes(arrays["rows"], "results")
     results = arrays.get("rows", arrays["logits"]).shape[0]
     outputs = index_output(arrays, "out", [results]), Allocation([results], "float32") if return_logprob else None
-    return Plan(outputs, (*plan_filters(arrays, kernel, results, *filters), probs, keeps_ties))
+    return Plan(outputs, (*plan_filters(arrays, kernel, results, *filters), position_constant(arrays, position), probs, keeps_ties))
 
 
 def plan_distribution(arrays: Arrays, kernel: bool, probs: bool, keeps_ties: bool, masks: bool, *filters: Any) -> Plan:
     logits = arrays["logits"]
     check_logits(logits, kernel, probs, "rows")
     output = Allocation(logits.shape, logits.dtype if masks or logits.dtype == "float64" else "float32")
-    return Plan([output], (*plan_filters(arrays, kernel, logits.shape[0], *filters), probs, keeps_ties, masks))
+    return Plan([output], (*plan_filters(arrays, kernel, logits.shape[0], *filters), 0, probs, keeps_ties, masks))

@@ -45,7 +45,7 @@ struct Problem {
 };
 
 struct Tops {
-  float highest;  // Above FLT_MAX if any value is NaN or infinite.
+  float highest;  // Above FLT_MAX if any value is NaN, or an infinite probability.
   float lowest;  // Of the chunks that have a token.
 };
 
@@ -140,7 +140,8 @@ __global__ void __launch_bounds__(kThreads, 1) choose_kernel(const __grid_consta
 void sample(Tensor logits, Tensor rows, Tensor temperature, Tensor top_k, Tensor top_p, Tensor min_p, Tensor seed,
             Tensor position, Tensor key, Tensor ids, Tensor logprobs, Tensor distribution, Tensor summaries,
             Tensor choices, double temperature_constant, int64_t top_k_constant, double top_p_constant,
-            double min_p_constant, int64_t order, bool keeps_ties, int64_t stream, bool describes, bool masks) {
+            double min_p_constant, int64_t order, int64_t position_constant, bool keeps_ties, int64_t stream,
+            bool describes, bool masks) {
   if (!ids && !choices) return;
   const Logits all(logits);
   const int chunks = ceil_div(all.first.width, kChunk), count = all.requests * all.nodes.value * chunks;
@@ -153,7 +154,7 @@ void sample(Tensor logits, Tensor rows, Tensor temperature, Tensor top_k, Tensor
       .top_p = PerHead(top_p, top_p_constant),
       .min_p = PerHead(min_p, min_p_constant),
       .order = static_cast<Order>(order),
-      .random = {Indices(seed), Indices(position), Indices(key), static_cast<uint32_t>(stream)},
+      .random = {Indices(seed), Indices(position), position_constant, Indices(key), static_cast<uint32_t>(stream)},
       .draws = !distribution,
       .describes = describes,
       .keeps_ties = keeps_ties,

@@ -20,7 +20,7 @@ class Options(TypedDict, total=False):
     min_p: float | Tensor | None
     order: str
     seed: Tensor | None
-    position: Tensor | None
+    position: int | Tensor | None
     generator: torch.Generator | None
     out: Tensor | None
 
@@ -38,7 +38,7 @@ def sample(
     min_p: float | Tensor | None = None,
     order: str = "top_k_first",
     seed: Tensor | None = None,
-    position: Tensor | None = None,
+    position: int | Tensor | None = None,
     generator: torch.Generator | None = None,
     return_logprob: bool = False,
     out: Tensor | None = None,
@@ -60,19 +60,20 @@ def sample(
 
 def run_sample(
     logits: Tensor, rows: Tensor | None, probs: bool, temperature: Any = 1.0, top_k: Any = None, top_p: Any = None,
-    min_p: Any = None, order: str = "top_k_first", seed: Tensor | None = None, position: Tensor | None = None,
+    min_p: Any = None, order: str = "top_k_first", seed: Tensor | None = None, position: Any = None,
     generator: torch.Generator | None = None, return_logprob: bool = False, out: Tensor | None = None,
     keeps_ties: bool = False,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     filters, constants = split_filters(temperature, top_k, top_p, min_p)
-    given = [logits, rows, *filters, seed, position, draw_key(logits, temperature, seed, generator), out, None]
-    *_, ids, logprobs = _OPERATOR.run(given, (probs, keeps_ties, bool(return_logprob), *constants, order))
+    (positions,), (position,) = split_filters(position)
+    given = [logits, rows, *filters, seed, positions, draw_key(logits, temperature, seed, generator), out, None]
+    *_, ids, logprobs = _OPERATOR.run(given, (probs, keeps_ties, bool(return_logprob), position, *constants, order))
     return ids, logprobs
 
 
 def _reference(logits: Tensor, rows: Tensor | None, *arguments: Any) -> None:
     temperature, *filters, seed, position, key, out, logprobs = arguments[:9]
-    temperature_constant, *constants, order, probs, keeps_ties = arguments[9:]
+    temperature_constant, *constants, order, position_constant, probs, keeps_ties = arguments[9:]
     if rows is not None:
         # A row out of range is one more, of NaN.
         rows = rows.where((rows >= 0) & (rows < len(logits)), len(logits))
@@ -80,7 +81,7 @@ def _reference(logits: Tensor, rows: Tensor | None, *arguments: Any) -> None:
         logits = F.pad(logits, (0, 0, 0, 1), value=torch.nan)[rows]
     settings = per_row((temperature, *filters), (temperature_constant, *constants), len(logits))
     filtered = Filtered(logits, settings, order, probs, keeps_ties)
-    ids = filtered.draw(Random.of_requests(len(logits), 1, (seed, position, key), SAMPLING))
+    ids = filtered.draw(Random.of_requests(len(logits), 1, (seed, position_constant if position is None else position, key), SAMPLING))
     out.copy_(ids)
     if logprobs is not None:
         logprobs.copy_(filtered.probabilities().gather(-1, ids[:, None])[:, 0].log())

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from neve.ops.sampling.rules import check_logits, index_output, plan_filters
+from neve.ops.sampling.rules import check_logits, index_output, plan_filters, position_constant
 from neve.runtime.rules import (
     INDICES,
     SMALLEST_NORMAL,
@@ -36,7 +36,7 @@ def plan_tree(arrays: Arrays, kernel: bool) -> Plan:
     return Plan((Allocation([requests * nodes], "int64"), Allocation([requests * nodes, nodes], "bool")), ())
 
 
-def plan_verify(arrays: Arrays, kernel: bool, probs: bool, *filters: Any) -> Plan:
+def plan_verify(arrays: Arrays, kernel: bool, probs: bool, position: Any, *filters: Any) -> Plan:
     check_logits(arrays["logits"], kernel, probs, "requests", "nodes")
     requests, nodes, vocabulary = arrays["logits"].shape
     if nodes == 0:
@@ -54,7 +54,7 @@ def plan_verify(arrays: Arrays, kernel: bool, probs: bool, *filters: Any) -> Pla
         check_dtype(arrays["coins"], ["float32"])
         check_shape(arrays["coins"], [requests, nodes - 1], "one for each node but the root")
     path, constants = Allocation([requests, nodes], "int64"), plan_filters(arrays, kernel, requests, *filters)
-    return Plan((path, Allocation([requests], "int64"), path), (*constants, probs))
+    return Plan((path, Allocation([requests], "int64"), path), (*constants, position_constant(arrays, position), probs))
 
 
 def plan_eagle_tree(arrays: Arrays, kernel: bool, top_k: int) -> Plan:

@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(kThreads) verify_kernel(const __grid_constant_
 
 void verify_draft(Tensor logits, Tensor choices, Tensor draft_tokens, Tensor parents, Tensor draft_probs, Tensor coins,
                   Tensor seed, Tensor position, Tensor key, Tensor tokens, Tensor num_accepted, Tensor accepted_nodes,
-                  int64_t stream) {
+                  int64_t position_constant, int64_t stream) {
   if (!logits) return;
   const Problem p{
       .logits = Logits(logits),
@@ -98,7 +98,7 @@ void verify_draft(Tensor logits, Tensor choices, Tensor draft_tokens, Tensor par
       .parents = Indices(parents),
       .first_drafted = static_cast<int>(logits.size(1) - draft_tokens.size(1)),
       .draft_probs = draft_probs ? Rows<const float, 2>(draft_probs) : Rows<const float, 2>{},
-      .random = {Indices(seed), Indices(position), Indices(key), static_cast<uint32_t>(stream)},
+      .random = {Indices(seed), Indices(position), position_constant, Indices(key), static_cast<uint32_t>(stream)},
       .coins = coins ? Rows<const float, 1>(coins) : Rows<const float, 1>{},
       .tokens = IndexOutput(tokens),
       .num_accepted = IndexOutput(num_accepted),

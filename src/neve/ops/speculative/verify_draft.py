@@ -27,7 +27,7 @@ def verify_draft(
     min_p: float | Tensor | None = None,
     order: str = "top_k_first",
     seed: Tensor | None = None,
-    position: Tensor | None = None,
+    position: int | Tensor | None = None,
     generator: torch.Generator | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns `tokens` `[requests, nodes]`, `num_accepted` `[requests]` and `accepted_nodes` `[requests, nodes]`.
@@ -60,14 +60,16 @@ def _run(
     filters: tuple[Any, ...], order: str, seed: Any, position: Any, generator: torch.Generator | None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     (tensors, constants), key = split_filters(*filters), draw_key(logits, filters[0], seed, generator)
-    given = [logits, draft_tokens, parents, draft_probs, coins, *tensors, seed, position, key, None, None, None]
-    *_, tokens, num_accepted, accepted_nodes = _OPERATOR.run(given, (probs, *constants, order))
+    (positions,), (position,) = split_filters(position)
+    given = [logits, draft_tokens, parents, draft_probs, coins, *tensors, seed, positions, key, None, None, None]
+    *_, tokens, num_accepted, accepted_nodes = _OPERATOR.run(given, (probs, position, *constants, order))
     return tokens, num_accepted, accepted_nodes
 
 
 def _reference(logits: Tensor, draft_tokens: Tensor, parents: Any, draft_probs: Any, coins: Any, *rest: Any) -> None:
     filters, randomness, (tokens, num_accepted, path), constants = rest[:4], rest[4:7], rest[7:10], rest[10:14]
-    (requests, nodes, width), (order, probs) = logits.shape, rest[14:]
+    (requests, nodes, width), (order, position, probs) = logits.shape, rest[14:]
+    randomness = randomness[0], position if randomness[1] is None else randomness[1], randomness[2]
     settings = [x.repeat_interleave(nodes) for x in per_row(filters, constants, requests)]
     filtered = Filtered(logits.flatten(0, 1), settings, order, probs)
     random = Random.of_requests(requests, nodes, randomness, VERIFICATION)
@@ -105,7 +107,7 @@ def _find(logits: Tensor, *arguments: Any) -> Function:
         draft, filters, randomness, outputs = arguments[:4], arguments[4:8], arguments[8:11], arguments[11:14]
         choices, inputs, describes = new_choices(logits), (None, *filters, *randomness), draft[2] is not None
         sampler(logits, inputs, arguments[14:-1], choices=choices, stream=VERIFICATION, describes=describes)
-        verify(logits, choices, *draft, *randomness, *outputs, VERIFICATION)
+        verify(logits, choices, *draft, *randomness, *outputs, arguments[-2], VERIFICATION)
 
     return launch
 

@@ -11,6 +11,8 @@ enum class Code { kE4m3, kE5m2, kInt8, kFp6, kE2m1, kInt4 };
 
 __host__ __device__ constexpr bool has_4_bits(Code code) { return code >= Code::kE2m1; }
 
+__host__ __device__ constexpr bool has_nan(Code code) { return code <= Code::kE5m2; }
+
 constexpr float kLargestFp6 = 0.1171875f;
 
 inline float largest_of(Code code) {

@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kLargestTeam, kLoops)
 
     if constexpr (Output::kQuantizes) {
       if (kLoops) given = output.given(share.place, share.column(0), share.count(0));
-      float magnitude = lanes_reduce(fmaxf(largest_magnitude(values) * factor, 0), output.fewest_lanes(), Max());
+      float magnitude = lanes_reduce(searched_magnitude(values, factor, output.marks), output.fewest_lanes(), Max());
       if (output.source == Output::kTeam) {
         if (pass < 0 || passes == 1) row_magnitude = fmaxf(row_magnitude, magnitude);
         if (pass == -1 || passes == 1) row_magnitude = grid.reduce(row_magnitude, LargestMagnitude());

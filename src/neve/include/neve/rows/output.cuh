@@ -47,6 +47,9 @@ class QuantizedOutput {
   Blocks blocks;
   Source source;
   bool aligned;
+  // Whether a NaN or an infinity makes its block's scale NaN. That is how codes without a NaN show one, provided that
+  // the block lies within a row. The lanes or the team then look for one even if the scale is given.
+  bool marks;
 
   QuantizedOutput(const OutputArguments& a, const Shape& shape)
       : blocks(a.block_rows, a.block_columns),
@@ -61,11 +64,14 @@ class QuantizedOutput {
     const bool is_nvfp4 = a.global_scale.data(), is_scalar = a.scale.rank() == 0;
     const bool in_lanes =
         std::has_single_bit<uint64_t>(a.block_columns) && a.block_columns % kUnit == 0 && a.block_columns <= 32 * kUnit;
-    source = (a.given_scale || a.given_constant != 0) && !is_nvfp4 ? kGiven
-             : a.block_rows > 1 || is_scalar                       ? kOther
-             : in_lanes                                            ? kLanes
-             : a.block_columns >= shape.width                      ? kTeam
-                                                                   : kOther;
+    const bool spans_rows = a.block_rows > 1 || is_scalar;
+    is_static_ = (a.given_scale || a.given_constant != 0) && !is_nvfp4;
+    marks = !has_nan(code_) && !spans_rows;
+    source = is_static_ && !marks             ? kGiven
+             : spans_rows                     ? kOther
+             : in_lanes                       ? kLanes
+             : a.block_columns >= shape.width ? kTeam
+                                              : kOther;
     aligned = is_aligned(code_, a.out, kUnit);
     lanes_ = source == kLanes ? a.block_columns / kUnit : 1;
     tensor_scale_ = is_nvfp4 ? a.global_scale.data<float>() : is_scalar ? a.scale.data<float>() : nullptr;
@@ -77,7 +83,7 @@ class QuantizedOutput {
 
   bool fits_bytes() const {
     return code_ <= Code::kInt8 && scales_.type() == Scales::kFloat32 &&
-           (source == kGiven ? !!tensor_scale_ : source != kOther);
+           (is_static_ ? !!tensor_scale_ : source != kOther);
   }
   bool needs_whole_rows() const { return source == kTeam; }
   bool writes_without_rows() const { return tensor_scale_; }
@@ -91,14 +97,19 @@ class QuantizedOutput {
     return count > 0 ? __uint_as_float(given_.load(given_.offset(block.place, block.column))) : 1;
   }
 
-  // The values are `unit` times `factor`. `magnitude` is the largest of them in the unit's block, or with a given
-  // scale in the unit.
+  // The values are `unit` times `factor`. `magnitude` is the largest `searched_magnitude` in the unit's block.
   template <bool kAligned>
   __device__ void write(Place place, int column, int count, Unit& unit, float factor, float magnitude,
                         float given) const {
+    const float unit_magnitude = largest_magnitude(unit);
+    // An infinity must not saturate into a finite code where there is one for NaN.
+    if (!(unit_magnitude < kInfinity) && has_nan(code_)) [[unlikely]] {
+#pragma unroll
+      for (int i = 0; i < kUnit; ++i) unit[i / kRun][i % kRun] = finite_or_nan(unit[i / kRun][i % kRun]);
+    }
     if constexpr (kFormats != Formats::kAny)
-      write_bytes<kAligned>(place, column, count, unit, factor, magnitude, given);
-    else write_any<kAligned>(place, column, count, unit, magnitude, given);
+      write_bytes<kAligned>(place, column, count, unit, factor, unit_magnitude, magnitude, given);
+    else write_any<kAligned>(place, column, count, unit, unit_magnitude, magnitude, given);
   }
 
   // Writes what belongs to no unit: a scale for the whole tensor, and the padding of swizzled scales.
@@ -113,33 +124,38 @@ class QuantizedOutput {
     return round_up(scale, dropped_);
   }
 
+  // The scale itself, or NaN if the block's magnitude is infinite.
+  __device__ static float marked(float scale, float magnitude) { return fmaf(magnitude, 0, scale); }
+
   template <bool kAligned>
-  __device__ void write_bytes(Place place, int column, int count, Unit& unit, float factor, float magnitude,
-                              float scale) const {
+  __device__ void write_bytes(Place place, int column, int count, Unit& unit, float factor, float unit_magnitude,
+                              float magnitude, float scale) const {
     if (source != kGiven) {
       if constexpr (kFormats == Formats::kBytes) scale = exact_scale(magnitude);
-      else scale = fmaxf(fminf(magnitude, kLargestFloat) * inverse_largest_, kSmallestScale);
+      else scale = fmaxf(magnitude * inverse_largest_, kSmallestScale);
+      scale = marked(scale, magnitude);
       const auto [block, own] = blocks.columns.divide(column);
       if (own == 0 && count > 0) scales_.float_at(place, block) = scale;
     }
-    if constexpr (kFormats == Formats::kBytes) divide(unit, magnitude, scale);
+    if constexpr (kFormats == Formats::kBytes) divide(unit, unit_magnitude, scale);
     else multiply(unit, min_nan(factor * rcp(scale), kLargestFloat));
     store_run<kAligned>(out_.row(place) + column, encode_8_bit(code_, unit), count);
   }
 
   template <bool kAligned>
-  __device__ void write_any(Place place, int column, int count, Unit& unit, float magnitude, float given) const {
+  __device__ void write_any(Place place, int column, int count, Unit& unit, float unit_magnitude, float magnitude,
+                            float given) const {
     float divisor = given;
     uint32_t stored = __float_as_uint(given);
     if (scales_.type() == Scales::kE4m3) {
-      stored = encode_fp8<float8_e4m3fn>(magnitude / largest_ / given, 0);
+      stored = encode_fp8<float8_e4m3fn>(finite_or_nan(magnitude) / largest_ / given, 0);
       divisor = decode_e4m3(stored) * given;
       if (divisor == 0) unit[0] = unit[1] = {}, divisor = 1;
     } else if (source != kGiven) {
-      divisor = exact_scale(magnitude);
+      divisor = marked(is_static_ ? given : exact_scale(magnitude), magnitude);
       stored = __float_as_uint(divisor) >> (scales_.type() == Scales::kE8m0 ? 23 : 0);
     }
-    divide(unit, magnitude, divisor);
+    divide(unit, unit_magnitude, divisor);
     store_codes<kAligned>(code_, out_.row(place), column, count, unit);
     if (tensor_scale_ && scales_.type() == Scales::kFloat32) return;
     const BlockPlace block(blocks, place, column);
@@ -165,6 +181,7 @@ class QuantizedOutput {
   float largest_, inverse_largest_, given_constant_;
   uint32_t dropped_;
   int lanes_;
+  bool is_static_;
   float* tensor_scale_;
   int2 padded_{};  // The columns and rows of swizzled scales.
 };

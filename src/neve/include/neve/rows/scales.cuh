@@ -19,17 +19,31 @@ __device__ inline float round_up(float scale, uint32_t dropped) {
   return dropped ? __uint_as_float(min((__float_as_uint(scale) + dropped) & ~dropped, 0x7F000000u)) : scale;
 }
 
-// NaN is passed over.
+// An infinity becomes NaN, and every other value stays as it is.
+__device__ inline float finite_or_nan(float value) { return fmaf(value, 0, value); }
+
+// NaN if any value is.
 __device__ inline float largest_magnitude(const Unit& unit) {
   float largest[2] = {0, 0};
 #pragma unroll
-  for (int i = 0; i < kUnit; ++i) largest[i % 2] = fmaxf(largest[i % 2], fabsf(unit[i % 2][i / 2]));
-  return fmaxf(largest[0], largest[1]);
+  for (int i = 0; i < kUnit; ++i) largest[i % 2] = max_nan(largest[i % 2], fabsf(unit[i % 2][i / 2]));
+  return max_nan(largest[0], largest[1]);
 }
 
-// Correctly rounded wherever that can change a code, at a third of a division's cost.
+// What `unit` times `factor` adds to the search for its block's scale. A NaN or an infinity is passed over, so that it
+// cannot spoil the others under that scale; with `marks`, it gives infinity instead.
+__device__ inline float searched_magnitude(const Unit& unit, float factor, bool marks) {
+  const float magnitude = largest_magnitude(unit) * factor;
+  if (magnitude < kInfinity) [[likely]] return magnitude;
+  float largest = 0;
+#pragma unroll
+  for (int i = 0; i < kUnit; ++i) largest = fmaxf(largest, finite_or_nan(fabsf(unit[i / kRun][i % kRun])));
+  return marks ? kInfinity : fmaxf(largest * factor, 0);
+}
+
+// Correctly rounded wherever that can change a code, at a third of a division's cost. `magnitude` is the unit's.
 __device__ inline void divide(Unit& unit, float magnitude, float divisor) {
-  if (divisor >= 0x1p-60f && fmaxf(divisor, magnitude) <= 0x1p60f) {
+  if (divisor >= 0x1p-60f && max_nan(divisor, magnitude) <= 0x1p60f) {
     const float rough = rcp(divisor), inverse = fmaf(fmaf(-divisor, rough, 1), rough, rough);
 #pragma unroll
     for (int i = 0; i < kUnit; ++i) {

@@ -11,13 +11,14 @@ enum Use { kDirectDraw = kProposals, kCoin, kResidualDraw };
 
 struct Random {
   Indices seeds, positions;
+  int64_t position_constant;  // For all requests, without `positions`.
   Indices key;  // Without seeds: one for all requests, whose numbers stand for their positions.
   uint32_t stream;
 
   // Two fractions of 2^64.
   __device__ ulonglong2 bits(int request, int node, int use) const {
     const uint64_t seed = seeds ? seeds.exact(0, request) : key ? key.exact(0, 0) : 0;
-    const uint64_t position = !seeds ? request : positions ? positions.exact(0, request) : 0;
+    const uint64_t position = !seeds ? request : positions ? positions.exact(0, request) : position_constant;
     uint32_t key_low = seed, key_high = seed >> 32;
     uint32_t a = position, b = position >> 32, c = node, d = stream << 16 | use;
 #pragma unroll

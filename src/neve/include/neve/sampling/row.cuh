@@ -16,6 +16,9 @@ using Run = Vector<float, kRun>;
 // Tokens below this are masked.
 constexpr float kLowest = PROBS ? FLT_MIN : -FLT_MAX;
 
+// A logit of +inf, which is what a float16 overflow leaves, counts as the largest finite one.
+__device__ inline float saturated(float value) { return PROBS ? value : min_nan(value, FLT_MAX); }
+
 // The earlier token has the larger key.
 using Key = uint64_t;
 
@@ -38,11 +41,18 @@ struct Row {
 
   __device__ Key key(float value, int id) const { return floor_of(value) | ~(static_cast<uint32_t>(id) << id_shift); }
   __device__ int id(Key key) const { return ~static_cast<uint32_t>(key) >> id_shift; }
-  __device__ float operator[](int id) const { return static_cast<float>(data[id]); }
+  __device__ float operator[](int id) const { return saturated(static_cast<float>(data[id])); }
 
   // Tokens past the end are masked.
   template <int kCount>
   __device__ void load(const int (&columns)[kCount], Run (&runs)[kCount]) const {
+    load_unsaturated(columns, runs);
+#pragma unroll
+    for (int i = 0; i < kCount * kRun; ++i) runs[i / kRun][i % kRun] = saturated(runs[i / kRun][i % kRun]);
+  }
+
+  template <int kCount>
+  __device__ void load_unsaturated(const int (&columns)[kCount], Run (&runs)[kCount]) const {
     if (aligned) {
       Words<kRun * sizeof(Element)> words[kCount];
 #pragma unroll
@@ -56,7 +66,7 @@ struct Row {
 #pragma unroll
       for (int i = 0; i < kCount * kRun; ++i) {
         const int id = columns[i / kRun] + i % kRun;
-        runs[i / kRun][i % kRun] = id < width ? (*this)[id] : -kInfinity;
+        runs[i / kRun][i % kRun] = id < width ? static_cast<float>(data[id]) : -kInfinity;
       }
     }
   }

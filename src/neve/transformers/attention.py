@@ -1,0 +1,143 @@
+"""The function that transformers calls in each attention layer."""
+
+import warnings
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import neve
+from neve.ops.attention.padding import pad_head_dim
+from neve.transformers import packing
+from neve.transformers.masks import LazyMask, Visibility
+
+# Arguments of some models' layers that would change the result.
+_REFUSED = ("block_indices", "sinks")
+
+
+def attend(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    indices: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """As in eager attention, the mask says what a query sees. Without one, the layer says if it is causal."""
+    if dropout:
+        raise neve.UnsupportedError(
+            f"neve's attention has no dropout, but the model asks for {dropout}; call model.eval()"
+        )
+    for name in _REFUSED:
+        if others.get(name) is not None:
+            raise neve.UnsupportedError(f"{type(module).__name__} passes `{name}`, which neve's attention does not take")
+
+    q, k, v = (_autocast(x).transpose(1, 2) for x in (query, key, value))
+    q = q.expand(len(k), -1, -1, -1) if len(q) == 1 else q  # Learned queries are shared by the batch.
+    is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+    seen = _visibility(attention_mask, is_causal)
+    samples = _find_samples(q, k, attention_mask, seen, is_causal, others)
+    overlays = [own for own in (position_bias, _selected_keys(indices, k.shape[1])) if own is not None]
+    options: dict[str, Any] = {"scale": q.shape[-1] ** -0.5 if scaling is None else scaling}
+    options |= {"softcap": softcap, "sinks": s_aux}
+
+    on_neve = not q.is_cuda or q.itemsize == 2
+    is_ragged = on_neve and not overlays and samples is not None and samples.offsets is not None
+    for overlay in overlays + ([] if samples is None or is_ragged else [samples.as_mask()]):
+        seen = seen.narrowed(overlay)
+    if not on_neve:
+        return _attend_by_torch(q, k, v, seen, **options), None
+
+    width, (q, k, v) = v.shape[-1], map(pad_head_dim, (q, k, v))
+    options |= {"causal": seen.causal, "window": (seen.window_left, None)}
+    if is_ragged:
+        assert samples is not None and samples.offsets is not None
+        packed = neve.ragged_attention(
+            q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), samples.offsets, samples.offsets, **options
+        )
+        out = packed.unflatten(0, q.shape[:2])
+    else:
+        out = neve.attention(q, k, v, mask=_for_neve(seen.mask, q), **options)
+    return out[..., :width].contiguous(), None
+
+
+def _autocast(x: Tensor) -> Tensor:
+    """As torch's own attention casts its inputs."""
+    follows = x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type)
+    return x.to(torch.get_autocast_dtype(x.device.type)) if follows else x
+
+
+def _visibility(mask: Tensor | None, is_causal: bool) -> Visibility:
+    if isinstance(mask, LazyMask):
+        # The model may have written to the mask that was built for it.
+        return mask.visibility if mask.built is None else Visibility(mask=mask.built)
+    return Visibility(causal=is_causal and mask is None, mask=mask)
+
+
+def _find_samples(
+    q: Tensor, k: Tensor, mask: Tensor | None, seen: Visibility, is_causal: bool, others: dict[str, Any]
+) -> packing.Packing | None:
+    (batch, tokens), offsets, positions = q.shape[:2], others.get("cu_seq_lens_q"), others.get("position_ids")
+    if offsets is not None:
+        if k.shape[1] != tokens:
+            raise neve.UnsupportedError(f"packed samples (cu_seq_lens_q) need as many keys as queries, not {k.shape[1]}")
+        return packing.from_offsets(offsets, batch, tokens, seen)
+    # A mask of the caller's own says all that is to be said.
+    if positions is None or not isinstance(mask, LazyMask) or not (is_causal or mask.visibility.causal):
+        return None
+    if not 1 < tokens == k.shape[1] or positions.dim() != 2 or positions.shape[1] != tokens:
+        return None
+    if mask.packing is None or mask.packing[0] is not positions:  # Only the first layer waits for the GPU.
+        mask.packing = positions, packing.from_positions(positions, batch, mask.visibility)
+    found: packing.Packing | None = mask.packing[1]
+    return found if found is None or mask.built is None else found._replace(offsets=None)
+
+
+def _selected_keys(indices: Tensor | None, keys: int) -> Tensor | None:
+    """Sparse attention's `[batch, queries, top_k]` choices as a mask. A negative one chooses nothing."""
+    if indices is None:
+        return None
+    chosen = indices.new_zeros((*indices.shape[:-1], keys + 1), dtype=torch.bool)
+    return chosen.scatter_(-1, indices.long().masked_fill(indices < 0, keys), True)[:, None, :, :keys]
+
+
+def _for_neve(mask: Tensor | None, q: Tensor) -> Tensor | None:
+    if mask is None:
+        return None
+    mask = mask if mask.dtype in (torch.bool, q.dtype, torch.float32) else mask.float()
+    return mask if mask.stride(-1) == 1 else mask.contiguous()
+
+
+def _attend_by_torch(
+    q: Tensor, k: Tensor, v: Tensor, seen: Visibility, scale: float, softcap: float | None, sinks: Tensor | None
+) -> Tensor:
+    """The kernels are 16-bit ones, and a model that was loaded wider is not rounded behind its user's back."""
+    if not torch.compiler.is_compiling():
+        warnings.warn(
+            f"neve's attention takes bfloat16 or float16 on a GPU, so this {q.dtype} model runs torch's: load it in "
+            "16 bits, or use torch.autocast",
+            stacklevel=1,
+        )
+    group, (queries, keys) = q.shape[2] // k.shape[2], (q.shape[1], k.shape[1])
+    q, k, v = q.transpose(1, 2), *(x.transpose(1, 2).repeat_interleave(group, 1) for x in (k, v))
+    if not softcap and sinks is None:
+        if seen.mask is None and seen.window_left is None and (queries == keys or not seen.causal):
+            out = F.scaled_dot_product_attention(q, k, v, is_causal=seen.causal, scale=scale)
+        else:
+            out = F.scaled_dot_product_attention(q, k, v, seen.as_one_mask(queries, keys, q.device), scale=scale)
+        return out.transpose(1, 2).contiguous()
+    logits = q @ k.mT * scale
+    logits = softcap * torch.tanh(logits / softcap) if softcap else logits
+    mask, lowest = seen.as_one_mask(queries, keys, q.device), torch.finfo(q.dtype).min
+    logits = logits.masked_fill(~mask, lowest) if mask.dtype == torch.bool else (logits + mask).clamp(min=lowest)
+    if sinks is not None:
+        logits = torch.cat([logits, sinks.to(q.dtype)[:, None, None].expand(*logits.shape[:-1], 1)], -1)
+    return (logits.softmax(-1)[..., :keys] @ v).transpose(1, 2).contiguous()

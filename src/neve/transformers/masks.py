@@ -1,0 +1,115 @@
+"""The masks that transformers makes for a model whose attention is neve's."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+
+class Visibility(NamedTuple):
+    """Which keys a query sees, in the terms of `neve.attention`."""
+
+    causal: bool = False
+    window_left: int | None = None
+    mask: Tensor | None = None
+
+    def narrowed(self, other: Tensor) -> "Visibility":
+        """With a bool or an additive mask laid over it."""
+        if self.mask is None:
+            return self._replace(mask=other)
+        if self.mask.dtype == other.dtype == torch.bool:
+            return self._replace(mask=self.mask & other)
+        shown, bias = (self.mask, other) if self.mask.dtype == torch.bool else (other, self.mask)
+        return self._replace(mask=bias.where(shown, -torch.inf) if shown.dtype == torch.bool else bias + shown)
+
+    def as_one_mask(self, queries: int, keys: int, device: torch.device) -> Tensor:
+        ahead = torch.arange(keys, device=device) - torch.arange(keys - queries, keys, device=device)[:, None]
+        band = ahead <= (0 if self.causal else keys)
+        whole = self.narrowed(band if self.window_left is None else band & (ahead >= -self.window_left)).mask
+        assert whole is not None
+        return whole
+
+
+class LazyMask(Tensor):
+    """The additive `[batch, 1, queries, keys]` mask of eager attention, which is only built if the model uses it.
+
+    Most models hand their mask straight to the attention function, which reads `visibility`: for padding and windows
+    that is linear in the keys. Others add the mask to their own scores, or edit it first, and get eager's.
+    """
+
+    visibility: Visibility
+    built: Tensor | None
+    packing: tuple[Tensor, Any] | None
+    """The position ids that a layer last looked at, and the packed samples that it found in them."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            if function not in _METADATA:
+                args, kwargs = pytree.tree_map_only(LazyMask, _build, (args, kwargs))
+            return function(*args, **(kwargs or {}))
+
+
+_METADATA = (
+    Tensor.dim, Tensor.size,
+    *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "requires_grad")),
+)  # fmt: skip
+
+
+def _build(lazy: LazyMask) -> Tensor:
+    if lazy.built is None:
+        shown = lazy.visibility.as_one_mask(lazy.shape[2], lazy.shape[3], lazy.device).expand(lazy.shape)
+        zeros = torch.zeros(lazy.shape, dtype=lazy.dtype, device=lazy.device)
+        lazy.built = zeros.masked_fill_(~shown, torch.finfo(lazy.dtype).min)
+    return lazy.built
+
+
+def make_mask(
+    *, batch_size: int, q_length: int, kv_length: int, dtype: torch.dtype = torch.float32, device: Any = "cpu",
+    **arguments: Any,
+) -> LazyMask:  # fmt: skip
+    """Takes the arguments of transformers' mask functions."""
+    placeholder = torch.empty((), dtype=dtype, device=device).expand(batch_size, 1, q_length, kv_length)
+    lazy = placeholder.as_subclass(LazyMask)
+    lazy.visibility = _find_visibility(batch_size, q_length, kv_length, device=device, **arguments)
+    lazy.built = lazy.packing = None
+    return lazy
+
+
+def _find_visibility(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    *,
+    mask_function: Callable[..., Any],
+    attention_mask: Tensor | None = None,
+    q_offset: Any = 0,
+    kv_offset: int = 0,
+    local_size: int | None = None,
+    allow_is_causal_skip: bool = False,
+    allow_is_bidirectional_skip: bool = False,
+    config: Any = None,
+    **others: Any,
+) -> Visibility:
+    from transformers import masking_utils
+
+    padded = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+    shown_keys = None if padded is None else padded[:, None, None, kv_offset : kv_offset + kv_length]
+    if mask_function is masking_utils.bidirectional_mask_function:
+        return Visibility(mask=shown_keys)
+
+    # A skip is allowed only where nothing is laid over the causal mask but a window or chunks.
+    slides = getattr(config, "sliding_window", None) == local_size != getattr(config, "attention_chunk_size", None)
+    known = mask_function is masking_utils.causal_mask_function or (allow_is_causal_skip and local_size and slides)
+    # A static cache keeps its length in a tensor.
+    ends_together = not isinstance(q_offset, Tensor) and q_offset + q_length == kv_offset + kv_length
+    if known and ends_together:
+        return Visibility(True, None if local_size is None else local_size - 1, shown_keys)
+
+    whole = masking_utils.sdpa_mask(
+        batch_size=batch_size, q_length=q_length, kv_length=kv_length, q_offset=q_offset, kv_offset=kv_offset,
+        mask_function=mask_function, attention_mask=attention_mask, allow_is_causal_skip=False, **others,
+    )  # fmt: skip
+    return Visibility(mask=whole)
