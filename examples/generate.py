@@ -2,17 +2,18 @@
 
     python examples/generate.py HuggingFaceTB/SmolLM2-135M-Instruct "The capital of France is" "def fib(n):"
 
-The batch is never padded: each forward pass sees the new tokens of all requests as one sequence.
+The batch is never padded: each forward pass sees the new tokens of all requests as one sequence. So the only
+layers that may mix tokens are full and sliding attention; a model with any other kind is refused.
 """
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AttentionInterface, AttentionMaskInterface, AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import neve
 
@@ -41,6 +42,7 @@ class PagedCache:
                 positions.append(position)
                 slots.append(pages[-1] * PAGE_SIZE + position % PAGE_SIZE)
             self.lengths[request] += count
+        self.visited: set[torch.nn.Module] = set()
         self.slots = self._indices(slots)
         self.kv_lens = self._indices(self.lengths)
         self.q_offsets = self._indices([0, *itertools.accumulate(new_tokens)])
@@ -69,34 +71,73 @@ class PagedCache:
         return torch.tensor(values, dtype=torch.int64, device=self.device)
 
 
+class CausalMask(NamedTuple):
+    sliding_window: int | None
+
+
+def describe_mask(*, local_size: int | None = None, allow_is_causal_skip: bool = False, **unused: Any) -> CausalMask:
+    """transformers calls this for each kind of layer. A layer's mask, not its keywords, says what it sees."""
+    if not allow_is_causal_skip:
+        raise neve.UnsupportedError("the model's mask is not a causal one, which is all that this example serves")
+    return CausalMask(local_size)
+
+
 def paged_attention_forward(
     layer: torch.nn.Module,
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    attention_mask: Tensor | None,
+    attention_mask: CausalMask | Tensor | None,
     *,
     paged_cache: PagedCache | None = None,
     scaling: float | None = None,
-    sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
-    **unused: Any,
+    **others: Any,
 ) -> tuple[Tensor, None]:
     """transformers calls this in each layer, with tensors of [1, heads, tokens, head dim]."""
-    if paged_cache is None or attention_mask is not None:
+    if paged_cache is None or not isinstance(attention_mask, CausalMask):
         raise neve.UnsupportedError(f"{type(layer).__name__} needs a mask, or does not pass keywords to its attention")
-    window = (sliding_window - 1, 0) if sliding_window else None
+    for name in ("position_bias", "indices", "block_indices", "sinks"):
+        if others.get(name) is not None:
+            raise neve.UnsupportedError(f"{type(layer).__name__} passes {name}, which this example does not serve")
+    if layer in paged_cache.visited:
+        raise neve.UnsupportedError(f"{type(layer).__name__} attends more than once in a step")
+    paged_cache.visited.add(layer)
+    window = (attention_mask.sliding_window - 1, 0) if attention_mask.sliding_window else None
     rows = (x[0].transpose(0, 1) for x in (q, k, v))
     return paged_cache.attend(layer, *rows, scale=scaling, window=window, softcap=softcap, sinks=s_aux)[None], None
 
 
 AttentionInterface.register("neve_paged", paged_attention_forward)
+AttentionMaskInterface.register("neve_paged", describe_mask)
 
 
 def load_model(name: str, device: str, dtype: torch.dtype) -> Any:
-    model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="neve_paged")
-    return model.to(device)
+    """Refuses a model with any layer that would mix the requests, which all share one sequence here."""
+    kinds = getattr(AutoConfig.from_pretrained(name).get_text_config(), "layer_types", None) or ()
+    if unserved := sorted(set(kinds) - {"full_attention", "sliding_attention"}):
+        raise neve.UnsupportedError(f"{name} has layers of {' and '.join(unserved)}, which this example does not serve")
+    model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="eager").to(device)
+    model.set_attn_implementation("neve_paged")
+    try:
+        check_requests_are_independent(model)
+    except (AttributeError, TypeError) as error:
+        raise neve.UnsupportedError(f"{type(model).__name__} does not take this example's batches: {error}") from error
+    return model
+
+
+def check_requests_are_independent(model: Any) -> None:
+    """A token's logits must follow from its request's paged keys alone, wherever it stands in the batch.
+
+    A convolution, a recurrence or a position that is counted along the batch shows as soon as the neighbours change.
+    """
+    logits = []
+    for first, last in (([5, 6, 7], [8, 9]), ([8, 9], [10, 11, 4])):
+        cache = PagedCache([8, 8, 8], model.device)
+        logits.append(step(model, cache, [first, [4, 7], last])[1].float())
+    if (logits[0] - logits[1]).abs().max() > 8 * torch.finfo(model.dtype).eps * logits[0].abs().max():
+        raise neve.UnsupportedError(f"{type(model).__name__} has layers that mix tokens outside its attention")
 
 
 @torch.inference_mode()
@@ -107,6 +148,8 @@ def step(model: Any, cache: PagedCache, new_tokens: Sequence[Sequence[int]]) -> 
     logits: Tensor = model(
         input_ids=torch.tensor([list(itertools.chain(*new_tokens))], device=model.device),
         position_ids=positions[None],
+        # Without a mask, transformers would lay its own over requests whose positions restart.
+        attention_mask=torch.ones_like(positions)[None],
         logits_to_keep=torch.tensor(list(ends), device=model.device) - 1,
         use_cache=False,
         paged_cache=cache,

@@ -20,7 +20,7 @@ PACKAGE = Path(neve.__file__).parent
 ROOT = Path(__file__).parents[1]
 # Those for JAX are tested in tests/jax.
 MODULES = [module.name for module in pkgutil.walk_packages(neve.__path__, "neve.") if "jax" not in module.name]
-LAYERS = {"build": 1, "runtime": 2, "ops": 3, "jax": 4, "bench": 5, "compat": 5, "cli": 6}
+LAYERS = {"build": 1, "runtime": 2, "ops": 3, "jax": 4, "transformers": 4, "bench": 5, "compat": 5, "cli": 6}
 
 
 def test_imports_point_one_way():

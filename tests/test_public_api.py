@@ -9,7 +9,16 @@ import neve
 from neve.cli import main
 
 PINNED = Path(__file__).with_name("public_api.txt").read_text(encoding="utf-8").splitlines()
-INTERNAL = ("encoding", "recipe", "load_for", "label", "extra_repr", "get_extra_state", "set_extra_state")
+INTERNAL = (
+    "encoding",
+    "recipe",
+    "load_for",
+    "served_target",
+    "label",
+    "extra_repr",
+    "get_extra_state",
+    "set_extra_state",
+)
 
 
 def signature(name, function):
@@ -61,5 +70,6 @@ def test_the_public_api_is_as_pinned():
 
 
 def test_jaxs_is_too():
-    module = pytest.importorskip("neve.jax", exc_type=ImportError)
+    pytest.importorskip("jax")
+    module = neve.jax
     assert list(describe("neve.jax", module, module.__all__)) == [x for x in PINNED if x.startswith("neve.jax.")]

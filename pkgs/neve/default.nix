@@ -12,6 +12,7 @@
   click,
   filelock,
   ninja,
+  numpy,
   packaging,
   rich,
   torch,
@@ -71,6 +72,7 @@ buildPythonPackage (finalAttrs: {
     click
     filelock
     ninja
+    numpy
     packaging
     rich
     torch

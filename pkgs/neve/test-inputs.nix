@@ -1,7 +1,6 @@
 pythonPackages: [
   pythonPackages.build
   pythonPackages.hypothesis
-  pythonPackages.numpy
   pythonPackages.pytest
   pythonPackages.pytest-timeout
   pythonPackages.pytest-xdist

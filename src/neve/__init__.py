@@ -1,7 +1,10 @@
 """GPU kernels for LLM and diffusion inference. Names resolve on first use, so importing neve does nothing."""
 
 import importlib
-from typing import TYPE_CHECKING
+import sys
+from importlib.machinery import PathFinder
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from neve import build as build
@@ -105,6 +108,28 @@ __all__ = [
     "sampling_probs",
     "verify_draft",
 ]
+
+
+class _AfterTorch:
+    """An import hook. `torch.load` opens a saved `Quantized` only if that class has been registered with torch."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        spec = PathFinder.find_spec(name) if name == "torch" else None
+        if spec and (loader := spec.loader):
+            execute = loader.exec_module
+
+            def execute_and_register(module: ModuleType) -> None:
+                execute(module)
+                importlib.import_module(_HOMES["Quantized"])
+
+            loader.exec_module = execute_and_register  # type: ignore[method-assign]
+        return spec
+
+
+if sys.modules.get("torch"):
+    importlib.import_module(_HOMES["Quantized"])
+else:
+    sys.meta_path.insert(0, _AfterTorch())
 
 if not TYPE_CHECKING:
 

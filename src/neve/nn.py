@@ -14,9 +14,13 @@ from neve.ops.quant.pack_weight import pack_weight
 from neve.ops.quant.quantize import quantize
 from neve.ops.quant.quantized import Quantized
 from neve.runtime.rules import as_choice
+from neve.runtime.tensors import follow_autocast
 
-_STATE_VERSION = 1
+# Version 1 does not list the state's tensors.
+_STATE_VERSION = 2
 _HEADER = "_extra_state"
+_BITS = ("data", "scale", "global_scale", "activation_scale")
+_FORMAT_FIELDS = (*formats.Encoding._fields, "activations", "activation_block")
 
 
 class QuantizedLinear(torch.nn.Module):
@@ -34,6 +38,7 @@ class QuantizedLinear(torch.nn.Module):
     scale: Tensor
     global_scale: Tensor | None
     activation_scale: Tensor | None
+    _like_weight: Tensor
 
     def __init__(
         self,
@@ -69,6 +74,9 @@ class QuantizedLinear(torch.nn.Module):
         for name in ("data", "scale", "global_scale"):
             self.register_buffer(name, _as_bits(getattr(weight, name)))
         self.register_buffer("activation_scale", _as_bits(activation_scale))
+        # It follows `.to(dtype)`, as the weight of a `Linear` would.
+        dtype = weight.dtype if bias is None else bias.dtype
+        self.register_buffer("_like_weight", torch.empty(0, dtype=dtype, device="cpu"), persistent=False)
 
     @classmethod
     def from_linear(
@@ -83,10 +91,20 @@ class QuantizedLinear(torch.nn.Module):
     @classmethod
     def from_checkpoint(
         cls, layout: str, weight: Tensor, scale: Tensor, *, zeros: Tensor | None = None, group_size: int | None = None,
-        g_idx: Tensor | None = None, bias: Tensor | None = None, **options: Any,
+        g_idx: Tensor | None = None, bias: Tensor | None = None, global_scale: Tensor | None = None,
+        shape: Sequence[int] | Tensor | None = None, **options: Any,
     ) -> Self:  # fmt: skip
         """From the tensors that `Quantized.from_checkpoint` takes."""
-        packed = Quantized.from_checkpoint(layout, weight, scale, zeros=zeros, group_size=group_size, g_idx=g_idx)
+        packed = Quantized.from_checkpoint(
+            layout,
+            weight,
+            scale,
+            zeros=zeros,
+            group_size=group_size,
+            g_idx=g_idx,
+            global_scale=global_scale,
+            shape=shape,
+        )
         return cls(packed, bias, **options)
 
     @classmethod
@@ -95,6 +113,9 @@ class QuantizedLinear(torch.nn.Module):
         if missing := [prefix + name for name in (_HEADER, "data", "scale") if prefix + name not in state]:
             raise ValueError(f"state lacks {', '.join(missing)}, so it is no QuantizedLinear's")
         header = _read_header(state[prefix + _HEADER])
+        if missing := [prefix + name for name in header.get("tensors", ()) if prefix + name not in state]:
+            raise ValueError(f"state lacks {', '.join(missing)}, which the layer had when it was saved")
+        _check_bits(state, prefix, header["format"])
         data, scale, global_scale, static, bias = (
             state.get(prefix + name) for name in ("data", "scale", "global_scale", "activation_scale", "bias")
         )
@@ -106,10 +127,11 @@ class QuantizedLinear(torch.nn.Module):
 
     @property
     def weight(self) -> Quantized:
-        return _from_bits(self._encoding, self.data, self.scale, self.global_scale)
+        return _from_bits(self._encoding, self.data, self.scale, self.global_scale, self._like_weight.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._multiply(x, self.weight, self.bias, _as_floats(self.activation_scale))
+        x, bias = follow_autocast(x), None if self.bias is None else follow_autocast(self.bias)
+        return self._multiply(x, self.weight, bias, _as_floats(self.activation_scale))
 
     def extra_repr(self) -> str:
         format, block = self._encoding[:2]
@@ -118,25 +140,42 @@ class QuantizedLinear(torch.nn.Module):
 
     def get_extra_state(self) -> Tensor:
         """What the other tensors mean, as the bytes of a JSON object."""
-        activations = {"activations": self.activations, "activation_block": self.activation_block}
-        text = json.dumps({"version": _STATE_VERSION, **self._encoding._asdict(), **activations})
+        fields = dict(zip(_FORMAT_FIELDS, (*self._encoding, self.activations, self.activation_block), strict=True))
+        tensors = [name for name in (*_BITS, "bias") if getattr(self, name) is not None]
+        text = json.dumps({"version": _STATE_VERSION, **fields, "tensors": tensors})
         return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
-        if (theirs := _read_header(state)) != (ours := _read_header(self.get_extra_state())):
+        headers = _read_header(state), _read_header(self.get_extra_state())
+        theirs, ours = ({name: header[name] for name in _FORMAT_FIELDS} for header in headers)
+        if theirs != ours:
             raise ValueError(f"the state is of a layer {theirs}, but this one is {ours}: use from_state_dict")
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
-        # torch would check it only after it has overwritten the weight.
+        # torch would check the header only after it has overwritten the weight, and would cast the bits by value.
         if prefix + _HEADER in state_dict:
             self.set_extra_state(state_dict[prefix + _HEADER])
+        _check_bits(state_dict, prefix, self._encoding.format)
+        for name in _BITS:
+            theirs, ours = state_dict.get(prefix + name), getattr(self, name)
+            if theirs is not None and (ours is None or (theirs.shape != ours.shape and ours.numel() != 1)):
+                own = "has none" if ours is None else f"has {list(ours.shape)}"
+                raise ValueError(f"{prefix}{name} is {list(theirs.shape)}, but this layer {own}: use from_state_dict")
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _multiply(self, x: Tensor, weight: Quantized, bias: Tensor | None, static: Tensor | None) -> Tensor:
         if self.activations is None:
             return linear(x, weight, bias=bias)
-        codes = quantize(x, self.activations, block=self.activation_block, scale=static, scale_layout="column")
-        return linear(codes, weight, bias=bias, out_dtype=x.dtype)
+        # Codes without a NaN show a token that is not finite by its scale, which must then be the token's own.
+        has_nan = formats.FORMATS[self.activations].code in (formats.E4M3, formats.E5M2)
+        block = self.activation_block
+        if not has_nan and block is None and static is not None:
+            block, static = (1, -1), static.reshape(())
+        codes = quantize(x, self.activations, block=block, scale=static, scale_layout="column")
+        result = linear(codes, weight, bias=bias, out_dtype=x.dtype)
+        if has_nan or (block is not None and block[0] == 1):
+            return result
+        return result.masked_fill_(~x.isfinite().all(-1, keepdim=True), torch.nan)
 
     def _check(self, weight: Quantized, static: Tensor | None) -> None:
         """By a call with no rows, while the tensors still have their dtypes."""
@@ -159,12 +198,26 @@ def _as_floats(bits: Tensor | None) -> Tensor | None:
     return None if bits is None else bits.view(torch.float32)
 
 
-def _from_bits(encoding: formats.Encoding, data: Any, scale: Any, global_scale: Tensor | None) -> Quantized:
+def _check_bits(state: Mapping[str, Tensor], prefix: str, format: Any) -> None:
+    has_byte_scales = formats.FORMATS[as_choice("format", format, formats.FORMATS)].block is not None
+    for name in _BITS:
+        dtype = torch.uint8 if name == "data" or (name == "scale" and has_byte_scales) else torch.int32
+        if prefix + name in state and state[prefix + name].dtype != dtype:
+            raise TypeError(
+                f"{prefix}{name} must be the {dtype} bits that a QuantizedLinear saved, not {state[prefix + name].dtype}: "
+                "give a checkpoint's own tensors to Quantized"
+            )
+
+
+def _from_bits(
+    encoding: formats.Encoding, data: Any, scale: Any, global_scale: Tensor | None, dtype: torch.dtype = torch.bfloat16
+) -> Quantized:
     format, block, layout, packing = encoding
     own = formats.FORMATS[as_choice("format", format, formats.FORMATS)]
     return Quantized(
         data.view(getattr(torch, formats.CODES[own.code].dtype)), scale.view(getattr(torch, own.scale_dtype)),
         format=format, block=block, global_scale=_as_floats(global_scale), scale_layout=layout, packing=packing,
+        dtype=dtype,
     )  # fmt: skip
 
 
@@ -173,6 +226,8 @@ def _read_header(header: Tensor) -> dict[str, Any]:
         fields = dict(json.loads(bytes(header.tolist())))
     except (ValueError, TypeError) as error:
         raise ValueError(f"{_HEADER} is not a QuantizedLinear's: {error}") from None
-    if fields.get("version") != _STATE_VERSION:
-        raise ValueError(f"the state has version {fields.get('version')}; this release of neve reads {_STATE_VERSION}")
+    if (version := fields.get("version")) not in (1, _STATE_VERSION):
+        raise ValueError(f"the state has version {version}; this release of neve reads up to {_STATE_VERSION}")
+    if missing := [name for name in _FORMAT_FIELDS if name not in fields]:
+        raise ValueError(f"{_HEADER} is not a QuantizedLinear's: it lacks {', '.join(missing)}")
     return fields

@@ -1,6 +1,7 @@
 import pytest
 
-from neve.build import toolchain
+from neve.build import loader, toolchain
+from neve.build.driver import driver_version
 from tests.support.toolkit import SOURCE, StubToolkit
 
 
@@ -26,6 +27,9 @@ def toolkit(tmp_path, monkeypatch):
     stub = StubToolkit(tmp_path / "cuda")
     monkeypatch.setenv("CUDA_HOME", str(stub.home))
     monkeypatch.setenv("NEVE_CACHE_DIR", str(tmp_path / "cache"))
+    if driver_version():  # A real driver is too old for the stub.
+        monkeypatch.setattr(loader, "driver_version", lambda: None)
+        monkeypatch.setenv("LD_LIBRARY_PATH", str(stub.write_driver()), prepend=":")
     return stub
 
 

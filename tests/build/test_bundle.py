@@ -4,6 +4,7 @@ import errno
 import hashlib
 import json
 import os
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -377,3 +378,66 @@ def test_forty_files_never_run_more_compilers_than_the_limit(project, toolkit, t
     project.build("--arch", "9.0", "--only", "wide")
     counts = list(map(int, (tmp_path / "counts").read_text().split()))
     assert len(counts) == 40 and 1 < max(counts) <= 3
+
+
+@pytest.mark.parametrize("listed", [True, False], ids=["this release's manifest", "0.1.0's"])
+def test_a_changed_header_counts_while_another_folder_is_absent(deployed, listed):
+    (second := deployed.folder / "second").mkdir()
+    (second / "more.h").write_text("#define MORE 1\n")
+    (deployed.folder / "outside/base.h").write_text("#include <more.h>\n#define BASE 1000 * MORE\n")
+    deployed.file.write_text(KERNELS.replace('HERE / "outside")', '[HERE / "outside", HERE / "second"])'))
+    deployed.build("--arch", "9.0", "--only", "wide[width=1*")
+    shutil.rmtree(deployed.folder / "outside")
+    if listed:
+        deployed.neve("verify", deployed.bundle)
+    else:
+        deployed.edit_manifest(headers=[])
+    (second / "more.h").write_text("#define MORE 2\n")
+    assert "is stale" in deployed.neve("verify", deployed.bundle, code=1)
+
+
+def test_a_manifest_of_the_first_release_loads(deployed):
+    manifest = json.loads((deployed.bundle / "manifest.json").read_text())
+    del manifest["modules"][0]["headers"]
+    (deployed.bundle / "manifest.json").write_text(json.dumps(manifest))
+    assert deployed.load() == 1090
+
+
+def test_the_target_that_is_served_is_the_bundles(deployed):
+    deployed.build("--arch", "8.0", "--only", "wide[width=1*")
+    kernel, ada = runpy.run_path(str(deployed.file))["WIDE"], choose_target((8, 9))
+    served = [kernel.served_target(ada, {"width": width, "kind": "a"}) for width in (1, 2)]
+    assert list(map(str, served)) == ["sm_80", "sm_89"]
+
+
+@pytest.mark.parametrize("wheel", [[], ["--wheel"]])
+def test_a_folder_that_cannot_be_written_is_refused_before_anything_compiles(project, toolkit, wheel):
+    assert "cannot write to /proc/kernels" in project.neve("build", "--out", "/proc/kernels", *wheel, code=1)
+    assert not toolkit.calls
+
+
+def test_a_first_build_that_was_killed_while_writing_can_be_run_again(deployed):
+    (deployed.bundle / "manifest.json").rename(deployed.bundle / f"{'a' * 32}.part")
+    deployed.build("--arch", "9.0", "--only", "wide")
+    assert deployed.load() == 1090
+
+
+def test_an_empty_bundle_does_not_verify(deployed):
+    (deployed.bundle / "manifest.json").write_text('{"format": 1, "modules": []}')
+    assert "holds no module" in deployed.neve("verify", deployed.bundle, code=1)
+
+
+@pytest.mark.parametrize("name", ["file", "target", "flags", "neve", "platform"])
+def test_a_huge_field_is_not_echoed_and_a_huge_manifest_is_not_read(deployed, name):
+    deployed.edit_manifest(**{name: "x" * 6_000_000})
+    assert len(deployed.neve("verify", deployed.bundle, code=1)) < 1000
+    os.truncate(deployed.bundle / "manifest.json", 1 << 33)
+    assert "a manifest may have at most" in deployed.neve("verify", deployed.bundle, code=1)
+
+
+def test_a_record_whose_last_line_was_left_open_stays_readable(project, tmp_path, monkeypatch):
+    monkeypatch.setenv("NEVE_RECORD", str(record := tmp_path / "used"))
+    record.write_text("hopper_only for sm_90a # by hand")
+    project.load()
+    project.build("--from", record)
+    assert project.contents() == ["hopper_only for sm_90a", "wide[width=1, kind=a] for sm_90a"]

@@ -167,3 +167,29 @@ def test_an_unwritable_cache_names_the_override(source, monkeypatch):
     monkeypatch.setenv("NEVE_CACHE_DIR", str(source / "cache"))
     with pytest.raises(BuildError, match=r"cannot write to the kernel cache .*set NEVE_CACHE_DIR"):
         load(source)
+
+
+def test_a_process_that_waits_for_a_build_says_for_whom(source, toolkit, tmp_path):
+    started, resume = tmp_path / "started", tmp_path / "resume"
+    toolkit.before_compiling(f"touch {started}; for _ in $(seq 600); do [ -e {resume} ] || sleep 0.05; done")
+    with start_python(LOAD, source) as builder:
+        wait_for(started)
+        with start_python("sys.stderr = sys.stdout\n" + LOAD, source) as waiter:
+            said = waiter.stdout.readline()
+            resume.touch()
+    assert said.startswith(f"neve: waiting for process {builder.pid} on ") and "compiling k for sm_" in said
+
+
+@pytest.mark.parametrize("flags", [["-I{}"], ["-I", "{}"], ["--include-path={}"], ["-isystem", "{}"]], ids=" ".join)
+def test_headers_in_a_folder_that_a_flag_names_count(source, tmp_path, flags):
+    source.with_name("value.h").write_text("#include <a.h>\n")
+    for value in (3, 4):
+        (tmp_path / "a.h").write_text(f"#define VALUE {value}\n")
+        assert load(source, flags=[flag.format(tmp_path) for flag in flags]) == value
+
+
+def test_a_header_that_a_macro_names_counts(source):
+    source.with_name("value.h").write_text('#define NAME "a.h"\n#include NAME\n')
+    for value in (3, 4):
+        source.with_name("a.h").write_text(f"#define VALUE {value}\n")
+        assert load(source) == value

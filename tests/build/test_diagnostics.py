@@ -111,3 +111,20 @@ def test_a_world_writable_cache_is_refused_and_never_made(source):
         folder.chmod(0o1777)
         with pytest.raises(BuildError, match=f"any user could put code into the kernel cache at {folder}:"):
             Kernel("k", source).load()
+
+
+def test_prune_removes_nothing_that_neve_did_not_write(source):
+    Kernel("k", source).load()
+    (own,) = entries()
+    theirs = [cache_dir() / "v1" / name for name in ("llama-3-8b/lock", f"data-{'0' * 32}/rows.csv")] + [own / "notes"]
+    for file in theirs:
+        file.parent.mkdir(exist_ok=True)
+        file.touch()
+    (cache_dir() / "v1/an-empty-folder").mkdir()
+    assert "in 0 entries" in neve("cache", "prune", "--days", 0).stdout
+    assert all(file.exists() for file in theirs) and (cache_dir() / "v1/an-empty-folder").exists()
+
+
+def test_doctor_finds_a_cache_on_a_noexec_mount(machine, monkeypatch):
+    monkeypatch.setattr(os, "statvfs", lambda _: os.statvfs_result([0] * 8 + [os.ST_NOEXEC, 255]))
+    assert "noexec mount" in problems()["cache"]

@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from neve.build import BuildError, Kernel, toolchain
+from neve.build import BuildError, Kernel, loader, toolchain
+from neve.build.arch import Arch
 from neve.build.toolchain import find_toolchain
 from tests.support.toolkit import SOURCE, StubToolkit, write_script
 
@@ -91,3 +92,29 @@ def test_the_selected_runtime_is_linked_whatever_is_on_the_linkers_path(toolkit,
     assert Kernel("k", source, link_flags="-Wl,-z,defs").load().value() == 99
     (module,) = (tmp_path / "cache").rglob("*.so")
     assert b"libcudart.so.99" in module.read_bytes() and b"libcudart.so.98" not in module.read_bytes()
+
+
+def test_the_toolkit_is_one_that_the_driver_and_the_gpu_can_use(path, tmp_path, monkeypatch):
+    new, old = StubToolkit(tmp_path / "new", "13.0.88"), StubToolkit(tmp_path / "old", "12.8.93")
+    (new.home / "gpus").write_text("sm_90 sm_121")
+    monkeypatch.setenv("PATH", f"{new.nvcc.parent}:{old.nvcc.parent}:{path}")
+    assert [find_toolchain(driver=own).toolkit.nvcc for own in ((13, 0), (12, 8))] == [new.nvcc, old.nvcc]
+    monkeypatch.setenv("PATH", f"{old.nvcc.parent}:{new.nvcc.parent}:{path}")
+    assert [find_toolchain([Arch(gpu)]).toolkit.nvcc for gpu in ((9, 0), (12, 1))] == [old.nvcc, new.nvcc]
+    with pytest.raises(BuildError, match=r"12.8.93 cannot build for 12.1\n.*13.0.88, but the driver is for CUDA 12"):
+        find_toolchain([Arch((12, 1))], (12, 8))
+
+
+def test_the_jit_does_not_compile_what_the_driver_cannot_run(path, toolkit, source, monkeypatch):
+    monkeypatch.setattr(loader, "driver_version", lambda: (12, 8))
+    with pytest.raises(BuildError, match=r"(?s)99.0.1, but the driver is for CUDA 12.*update the driver"):
+        Kernel("k", source).load()
+    assert not toolkit.calls
+
+
+def test_cxx_is_a_command_line(toolkit, source, tmp_path, monkeypatch):
+    launcher = write_script(tmp_path / "a launcher", f'echo "$1 $2" >> {tmp_path}/launched; exec "$@"')
+    monkeypatch.setenv("CXX", f"'{launcher}' g++ -O1")
+    toolkit.before_compiling('"${1#-ccbin=}" --version > /dev/null || exit 1')
+    assert Kernel("k", source).load().value() == 1 and find_toolchain().identity.endswith(" -O1")
+    assert (tmp_path / "launched").read_text().splitlines() == ["g++ -O1"] * 3

@@ -5,6 +5,7 @@ import inspect
 import os
 import pkgutil
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -85,6 +86,7 @@ def test_run_passes_on_arguments_and_the_exit_status():
     arguments = ["--help", "a b", "$HOME; `x`", "--"]
     finished = subprocess.run([*run, sys.executable, "-c", program, *arguments], text=True, capture_output=True)
     assert (finished.returncode, finished.stdout.strip()) == (7, str(arguments))
+    assert subprocess.run([*run, "sh", "-c", "kill -PIPE $$"]).returncode == -signal.SIGPIPE
     absent = subprocess.run([*run, "--", "no-such-program"], text=True, capture_output=True)
     assert absent.returncode == 1 and "cannot run no-such-program: No such file" in absent.stderr
 
@@ -94,7 +96,9 @@ def test_run_passes_on_arguments_and_the_exit_status():
 def test_the_manual_lists_every_name(peer):
     manual = (Path(__file__).parents[2] / "docs/compat.md").read_text(encoding="utf-8")
     listed = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", manual))))
-    adapter = pytest.importorskip(f"neve.compat.{peer}")
+    if peer.endswith("jax"):
+        pytest.importorskip("jax")
+    adapter = importlib.import_module(f"neve.compat.{peer}")
     helpers = {"attend", "wrapper", "page_tables", "torch_ops"}
     below = pkgutil.walk_packages(getattr(adapter, "__path__", []), f"{adapter.__name__}.")
     modules = [adapter, *(importlib.import_module(x.name) for x in below if x.name.split(".")[-1] not in helpers)]

@@ -46,7 +46,7 @@ def test_the_package_holds_its_sources_and_names_its_toolchain(nix):
     package = build(nix, "neve") / "site-packages/neve"
     assert (package / "ops/attention/paged_attention.cu").is_file()
     settings = json.loads((package / "build/packaged.json").read_text())
-    assert settings["archs"] == ["8.0", "9.0"]
+    assert settings["archs"] == ["8.0", "8.9", "9.0"]
     assert nix.real_path(settings["cuda_home"]) == build(nix, "cuda-home")
     assert (build(nix, "compat") / "site-packages/flashinfer.py").is_file()
     assert not (package.parent / "flashinfer.py").exists()
@@ -104,7 +104,7 @@ def test_capabilities_are_overridable_without_rebuilding_torch(nix):
     pinned = describe("pkgs.python3Packages.neve")
     overridden = describe('pkgs.python3Packages.neve.override { cudaCapabilities = [ "8.9" "12.0" ]; }')
     configured = describe("pkgs.python3Packages.neve", config='cudaCapabilities = [ "9.0a" ];')
-    assert [pinned[0], overridden[0], configured[0]] == [["8.0", "9.0"], ["8.9", "12.0"], ["9.0a"]]
+    assert [pinned[0], overridden[0], configured[0]] == [["8.0", "8.9", "9.0"], ["8.9", "12.0"], ["9.0a"]]
     assert overridden[1] != pinned[1] and overridden[2] == pinned[2] != configured[2]
 
 
@@ -129,7 +129,7 @@ def closure(nix, path):
 
 def test_the_kernels_are_a_verified_bundle_for_each_capability_and_need_nothing(nix):
     path = nix.flake("build", "--no-link", "--print-out-paths", ".#kernels").stdout.strip()
-    assert closure(nix, path) == {"neve-kernels", "neve-kernels-8.0", "neve-kernels-9.0"}
+    assert closure(nix, path) == {"neve-kernels", "neve-kernels-8.0", "neve-kernels-8.9", "neve-kernels-9.0"}
     manifest = json.loads((nix.real_path(str((nix.real_path(path) / "9.0").readlink())) / "manifest.json").read_text())
     assert {module["target"] for module in manifest["modules"]} == {"sm_90a"}
     inputs = json.loads(nix.flake("derivation show", "--recursive", ".#kernels").stdout).values()
@@ -198,4 +198,4 @@ def test_the_template_builds_a_bundle(nix):
     shutil.copytree(template, made)
     arguments = ["--override-input", "neve", f"path:{nix.project}", "--no-link", "--print-out-paths", f"path:{made}"]
     path = nix.flake("build", *arguments, input_name="neve/nixpkgs").stdout.strip()
-    assert closure(nix, path) == {"softsign-kernels", "softsign-kernels-8.0", "softsign-kernels-9.0"}
+    assert closure(nix, path) == {f"softsign-kernels{arch}" for arch in ("", "-8.0", "-8.9", "-9.0")}

@@ -10,7 +10,7 @@ _NVCC = """
 home=$(dirname "$(dirname "$(readlink -f "$0")")")
 case $1 in
   --version) echo "Cuda compilation tools, V$(cat "$home/version")"; exit ;;
-  --list-gpu-code) echo sm_75 sm_80 sm_86 sm_89 sm_90 sm_120; exit ;;
+  --list-gpu-code) cat "$home/gpus"; exit ;;
   --help) exit ;;
   --dryrun) echo "#\\$ TOP=$home/bin/.." >&2; exit ;;
 esac
@@ -47,6 +47,7 @@ class StubToolkit:
         self.home = home
         self.nvcc = write_script(home / "bin/nvcc", _NVCC)
         (home / "version").write_text(version)
+        (home / "gpus").write_text("sm_75 sm_80 sm_86 sm_89 sm_90 sm_120")
         (home / "calls").touch()
         (home / include).mkdir(parents=True)
         (home / include / "cuda_runtime.h").touch()
@@ -55,6 +56,15 @@ class StubToolkit:
         self.runtime = home / lib / name
         command = ["g++", "-shared", "-fPIC", "-x", "c", "-", f"-Wl,-soname,{name}", "-o", self.runtime]
         subprocess.run(command, input=b"int stubRuntimeVersion() { return 99; }", check=True)
+
+    def write_driver(self):
+        """The folder of a libcuda.so.1 that runs this toolkit and sees no GPU."""
+        text = b"int cuDriverGetVersion(int* v) { *v = 99000; return 0; } int cuInit(int flags) { return 100; }"
+        (folder := self.home / "driver").mkdir()
+        subprocess.run(
+            ["g++", "-shared", "-fPIC", "-x", "c", "-", "-o", folder / "libcuda.so.1"], input=text, check=True
+        )
+        return folder
 
     @property
     def calls(self):

@@ -1,5 +1,6 @@
-"""Every architecture that a tiny configuration can build gives eager's results on neve, or is refused at load."""
+"""Every architecture that a tiny configuration can build gives eager's results on neve, plain and padded."""
 
+import contextlib
 import inspect
 
 import pytest
@@ -9,30 +10,48 @@ import neve
 
 transformers = pytest.importorskip("transformers")
 
+from examples import generate  # noqa: E402
 from tests.support import tiny_models  # noqa: E402
 
 pytestmark = [pytest.mark.model, pytest.mark.filterwarnings("ignore")]
 
 MODEL_TYPES = sorted(transformers.models.auto.modeling_auto.MODEL_MAPPING_NAMES)
 # The sweep would prove little if these were skipped.
-MUST_BUILD = ("bert", "bloom", "deepseek_v3", "gemma2", "llama", "longformer", "mpnet", "mpt", "t5", "vit", "xglm")
+MUST_BUILD = ("bert", "bloom", "clip", "deepseek_v3", "llama", "longformer", "mpnet", "mpt", "t5", "whisper", "xglm")
 TOKENS = 24
 
 
-def draw_inputs(model):
+def draw_media(model, parameters):
+    vision = getattr(model.config, "vision_config", model.config)
+    if "pixel_values" in parameters:
+        return {"pixel_values": torch.randn(2, getattr(vision, "num_channels", 3), *[vision.image_size] * 2)}
+    if "input_features" in parameters:
+        return {"input_features": torch.randn(2, model.config.num_mel_bins, 2 * model.config.max_source_positions)}
+    return {"input_values": torch.randn(2, 4000)}
+
+
+def draw_inputs(model, with_media):
     """For each case, the model's arguments and which of its first result's rows are no padding."""
-    if model.main_input_name == "pixel_values":
-        size = model.config.image_size
-        return {"plain": ({"pixel_values": torch.randn(2, model.config.num_channels, size, size)}, ...)}
-    ids, lengths = torch.randint(5, 200, (2, TOKENS)), torch.tensor([[TOKENS], [TOKENS - 9]])
-    right = torch.arange(TOKENS) < lengths
-    shared = {"input_ids": ids}
-    if "decoder_input_ids" in inspect.signature(model.forward).parameters:
-        shared["decoder_input_ids"] = ids.flip(0)
-    padded = {"right": right, "left": right.flip(1)}
+    parameters, ids = inspect.signature(model.forward).parameters, torch.randint(5, 200, (2, TOKENS))
+    shared = {name: ids.roll(i, 1) for i, name in enumerate(("input_ids", "decoder_input_ids")) if name in parameters}
+    shared |= draw_media(model, parameters) if with_media else {}
+    right = torch.arange(TOKENS) < torch.tensor([[TOKENS], [TOKENS - 9]])
+    padded = {"right": right, "left": right.flip(1)} if "input_ids" in shared else {}
     return {"plain": (shared, ...)} | {
         side: (shared | {"attention_mask": shown.long()}, shown) for side, shown in padded.items()
     }
+
+
+def run_eagerly(model_type):
+    """The first configuration and inputs that eager attention runs, and its results; or None."""
+    for keeps_layers in (False, True):
+        for with_media in (False, True):
+            with contextlib.suppress(Exception):
+                config = tiny_models.tiny_config(model_type, keeps_layers)
+                eager = tiny_models.build(config, "eager")
+                cases = draw_inputs(eager, with_media)
+                return config, cases, {name: run(eager, *case) for name, case in cases.items()}
+    return None
 
 
 def run(model, arguments, rows):
@@ -41,24 +60,45 @@ def run(model, arguments, rows):
     return result[rows] if rows is not ... and result.shape[:2] == rows.shape else result
 
 
+def agree(result, wanted):
+    return torch.allclose(result, wanted, rtol=0, atol=1e-3 * wanted.nan_to_num().abs().max().item(), equal_nan=True)
+
+
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 @torch.no_grad()
-def test_it_gives_eagers_results_or_is_refused_at_load(model_type):
+def test_it_gives_eagers_results(model_type):
     neve.transformers.register()
+    if (found := run_eagerly(model_type)) is None:
+        assert model_type not in MUST_BUILD
+        pytest.skip("no tiny configuration runs with eager attention")
+    config, cases, expected = found
+    ours = tiny_models.build(config, "neve")
+    for name, case in cases.items():
+        result, wanted = run(ours, *case), expected[name]
+        # Left padding has rows that see no key, which eager attention spreads over all keys and fused ones do not.
+        # A few models read those rows.
+        if name == "left" and ours._supports_sdpa and not agree(result, wanted):
+            wanted = run(tiny_models.build(config, "sdpa"), *case)
+        assert agree(result, wanted), f"{name}: off by {(result - wanted).abs().max():.1e}"
+
+
+@pytest.mark.parametrize("model_type", sorted(transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+@torch.no_grad()
+def test_the_paged_example_gives_eagers_logits_or_refuses_at_load(model_type, tmp_path):
+    prompts = [torch.randint(5, 200, [length]).tolist() for length in (21, 3, 12)]
     try:
         config = tiny_models.tiny_config(model_type)
-        eager = tiny_models.build(config, "eager")
-        cases = draw_inputs(eager)
-        expected = {name: run(eager, *case) for name, case in cases.items()}
+        eager = tiny_models.build(config, "eager", transformers.AutoModelForCausalLM)
+        expected = torch.stack([eager(torch.tensor([[*prompt, 7]])).logits[0, -2:] for prompt in prompts], 1)
+        eager.save_pretrained(tmp_path)
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     except Exception:
-        if model_type in MUST_BUILD:
-            raise
+        assert model_type not in ("llama", "llama4_text", "qwen3_next", "qwen3_5_text")
         pytest.skip("no tiny configuration runs with eager attention")
     try:
-        ours = tiny_models.build(config, "neve")
+        ours = generate.load_model(tmp_path, "cpu", torch.float32)
     except neve.UnsupportedError:
-        assert model_type not in MUST_BUILD
+        assert model_type not in ("llama", "mistral", "qwen3", "gemma2", "gpt_neox")
         return
-    for name, case in cases.items():
-        tolerance = 1e-3 * expected[name].nan_to_num().abs().max().item()
-        torch.testing.assert_close(run(ours, *case), expected[name], atol=tolerance, rtol=0, equal_nan=True, msg=None)
+    cache = generate.PagedCache([32] * 3, ours.device)
+    assert agree(torch.stack([generate.step(ours, cache, feed) for feed in (prompts, [[7]] * 3)]), expected)

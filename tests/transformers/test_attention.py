@@ -19,6 +19,7 @@ DECODER = {**SMALL, "num_key_value_heads": 2, "head_dim": 64}
 EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 2}
 CONFIGS = {
     "llama": DECODER,
+    "mistral": {**DECODER, "sliding_window": 20},
     "gemma2": {**DECODER, "sliding_window": 20, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 24},
     "gpt_oss": {**DECODER, **EXPERTS, "sliding_window": 20, "experts_implementation": "eager"},
     "llama4_text": {**DECODER, "moe_layers": [], "intermediate_size_mlp": 64, "attention_chunk_size": 20},
@@ -107,6 +108,93 @@ def test_packed_sequences_do_not_see_each_other(device):
     assert_agree(models, lambda model: model(ids, position_ids=positions, use_cache=False).logits)
 
 
+@pytest.mark.parametrize("told_by", ["positions", "offsets", "positions and ones", "positions and padding"])
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_packed_samples_give_their_own_logits(device, monkeypatch, name, told_by):
+    (ours, *others), ids, lengths = build(name, device), tokens(device)[:1], [70, 1, 49, 30]
+    packed = {"position_ids": torch.cat([torch.arange(length) for length in lengths])[None].to(device)}
+    if told_by == "offsets":
+        offsets = torch.tensor([0, *lengths], device=device).cumsum(0).int()
+        packed |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": 70, "max_length_k": 70}
+    shown = LENGTH - 10 * told_by.endswith("padding")
+    if " and " in told_by:
+        packed["attention_mask"] = (torch.arange(LENGTH, device=device) < shown).long()[None]
+    if shown == LENGTH:
+        monkeypatch.setattr(neve, "attention", lambda *_, **__: pytest.fail("this needs no mask"))
+
+    def run(model):
+        if model is ours:
+            return model(ids, **packed).logits[:, :shown]
+        return torch.cat([model(sample).logits for sample in ids.split(lengths, 1)], 1)[:, :shown]
+
+    assert_agree((ours, *others), run)
+
+
+@pytest.mark.parametrize("case", ["padded", "packed"])
+def test_a_model_compiles_whole(case):
+    torch.compiler.reset()
+    (ours, _, _), ids, shown = build("mistral", "cpu"), tokens("cpu"), padding_mask("left", "cpu")
+    given = {"attention_mask": shown.long()} if case == "padded" else {"position_ids": torch.arange(LENGTH)[None] % 64}
+    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(ids, **given).logits[shown], ours(ids, **given).logits[shown])
+
+
+@pytest.mark.parametrize("name", ["bloom", "mpnet", "mpt"])
+def test_a_model_that_attends_by_itself_says_so_and_keeps_its_masks(name):
+    with pytest.warns(UserWarning, match="keeps its eager attention, as it computes attention by itself"):
+        models = build(name, "cpu", SMALL, transformers.AutoModel)
+    ids, shown = tokens("cpu"), padding_mask("right", "cpu")
+    assert_agree(models, lambda model: model(ids, attention_mask=shown.long())[0][shown])
+
+
+def test_a_model_that_edits_its_mask_gets_eagers():
+    ours, _, plain = build("llama", "cpu")
+
+    def hide_first_key(layer, arguments, options):
+        options["attention_mask"][:, :, 1:, 0] -= 1e4
+
+    for model in (ours, plain):
+        model.model.layers[1].register_forward_pre_hook(hide_first_key, with_kwargs=True)
+    ids = tokens("cpu")
+    torch.testing.assert_close(ours(ids).logits, plain(ids).logits, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("head_dim", [100, 58])
+def test_any_head_dim(device, head_dim):
+    models, ids = build("llama", device, {**DECODER, "head_dim": head_dim}), tokens(device)
+    assert_agree(models, lambda model: model(ids).logits)
+
+
+def test_odd_head_dims_and_strided_keys(device):
+    q, k, v = torch.randn(3, 2, 4, 59, 59, device=device).bfloat16()
+    out, _ = transformers.AttentionInterface()["neve"](None, q, k.mT, v, None, is_causal=True)
+    exact, plain = (
+        torch.nn.functional.scaled_dot_product_attention(q.to(dtype), k.mT.to(dtype), v.to(dtype), is_causal=True)
+        for dtype in (torch.float64, torch.bfloat16)
+    )
+    assert_within_bound(out.transpose(1, 2), exact, plain)
+
+
+def test_a_float32_model_under_autocast_trains(device):
+    (ours, exact, plain), ids = build("llama", device), tokens(device)
+
+    @torch.enable_grad()
+    def gradient(model):
+        with torch.autocast(device, torch.bfloat16, enabled=model is not exact):
+            loss = model.float()(ids, labels=ids).loss
+        return torch.autograd.grad(loss, model.get_input_embeddings().weight)[0]
+
+    assert_within_bound(gradient(ours), gradient(exact).double(), gradient(plain))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss"])
+def test_a_float32_model_on_a_gpu_gets_torchs_attention(name):
+    (ours, exact, _), ids, shown = build(name, "cuda"), tokens("cuda"), padding_mask("left", "cuda")
+    with pytest.warns(UserWarning, match="this torch.float32 model runs torch's"):
+        assert_agree((ours.float(), exact, exact), lambda model: model(ids, attention_mask=shown.long()).logits[shown])
+
+
 @pytest.mark.parametrize("side", [None, "right"])
 def test_an_encoder(device, side):
     models = build("bert", device, SMALL, transformers.AutoModel)
@@ -129,9 +217,10 @@ def test_padding_and_a_window_make_no_square_mask(monkeypatch):
 
     def attention(*arguments, mask, **options):
         masks.append((mask.shape, options["causal"], options["window"]))
-        return neve.attention(*arguments, mask=mask, **options)
+        return attend(*arguments, mask=mask, **options)
 
-    monkeypatch.setattr(neve.transformers, "attention", attention)
+    attend = neve.attention
+    monkeypatch.setattr(neve, "attention", attention)
     build("gemma2", "cpu")[0](tokens("cpu"), attention_mask=padding_mask("left", "cpu").long())
     assert masks == [((3, 1, 1, LENGTH), True, (19, None)), ((3, 1, 1, LENGTH), True, (None, None))]
 
@@ -140,8 +229,6 @@ def test_what_would_change_the_result_is_refused():
     model = build("llama", "cpu", {**DECODER, "attention_dropout": 0.1})[0]
     with pytest.raises(neve.UnsupportedError, match="no dropout"):
         model.train()(tokens("cpu"))
-    with pytest.raises(neve.UnsupportedError, match="LlamaAttention passes `cu_seq_lens_q`"):
-        model.eval()(tokens("cpu"), cu_seq_lens_q=torch.tensor([0, 50, LENGTH]))
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2"])

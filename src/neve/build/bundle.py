@@ -55,13 +55,17 @@ class Prebuilt:
 
     def staleness(self, recipe: Recipe) -> str | None:
         """Why it was not built from this recipe's sources and flags. Include folders count where they are present."""
-        included = not all(folder.is_dir() for folder in recipe.include_dirs)
-        if self.entry.source_key == recipe.source_key() and (
-            included or self.entry.include_key == recipe.include_key()
-        ):
+        if self.entry.source_key == recipe.source_key() and self._has_current_headers(recipe):
             return None
         versions = f" (it is from neve {self.entry.neve}, and this is {__version__})" * (self.entry.neve != __version__)
         return f"{self.module} is stale: the sources or flags of {recipe} have changed since it was built{versions}"
+
+    def _has_current_headers(self, recipe: Recipe) -> bool:
+        present = [folder.is_dir() for folder in recipe.include_dirs]
+        if not any(present) or self.entry.include_key == recipe.include_key():
+            return True
+        # That key covers all the folders at once. With only some of them, their headers are compared one by one.
+        return not all(present) and bool(self.entry.headers) and all(map(recipe.still_has, self.entry.headers))
 
 
 def bundles_in(folder: Path) -> list[Path]:

@@ -15,12 +15,12 @@ from typing import TypeVar
 from neve.build import cache
 from neve.build.bundle import Prebuilt
 from neve.build.elf import dependencies
-from neve.build.errors import BuildError, UnsupportedError
+from neve.build.errors import BuildError
 from neve.build.jobs import job_limit
 from neve.build.manifest import MANIFEST, Entry, manifest_bytes, read_manifest
 from neve.build.ninja import MODULE, compile_module
 from neve.build.recipe import Recipe
-from neve.build.toolchain import Toolchain, find_toolchain, served_by_nvcc
+from neve.build.toolchain import Toolchain, find_toolchain
 from neve.build.version import __version__
 
 Item = TypeVar("Item")
@@ -30,6 +30,8 @@ Files = dict[str, bytes]
 
 # The stub of the driver is libcuda.so; the real one is libcuda.so.1.
 _FORBIDDEN = re.compile(r"lib(torch|c10|python).*|libcuda\.so")
+# A first build that was killed leaves such files, and no manifest.
+_OWN_FILE = re.compile(rf".+-sm_\w+-[0-9a-f]{{16}}\.so|[0-9a-f]{{16}}-libcudart\.so\.\d+|{cache.STAGING_FILE}")
 
 
 def _in_parallel(work: Callable[[Item], Result], items: Sequence[Item], on_done: OnDone) -> Iterator[Result]:
@@ -53,10 +55,7 @@ def build_modules(recipes: Sequence[Recipe], on_done: OnDone) -> tuple[list[Entr
     """Always from the sources: a bundle is to be trusted, and a cache is only a convenience."""
     import tvm_ffi
 
-    toolchain = find_toolchain()
-    served = served_by_nvcc(toolchain.toolkit)
-    if refused := sorted({recipe.target.machine for recipe in recipes if recipe.target.machine.number not in served}):
-        raise UnsupportedError(f"nvcc {toolchain.toolkit.version} cannot build for {', '.join(map(str, refused))}")
+    toolchain = find_toolchain(recipe.target.machine for recipe in recipes)
     runtime = toolchain.toolkit.runtime.read_bytes()
     runtime_digest = hashlib.sha256(runtime).hexdigest()
     files = {(runtime_name := f"{runtime_digest[:16]}-{toolchain.toolkit.runtime.name}"): runtime}
@@ -83,6 +82,7 @@ def build_modules(recipes: Sequence[Recipe], on_done: OnDone) -> tuple[list[Entr
             platform=platform.machine(),
             tvm_ffi=tvm_ffi.__version__,
             neve=__version__,
+            headers=recipe.outside_headers(),
         )
 
     return list(_in_parallel(build, recipes, on_done)), files
@@ -92,9 +92,16 @@ def existing_entries(folder: Path) -> list[Entry]:
     """What a folder that is about to be written already holds."""
     if (folder / MANIFEST).exists():
         return read_manifest(folder)
-    if folder.exists() and any(folder.iterdir()):
+    if folder.exists() and not all(_OWN_FILE.fullmatch(file.name) for file in folder.iterdir()):
         raise BuildError(f"{folder} is neither empty nor a bundle")
     return []
+
+
+def check_writable(folder: Path) -> None:
+    try:
+        tempfile.TemporaryFile(dir=next(path for path in (folder, *folder.absolute().parents) if path.exists())).close()
+    except OSError as error:
+        raise BuildError(f"cannot write to {folder}: {error.strerror}") from error
 
 
 def write_bundle(folder: Path, entries: Sequence[Entry], files: Files) -> None:
@@ -123,7 +130,8 @@ def _add_to_bundle(folder: Path, entries: Sequence[Entry], files: Files) -> None
         raise BuildError(f"cannot write the bundle {folder}: {error.strerror}") from error
     needed = {name for entry in merged for name in (entry.file, entry.runtime)}
     for name in {name for entry in earlier for name in (entry.file, entry.runtime)} - needed:
-        (folder / name).unlink(missing_ok=True)
+        if _OWN_FILE.fullmatch(name):
+            (folder / name).unlink(missing_ok=True)
 
 
 def problems_of(built: Prebuilt) -> list[str]:
@@ -143,7 +151,7 @@ def problems_of(built: Prebuilt) -> list[str]:
 
 def differences(pairs: Sequence[tuple[Recipe, Prebuilt]], on_done: OnDone) -> list[str]:
     """Compiles each recipe again, and compares the bytes."""
-    toolchain, built_by_recipe = find_toolchain(), dict(pairs)
+    toolchain, built_by_recipe = find_toolchain(recipe.target.machine for recipe, _ in pairs), dict(pairs)
 
     def compare(recipe: Recipe) -> list[str]:
         built = built_by_recipe[recipe]

@@ -6,6 +6,8 @@ A module appears by one rename, and its name proves that it is whole. Locks only
 import contextlib
 import hashlib
 import os
+import platform
+import re
 import stat
 import sys
 import tempfile
@@ -21,6 +23,9 @@ from neve.build.recipe import Recipe
 from neve.build.toolchain import Toolchain
 
 LOG = "build.log"
+STAGING_FILE = r"[0-9a-f]{32}\.part"
+_ENTRY_NAME = re.compile(r".+-[0-9a-f]{32}")
+_ENTRY_FILE = re.compile(rf"lock|builder|build\.log|[0-9a-f]{{64}}\.so|{STAGING_FILE}")
 
 
 def cache_dir() -> Path:
@@ -33,8 +38,15 @@ def cache_dir() -> Path:
 
 
 def entries() -> list[Path]:
-    """An entry's time of modification is that of its last use."""
-    return sorted(path for path in cache_dir().glob("v1/*-*") if path.is_dir() and not path.is_symlink())
+    """The folders that hold nothing but what neve wrote. An entry's time of modification is that of its last use."""
+    return sorted(filter(_is_entry, cache_dir().glob("v1/*-*")))
+
+
+def _is_entry(folder: Path) -> bool:
+    """The cache may lie in a folder that other programs use too."""
+    if not _ENTRY_NAME.fullmatch(folder.name) or not folder.is_dir() or folder.is_symlink():
+        return False
+    return all(_ENTRY_FILE.fullmatch(file.name) and not file.is_dir() for file in folder.iterdir())
 
 
 def check_private(folder: Path) -> None:
@@ -65,7 +77,7 @@ def obtain(recipe: Recipe, toolchain: Toolchain) -> Iterator[Path]:
             os.utime(entry)
         yield module
         return
-    with _lock(entry):
+    with _lock(entry, recipe):
         if module := _whole_module(entry):
             yield module
             return
@@ -92,7 +104,7 @@ def _whole_module(entry: Path) -> Path | None:
 
 
 @contextlib.contextmanager
-def _lock(entry: Path) -> Iterator[None]:
+def _lock(entry: Path, recipe: Recipe) -> Iterator[None]:
     import filelock
 
     try:
@@ -103,9 +115,17 @@ def _lock(entry: Path) -> Iterator[None]:
         raise BuildError(
             f"cannot write to the kernel cache {cache_dir()} ({error.strerror}): set NEVE_CACHE_DIR to another folder"
         ) from error
+    lock, builder = filelock.FileLock(entry / "lock"), entry / "builder"
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError, NotImplementedError):
-            held.enter_context(filelock.FileLock(entry / "lock"))
+            try:
+                held.enter_context(lock.acquire(timeout=1))
+            except filelock.Timeout:
+                who = builder.read_text(errors="replace") if builder.exists() else "another process"
+                print(f"neve: waiting for {who}, which is compiling {recipe}", file=sys.stderr, flush=True)
+                held.enter_context(lock.acquire())
+            held.callback(builder.unlink, missing_ok=True)
+            builder.write_text(f"process {os.getpid()} on {platform.node()}")
         yield
 
 

@@ -51,7 +51,7 @@ def _progress(action: str, total: int) -> Iterator[bundler.OnDone]:
 @click.command()
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), required=True, help="The bundle's folder.")
 @click.option(
-    "--arch", "archs", metavar="LIST", multiple=True, help="[default: NEVE_ARCHS, TORCH_CUDA_ARCH_LIST, 8.0;9.0]"
+    "--arch", "archs", metavar="LIST", multiple=True, help="[default: NEVE_ARCHS, TORCH_CUDA_ARCH_LIST, 8.0;8.9;9.0]"
 )
 @click.option("--only", "globs", metavar="GLOB", multiple=True, help="Only the kernels or variants that match.")
 @click.option("--from", "record", type=_FILE, help="Only the variants in this file, which NEVE_RECORD writes.")
@@ -73,6 +73,7 @@ def build(
     if name is not None and not wheel:
         raise click.UsageError("--name is the name of a wheel, so it needs --wheel")
     name = canonicalize_name(name or "neve-kernels", validate=True)
+    bundler.check_writable(out)
     if not wheel:
         bundler.existing_entries(out)
     asked = served_archs(archs, "--arch")
@@ -111,6 +112,8 @@ def verify(folder: Path, rebuild: bool, files: tuple[Path, ...]) -> None:
     choices = selection.read_kernels([*selection.own_kernel_files(), *files])
     known = {kernel.label(variant): (kernel, variant) for kernel, variant in choices}
     modules = [Prebuilt(bundle, entry) for bundle in bundles_in(folder) for entry in read_manifest(bundle)]
+    if not modules:
+        raise click.ClickException(f"{folder} holds no module")
     problems, current = [], []
     for built in modules:
         problems += bundler.problems_of(built)
@@ -122,7 +125,7 @@ def verify(folder: Path, rebuild: bool, files: tuple[Path, ...]) -> None:
             else:
                 current.append((recipe, built))
         elif rebuild:
-            problems.append(f"{built.module} cannot be rebuilt without --kernels for {built.entry.variant}")
+            problems.append(f"{built.module} cannot be rebuilt without --kernels for {built.entry.variant:.200}")
     if rebuild and not problems:
         with _progress("Rebuilding", len(current)) as on_done:
             problems = bundler.differences(current, on_done)

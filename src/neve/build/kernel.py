@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from neve.build.arch import Target, parse_archs
+from neve.build.bundle import find_prebuilt
 from neve.build.driver import current_gpu
 from neve.build.errors import UnsupportedError
 from neve.build.loader import load_module
@@ -51,8 +52,9 @@ class Kernel:
         self.sources = _paths(sources)
         self.variants = _variants(variants)
         self.archs = None if archs is None else parse_archs(archs)
-        self.include_dirs = _paths(include_dirs)
-        self.flags, self.libraries, self.link_flags = _words(flags), _words(libraries), _words(link_flags)
+        self.flags, flagged_dirs = _split_include_flags(_words(flags))
+        self.include_dirs = _paths(flagged_dirs) + _paths(include_dirs)
+        self.libraries, self.link_flags = _words(libraries), _words(link_flags)
         for argument in ("sources", "variants", "archs"):
             if getattr(self, argument) == ():
                 raise ValueError(f"{argument} is empty")
@@ -91,6 +93,11 @@ class Kernel:
             self._loaded[recipe] = load_module(functools.partial(self.recipe, variant), target)
         return self._loaded[recipe]
 
+    def served_target(self, target: Target, variant: Variant) -> Target:
+        """That of the module which `load_for` gives: a bundle's may be for an older GPU of the same family."""
+        built, _ = find_prebuilt(self.recipe(variant, target).label, target, functools.partial(self.recipe, variant))
+        return built.target if built else target
+
     def label(self, variant: Variant) -> str:
         constants = ", ".join(f"{name}={value}" for name, value in variant.items())
         return f"{self.name}[{constants}]" if constants else self.name
@@ -102,6 +109,17 @@ def _paths(paths: PathName | Iterable[PathName]) -> tuple[Path, ...]:
 
 def _words(words: str | Iterable[str]) -> tuple[str, ...]:
     return (words,) if isinstance(words, str) else tuple(words)
+
+
+def _split_include_flags(flags: Iterable[str]) -> tuple[tuple[str, ...], list[str]]:
+    """Folders that flags name join `include_dirs`, so that a change to their headers is noticed."""
+    others, folders, words = [], [], iter(flags)
+    for word in words:
+        if match := re.fullmatch(r"(?:-I|--include-path|-isystem|--system-include)[= ]?(.*)", word):
+            folders += (match[1] or next(words, "")).split(",")
+        else:
+            others.append(word)
+    return tuple(others), folders
 
 
 def _variants(variants: Iterable[Variant] | Mapping[str, Sequence[Constant]]) -> tuple[Variant, ...]:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from neve.build import cache
 from neve.build.arch import Target
 from neve.build.bundle import bundle_folders, find_prebuilt
+from neve.build.driver import driver_version
 from neve.build.elf import dependencies
 from neve.build.errors import BuildError
 from neve.build.packaged import installed
@@ -40,7 +41,7 @@ def load_module(recipe_for: Callable[[Target], Recipe], target: Target) -> "Modu
         return _open(recipe, built.module, built.folder / built.entry.runtime, built.folder)
 
     try:
-        toolchain = find_toolchain()
+        toolchain = find_toolchain([target.machine], driver_version())
     except BuildError as error:
         raise _miss(recipe, stale, str(error) if jit else "NEVE_JIT is off") from None
     if not jit and not cache.holds(recipe, toolchain):
@@ -64,10 +65,16 @@ def _record(recipe: Recipe) -> None:
     if name := os.environ.get("NEVE_RECORD"):
         try:
             # One short append, so that several processes can share the file.
-            with Path(name).expanduser().open("a", encoding="utf-8") as record:
-                record.write(f"{recipe}\n")
+            with Path(name).expanduser().open("ab+", buffering=0) as record:
+                # An editor may have left the last line without its end.
+                is_open = record.seekable() and record.tell() > 0 and _last_byte(record.fileno()) != b"\n"
+                record.write((b"\n" if is_open else b"") + f"{recipe}\n".encode())
         except OSError as error:
             raise BuildError(f"NEVE_RECORD: cannot write to {name}: {error.strerror}") from error
+
+
+def _last_byte(descriptor: int) -> bytes:
+    return os.pread(descriptor, 1, os.fstat(descriptor).st_size - 1)
 
 
 def _open(recipe: Recipe, module: Path, runtime: Path, library_folder: Path) -> "Module":

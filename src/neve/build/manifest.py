@@ -2,8 +2,9 @@
 
 import json
 import re
+import reprlib
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 
 from packaging.version import Version
@@ -14,6 +15,7 @@ from neve.build.version import __version__
 
 MANIFEST = "manifest.json"
 FORMAT = 1
+_MOST_BYTES = 32 << 20
 
 
 @dataclass(frozen=True, order=True)
@@ -32,16 +34,21 @@ class Entry:
     platform: str
     tvm_ffi: str
     neve: str
+    headers: list[str] = field(default_factory=list)
+    """As `Recipe.outside_headers` gives them. Manifests of neve 0.1.0 lack it."""
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            words = [value] if field.type is str else value
+        for declared in fields(self):
+            value = getattr(self, declared.name)
+            words = [value] if declared.type is str else value
             if not isinstance(words, list) or not all(isinstance(word, str) for word in words):
-                raise ValueError(f"{field.name} is {value!r}")
+                raise ValueError(f"{declared.name} is {reprlib.repr(value)}")
         for name in (self.file, self.runtime, *self.libraries):
-            if not re.fullmatch(r"\w[\w.+-]*", name, re.ASCII):
-                raise ValueError(f"{name!r} is not the name of a file in the bundle")
+            if not re.fullmatch(r"\w[\w.+-]{0,254}", name, re.ASCII):
+                raise ValueError(f"{reprlib.repr(name)} is not the name of a file in the bundle")
+        for name in ("target", "platform", "tvm_ffi", "neve"):
+            if len(getattr(self, name)) > 100:
+                raise ValueError(f"{name} is {reprlib.repr(getattr(self, name))}")
         parse_target(self.target), Version(self.tvm_ffi), Version(self.neve)
 
     def __str__(self) -> str:
@@ -51,16 +58,20 @@ class Entry:
 def read_manifest(folder: Path) -> list[Entry]:
     path = folder / MANIFEST
     try:
+        if (size := path.stat().st_size) > _MOST_BYTES:
+            raise BuildError(f"{path} has {size} bytes; a manifest may have at most {_MOST_BYTES}")
         manifest = json.loads(path.read_bytes())
         if manifest["format"] != FORMAT:
-            raise BuildError(f"{path} has format {manifest['format']!r}; neve {__version__} reads up to {FORMAT}")
+            found = reprlib.repr(manifest["format"])
+            raise BuildError(f"{path} has format {found}; neve {__version__} reads up to {FORMAT}")
         if not isinstance(manifest["modules"], list):
             raise ValueError("modules is not a list")
-        return [Entry(**{field.name: module[field.name] for field in fields(Entry)}) for module in manifest["modules"]]
+        known = [declared.name for declared in fields(Entry)]
+        return [Entry(**{name: module[name] for name in known if name in module}) for module in manifest["modules"]]
     except OSError as error:
         raise BuildError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, TypeError, KeyError, RecursionError) as error:
-        raise BuildError(f"{path} is damaged, or not a manifest of neve's: {error!r}") from None
+        raise BuildError(f"{path} is damaged, or not a manifest of neve's: {error!s:.300}") from None
 
 
 def manifest_bytes(entries: Iterable[Entry]) -> bytes:

@@ -24,7 +24,7 @@ _KILLED = re.compile(r"\[code=(137|-9|9)\]|Killed|signal 9\b")
 def compile_module(recipe: Recipe, toolchain: Toolchain, folder: Path, *, jobs: int) -> str:
     """Builds `MODULE` in the empty `folder`, and returns what the compilers said."""
     links = {f"include{i}": target for i, target in enumerate(recipe.search_path(toolchain))}
-    flags = [f"-ccbin={toolchain.cxx}", *recipe.flags, *(f"-I{name}" for name in links)]
+    flags = [f"-ccbin={_as_one_program(toolchain.cxx, folder)}", *recipe.flags, *(f"-I{name}" for name in links)]
     links |= {f"source{i}": source.parent for i, source in enumerate(recipe.sources)}
     for name, target in links.items():
         (folder / name).symlink_to(target)
@@ -37,7 +37,8 @@ def compile_module(recipe: Recipe, toolchain: Toolchain, folder: Path, *, jobs: 
         stable = _reproducible_flags(toolchain, f"{recipe.name}-{i}")
         lines += _edge(output, [unit], [toolchain.toolkit.nvcc, *flags, *stable, "-c", unit, "-o", output])
         objects.append(output)
-    lines += _edge(MODULE, objects, [toolchain.cxx, "-shared", *objects, *_link_flags(recipe, toolchain), "-o", MODULE])
+    link = [*toolchain.cxx, "-shared", *objects, *_link_flags(recipe, toolchain), "-o", MODULE]
+    lines += _edge(MODULE, objects, link)
     (folder / "build.ninja").write_bytes(os.fsencode("\n".join(lines) + "\n"))
 
     finished = subprocess.run(
@@ -55,6 +56,15 @@ def compile_module(recipe: Recipe, toolchain: Toolchain, folder: Path, *, jobs: 
         sources = "".join(f"\nunit{i}.cu includes {source}" for i, source in enumerate(recipe.sources))
         raise BuildError(f"compiling {recipe} failed:\n{log.strip()}{sources}{cause}")
     return log
+
+
+def _as_one_program(command: Sequence[str], folder: Path) -> str:
+    """nvcc takes only a path for its host compiler."""
+    if len(command) == 1:
+        return command[0]
+    (folder / "host-compiler").write_bytes(os.fsencode(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n'))
+    (folder / "host-compiler").chmod(0o755)
+    return "./host-compiler"
 
 
 def _reproducible_flags(toolchain: Toolchain, unit: str) -> list[str]:

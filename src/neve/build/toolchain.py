@@ -1,18 +1,21 @@
 """Finds nvcc, the CUDA headers and runtime, a C++ compiler and ninja."""
 
 import functools
+import itertools
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sysconfig
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from packaging.version import Version
 
+from neve.build.arch import Arch
 from neve.build.errors import BuildError
 from neve.build.packaged import installed, packaged
 
@@ -41,7 +44,8 @@ class Toolkit:
 @dataclass(frozen=True)
 class Toolchain:
     toolkit: Toolkit
-    cxx: Path
+    cxx: tuple[str, ...]
+    """A command line, whose first word is an absolute path."""
     identity: str
     """What both compilers say of themselves: part of every cache key."""
 
@@ -50,8 +54,9 @@ class _UnusableToolkit(Exception):
     pass
 
 
-def find_toolchain() -> Toolchain:
-    found = _find_toolchain(*(os.environ.get(name, "") for name in ("CUDA_HOME", "CXX", "PATH")))
+def find_toolchain(archs: Iterable[Arch] = (), driver: tuple[int, int] | None = None) -> Toolchain:
+    """The first toolkit that builds for all of `archs`, and whose modules a driver for that CUDA version runs."""
+    found = _find_toolchain(frozenset(archs), driver, *(os.environ.get(x, "") for x in ("CUDA_HOME", "CXX", "PATH")))
     # nvcc adds these to every command.
     extra = [
         f"{name}={os.environ[name]}" for name in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS") if os.environ.get(name)
@@ -59,6 +64,7 @@ def find_toolchain() -> Toolchain:
     return replace(found, identity=", ".join([found.identity, *extra]))
 
 
+@functools.cache
 def served_by_nvcc(toolkit: Toolkit) -> set[int]:
     """The architectures that it builds for, as numbers such as 90."""
     return set(map(int, re.findall(r"sm_(\d+)", _output(toolkit.nvcc, "--list-gpu-code"))))
@@ -71,11 +77,13 @@ def knows_option(toolkit: Toolkit, option: str) -> bool:
 
 
 @functools.cache
-def _find_toolchain(cuda_home: str, cxx_name: str, path: str) -> Toolchain:
+def _find_toolchain(
+    archs: frozenset[Arch], driver: tuple[int, int] | None, cuda_home: str, cxx_name: str, path: str
+) -> Toolchain:
     searched: list[str] = []
     for origin, nvcc in _nvcc_candidates(cuda_home, path):
         try:
-            toolkit = _inspect(nvcc)
+            _check_fit(toolkit := _inspect(nvcc), archs, driver)
         except _UnusableToolkit as reason:
             searched.append(f"{origin}: {reason}")
             continue
@@ -83,13 +91,25 @@ def _find_toolchain(cuda_home: str, cxx_name: str, path: str) -> Toolchain:
             warnings.warn(f"{searched[0]}; using {toolkit.nvcc} instead", stacklevel=3)
         cxx = _find_cxx(cxx_name, path, own_toolkit=origin == _OWN_TOOLKIT)
         # The first word of a compiler's banner is the name that it was called by.
-        cxx_version = _output(cxx, "--version").partition("\n")[0].partition(" ")[2]
-        return Toolchain(toolkit, cxx, f"nvcc {toolkit.version}, {cxx_version}")
+        cxx_version = _output(*cxx, "--version").partition("\n")[0].partition(" ")[2]
+        options = itertools.dropwhile(lambda word: not word.startswith("-"), cxx)
+        return Toolchain(toolkit, cxx, " ".join([f"nvcc {toolkit.version}, {cxx_version}", *options]))
+    remedy = "install NVIDIA's wheels: pip install 'cuda-toolkit[nvcc,cccl,cudart]==13.0.*'"
+    if driver and driver[0] < 13:  # The wheels of CUDA 12 have no nvcc.
+        remedy = "update the driver to 580 or later"
     raise BuildError(
-        f"no CUDA toolkit {OLDEST_NVCC} or later was found. Searched:\n  "
+        f"no usable CUDA toolkit {OLDEST_NVCC} or later was found. Searched:\n  "
         + "\n  ".join(searched)
-        + "\nSet CUDA_HOME, or install NVIDIA's wheels: pip install 'cuda-toolkit[nvcc,cccl,cudart]==13.0.*'"
+        + f"\nSet CUDA_HOME, or {remedy}"
     )
+
+
+def _check_fit(toolkit: Toolkit, archs: Iterable[Arch], driver: tuple[int, int] | None) -> None:
+    # A driver runs machine code from any toolkit of its own major version.
+    if driver and driver[0] < toolkit.version.major:
+        raise _UnusableToolkit(f"{toolkit.nvcc} is version {toolkit.version}, but the driver is for CUDA {driver[0]}")
+    if unknown := sorted(arch for arch in archs if arch.number not in served_by_nvcc(toolkit)):
+        raise _UnusableToolkit(f"nvcc {toolkit.version} cannot build for {', '.join(map(str, unknown))}")
 
 
 def _nvcc_candidates(cuda_home: str, path: str) -> Iterator[tuple[str, Path | None]]:
@@ -101,8 +121,9 @@ def _nvcc_candidates(cuda_home: str, path: str) -> Iterator[tuple[str, Path | No
         yield "CUDA_HOME", None
     if own_home := packaged("cuda_home"):
         yield _OWN_TOOLKIT, Path(own_home, "bin/nvcc")
-    on_path = shutil.which("nvcc", path=path)
-    yield "PATH", Path(on_path).absolute() if on_path else None
+    on_path = filter(None, (shutil.which("nvcc", path=folder) for folder in path.split(os.pathsep)))
+    for nvcc in list(dict.fromkeys(Path(found).absolute() for found in on_path)) or [None]:
+        yield "PATH", nvcc
     yield "NVIDIA's wheels", next(iter(installed("nvidia/cu*/bin/nvcc")), None)
     yield "the usual place", SYSTEM_CUDA / "bin/nvcc"
 
@@ -147,13 +168,15 @@ def _output(*command: Path | str) -> str:
         raise BuildError(f"cannot run {command[0]}: {error.strerror}") from error
 
 
-def _find_cxx(cxx_name: str, path: str, *, own_toolkit: bool) -> Path:
+def _find_cxx(cxx_name: str, path: str, *, own_toolkit: bool) -> tuple[str, ...]:
     # A packaged nvcc comes with its compiler, as a shell's CXX is often one that it refuses.
     chosen = (packaged("cxx") if own_toolkit else None) or cxx_name or packaged("cxx")
     names = [chosen] if chosen else ["g++", "c++", "clang++"]
     for name in names:
-        if found := shutil.which(name, path=path):
-            return Path(found).absolute()
+        # As for make, CXX is a command line, such as "ccache g++". A path with spaces needs no quotes.
+        program, *arguments = [name] if shutil.which(name, path=path) else shlex.split(name) or [name]
+        if found := shutil.which(program, path=path):
+            return str(Path(found).absolute()), *arguments
     raise BuildError(f"no C++ compiler was found as {' or '.join(names)}: install g++, or set CXX to a compiler's path")
 
 

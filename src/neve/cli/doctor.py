@@ -1,20 +1,24 @@
 """`neve doctor`"""
 
+import contextlib
 import functools
 import json
 import os
+import shlex
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
 import click
 
 from neve.build import bundler, cache, selection
+from neve.build.arch import Arch
 from neve.build.bundle import all_prebuilt, bundle_folders, find_prebuilt
 from neve.build.driver import current_gpu, driver_version
 from neve.build.errors import BuildError, UnsupportedError
 from neve.build.loader import jit_enabled
 from neve.build.target import choose_target
-from neve.build.toolchain import find_ninja, find_toolchain
+from neve.build.toolchain import Toolchain, find_ninja, find_toolchain
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,9 @@ def _driver() -> Finding:
         fix = "install NVIDIA's driver; under Nix, make libcuda.so.1 visible in /run/opengl-driver/lib"
         return Finding("note", "libcuda.so.1 was not found", fix)
     needed = [int(built.entry.runtime.rpartition(".")[2]) for built in all_prebuilt()]
-    needed += [find_toolchain().toolkit.version.major] if _attempt(_toolchain, "").status == "ok" else []
+    if _attempt(_toolchain, "").status != "ok":  # The reason may be that every toolkit is too new for the driver.
+        with contextlib.suppress(BuildError, ValueError):
+            needed += [find_toolchain().toolkit.version.major] if jit_enabled() else []
     if version[0] < max(needed, default=0):
         fix = f"update the driver, or build with CUDA {version[0]}"
         return Finding("problem", f"it runs CUDA {version[0]}.{version[1]}, but kernels are for {max(needed)}", fix)
@@ -55,14 +61,23 @@ def _torch() -> Finding:
     return Finding("ok", torch.__version__)
 
 
+def _usable_toolchain() -> Toolchain:
+    return find_toolchain([Arch(gpu)] if (gpu := current_gpu()) else [], driver_version())
+
+
+def _check_executable(folder: Path) -> None:
+    if os.statvfs(folder).f_flag & os.ST_NOEXEC:
+        raise BuildError(f"{folder} is on a noexec mount, from which no kernel can be loaded")
+
+
 def _toolchain() -> Finding:
     if not jit_enabled():
         return Finding("note", "NEVE_JIT is off")
     try:
-        toolchain, ninja = find_toolchain(), find_ninja()
+        toolchain, ninja = _usable_toolchain(), find_ninja()
     except BuildError as error:
         return Finding("note", str(error))
-    return Finding("ok", f"{toolchain.identity}: {toolchain.toolkit.nvcc}, {toolchain.cxx}, {ninja}")
+    return Finding("ok", f"{toolchain.identity}: {toolchain.toolkit.nvcc}, {shlex.join(toolchain.cxx)}, {ninja}")
 
 
 def _cache() -> Finding:
@@ -72,12 +87,15 @@ def _cache() -> Finding:
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
         needed = _attempt(_toolchain, "").status == "ok"
         return Finding("problem" if needed else "note", f"{folder} cannot be written", "set NEVE_CACHE_DIR")
+    _check_executable(existing)
     return Finding("ok", f"{folder}, {len(cache.entries())} entries")
 
 
 def _bundles() -> Finding:
     if problems := [problem for built in all_prebuilt() for problem in bundler.problems_of(built)]:
         raise BuildError("\n".join(dict.fromkeys(problems)))
+    for folder in bundle_folders():
+        _check_executable(folder)
     choices, found, stale = selection.read_kernels(selection.own_kernel_files()), 0, 0
     for kernel, variant in choices:
         target = choose_target(current_gpu(), kernel.archs)

@@ -1,6 +1,7 @@
 """`neve run`"""
 
 import os
+import signal
 
 import click
 
@@ -12,6 +13,9 @@ from neve.compat import install
 def run(command: tuple[str, ...]) -> None:
     """Run a program in which importing FlashInfer, sgl-kernel, flash-attn, DeepGEMM or ltx-kernels gives neve."""
     install()
+    # Python ignores these for itself, and a program would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
     try:
         os.execvp(command[0], command)
     except OSError as error:

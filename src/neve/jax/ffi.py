@@ -74,4 +74,4 @@ def _capability() -> tuple[int, int]:
 
 
 def _card() -> Card:
-    return describe_card(_capability(), jax.local_devices()[0].core_count)
+    return describe_card(choose_target(_capability()), jax.local_devices()[0].core_count)

@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from neve.build.arch import Capability
-from neve.build.target import choose_target
+from neve.build.arch import Target
 
 
 class Card(NamedTuple):
@@ -12,6 +11,5 @@ class Card(NamedTuple):
     multiplies_fp8: bool
 
 
-def describe_card(capability: Capability, sm_count: int) -> Card:
-    target = choose_target(capability)
+def describe_card(target: Target, sm_count: int) -> Card:
     return Card(sm_count, target.tier == "hopper", target.arch.capability >= (8, 9))

@@ -27,7 +27,15 @@ def find_launch(kernel: Kernel, device: int, /, **variant: Constant) -> Launch:
 @functools.cache
 def find_card(device: int) -> Card:
     gpu = torch.cuda.get_device_properties(device)
-    return describe_card((gpu.major, gpu.minor), gpu.multi_processor_count)
+    return describe_card(choose_target((gpu.major, gpu.minor)), gpu.multi_processor_count)
+
+
+@functools.cache
+def find_served_card(kernel: Kernel, device: int, /, **variant: Constant) -> Card:
+    gpu = torch.cuda.get_device_properties(device)
+    return describe_card(
+        kernel.served_target(choose_target((gpu.major, gpu.minor)), variant), gpu.multi_processor_count
+    )
 
 
 def only_variant(kernel: Kernel) -> Callable[..., Callable[..., None]]:

@@ -103,3 +103,9 @@ def aligned(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.data_ptr() % (VECTOR * tensor.itemsize) == 0 and (tensor.is_contiguous() or is_aligned(tensor)):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def follow_autocast(x: torch.Tensor) -> torch.Tensor:
+    """Casts as torch's own attention and `Linear` do, for the layers that stand in for those."""
+    follows = isinstance(x, torch.Tensor) and x.dtype != torch.float64 and (x.is_cuda or x.is_cpu)
+    return x.to(torch.get_autocast_dtype(x.device.type)) if follows and torch.is_autocast_enabled(x.device.type) else x

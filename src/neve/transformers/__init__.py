@@ -1,6 +1,8 @@
 """neve as an attention implementation of Hugging Face transformers."""
 
 import functools
+import inspect
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -33,9 +35,24 @@ def _with_eager_fallback(choose: Callable[..., str]) -> Callable[..., str]:
     @functools.wraps(choose)
     def choose_for(model: Any, *arguments: Any, **options: Any) -> str:
         chosen = choose(model, *arguments, **options)
-        if chosen != NAME or model._can_set_attn_implementation():
+        if chosen != NAME or not (obstacle := _obstacle(type(model))):
             return chosen
-        warnings.warn(f"{type(model).__name__} computes attention by itself, so it does not run on neve", stacklevel=2)
+        warnings.warn(f"{type(model).__name__} keeps its eager attention, as it {obstacle}", stacklevel=2)
         return "eager"
 
     return choose_for
+
+
+@functools.cache
+def _obstacle(model_class: Any) -> str | None:
+    """Read from the model's source, as transformers itself does. One without a source is tried."""
+    try:
+        source = inspect.getsource(sys.modules[model_class.__module__])
+    except (KeyError, OSError, TypeError):
+        return None
+    if not model_class._can_set_attn_implementation() or "_CLASSES[config._attn_implementation]" in source:
+        return "computes attention by itself"
+    # Nothing has then checked that its layers say rightly whether they are causal.
+    if not any(getattr(model_class, f"_supports_{name}") for name in ("sdpa", "flash_attn", "flex_attn")):
+        return "supports no other attention than eager"
+    return "selects blocks of keys, which neve's attention cannot" if "block_indices=" in source else None

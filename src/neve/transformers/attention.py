@@ -9,11 +9,9 @@ from torch import Tensor
 
 import neve
 from neve.ops.attention.padding import pad_head_dim
+from neve.runtime.tensors import follow_autocast
 from neve.transformers import packing
 from neve.transformers.masks import LazyMask, Visibility
-
-# Arguments of some models' layers that would change the result.
-_REFUSED = ("block_indices", "sinks")
 
 
 def attend(
@@ -29,50 +27,50 @@ def attend(
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
     indices: Tensor | None = None,
+    sinks: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """As in eager attention, the mask says what a query sees. Without one, the layer says if it is causal."""
+    """As in eager attention, the mask says what a query sees. Without one, the layer says if it is causal.
+
+    `s_aux` is a sink for each head, and `sinks` one for each query, `[batch, heads, queries, 1]`.
+    """
     if dropout:
         raise neve.UnsupportedError(
             f"neve's attention has no dropout, but the model asks for {dropout}; call model.eval()"
         )
-    for name in _REFUSED:
-        if others.get(name) is not None:
-            raise neve.UnsupportedError(f"{type(module).__name__} passes `{name}`, which neve's attention does not take")
+    if others.get("block_indices") is not None:
+        raise neve.UnsupportedError(f"{type(module).__name__} passes block_indices, which neve's attention cannot take")
 
-    q, k, v = (_autocast(x).transpose(1, 2) for x in (query, key, value))
+    q, k, v = (follow_autocast(x).transpose(1, 2) for x in (query, key, value))
     q = q.expand(len(k), -1, -1, -1) if len(q) == 1 else q  # Learned queries are shared by the batch.
     is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
     seen = _visibility(attention_mask, is_causal)
     samples = _find_samples(q, k, attention_mask, seen, is_causal, others)
     overlays = [own for own in (position_bias, _selected_keys(indices, k.shape[1])) if own is not None]
     options: dict[str, Any] = {"scale": q.shape[-1] ** -0.5 if scaling is None else scaling}
-    options |= {"softcap": softcap, "sinks": s_aux}
+    options["softcap"] = softcap
 
     on_neve = not q.is_cuda or q.itemsize == 2
     is_ragged = on_neve and not overlays and samples is not None and samples.offsets is not None
     for overlay in overlays + ([] if samples is None or is_ragged else [samples.as_mask()]):
         seen = seen.narrowed(overlay)
     if not on_neve:
-        return _attend_by_torch(q, k, v, seen, **options), None
+        return _attend_by_torch(q, k, v, seen, sinks=sinks if s_aux is None else s_aux[:, None, None], **options), None
 
     width, (q, k, v) = v.shape[-1], map(pad_head_dim, (q, k, v))
-    options |= {"causal": seen.causal, "window": (seen.window_left, None)}
+    options |= {"causal": seen.causal, "window": (seen.window_left, None), "sinks": s_aux}
+    options["return_lse"] = sinks is not None
     if is_ragged:
         assert samples is not None and samples.offsets is not None
-        packed = neve.ragged_attention(
+        results = neve.ragged_attention(
             q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), samples.offsets, samples.offsets, **options
         )
-        out = packed.unflatten(0, q.shape[:2])
     else:
-        out = neve.attention(q, k, v, mask=_for_neve(seen.mask, q), **options)
-    return out[..., :width].contiguous(), None
-
-
-def _autocast(x: Tensor) -> Tensor:
-    """As torch's own attention casts its inputs."""
-    follows = x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type)
-    return x.to(torch.get_autocast_dtype(x.device.type)) if follows else x
+        results = neve.attention(q, k, v, mask=_for_neve(seen.mask, q), **options)
+    out = (results if sinks is None else results[0]).view(*q.shape[:-1], v.shape[-1])[..., :width]
+    if sinks is not None:  # The keys keep their share of a softmax that has one more logit.
+        out = (out * torch.sigmoid(results[1].view(*q.shape[:-1], 1) - sinks.transpose(1, 2))).to(out.dtype)
+    return out.contiguous(), None
 
 
 def _visibility(mask: Tensor | None, is_causal: bool) -> Visibility:
@@ -88,7 +86,9 @@ def _find_samples(
     (batch, tokens), offsets, positions = q.shape[:2], others.get("cu_seq_lens_q"), others.get("position_ids")
     if offsets is not None:
         if k.shape[1] != tokens:
-            raise neve.UnsupportedError(f"packed samples (cu_seq_lens_q) need as many keys as queries, not {k.shape[1]}")
+            raise neve.UnsupportedError(
+                f"packed samples (cu_seq_lens_q) need as many keys as queries, not {k.shape[1]}"
+            )
         return packing.from_offsets(offsets, batch, tokens, seen)
     # A mask of the caller's own says all that is to be said.
     if positions is None or not isinstance(mask, LazyMask) or not (is_causal or mask.visibility.causal):
@@ -139,5 +139,5 @@ def _attend_by_torch(
     mask, lowest = seen.as_one_mask(queries, keys, q.device), torch.finfo(q.dtype).min
     logits = logits.masked_fill(~mask, lowest) if mask.dtype == torch.bool else (logits + mask).clamp(min=lowest)
     if sinks is not None:
-        logits = torch.cat([logits, sinks.to(q.dtype)[:, None, None].expand(*logits.shape[:-1], 1)], -1)
+        logits = torch.cat([logits, sinks.to(q.dtype).expand(*logits.shape[:-1], 1)], -1)
     return (logits.softmax(-1)[..., :keys] @ v).transpose(1, 2).contiguous()

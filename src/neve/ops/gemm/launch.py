@@ -11,6 +11,7 @@ from neve.ops.gemm.forms import BLOCK, Forms, is_aligned
 from neve.ops.gemm.kernels import LINEAR
 from neve.ops.gemm.operand import split_arguments
 from neve.runtime import tensors
+from neve.runtime.launch import find_served_card
 from neve.runtime.operator import Function
 from neve.runtime.rules import ceil_div
 
@@ -21,8 +22,9 @@ def find_product(*arguments: Any) -> Function:
         return lambda *_: None
     forms, bias_dtype = Forms(x, w, out.dtype), None if bias is None else tensors.dtype_name(bias)
     if rules.cublas_serves(tensors.DTYPE_NAMES[forms.dtype], tensors.dtype_name(out), bias_dtype, batch_invariant):
+        card = find_served_card(LINEAR, out.get_device(), **forms.variant._asdict())
         tokens = out.shape[-2] if w.data.dim() == 3 else math.prod(out.shape[:-1])
-        if w.depth % 8 != 0 or tokens >= plan.fewest_tokens_for_cublas(x.code, w.code, forms.native, forms.card):
+        if w.depth % 8 != 0 or tokens >= plan.fewest_tokens_for_cublas(x.code, w.code, forms.native, card):
             return _by_cublas
     function = forms.load(LINEAR)
     # An upright tile takes one weight scale for each block of features.

@@ -1,5 +1,6 @@
-"""The INT4 layouts of other libraries' checkpoints. All hold eight unsigned codes in an int32, the first lowest."""
+"""Other libraries' checkpoints. The integer layouts all hold unsigned codes in an int32, the first lowest."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from neve.ops.quant.pack_weight import pack_weight
 from neve.ops.quant.quantized import Quantized
 from neve.ops.quant.reference import join_nibbles
 from neve.runtime import tensors
-from neve.runtime.rules import INDICES, as_choice, as_count, ceil_div, check_axes, check_dtype, check_shape
+from neve.runtime.rules import INDICES, Arrays, as_choice, as_count, ceil_div, check_axes, check_dtype, check_shape
 
 AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)
 """Column j of a word's eight is this nibble."""
@@ -33,26 +34,67 @@ _LAYOUTS = {
 }
 
 
+# Each FP4 layout's format, and whether its global scale is a divisor.
+_FP4_LAYOUTS = {
+    "compressed-tensors-nvfp4": ("nvfp4", True),
+    "modelopt-nvfp4": ("nvfp4", False),
+    "mxfp4": ("mxfp4", False),
+}
+
+
 def unpack_words(words: Tensor, nibbles: tuple[int, ...]) -> Tensor:
     """Each word of a row as eight columns of uint8."""
     return torch.stack([(words >> 4 * nibble & 15).to(torch.uint8) for nibble in nibbles], -1).flatten(-2)
 
 
-def read_checkpoint(
-    layout: str, weight: Tensor, scale: Tensor, zeros: Tensor | None, group_size: int | None, g_idx: Tensor | None
-) -> Quantized:
-    axes, nibbles, zero_offset = _LAYOUTS[as_choice("layout", layout, _LAYOUTS)]
-    with torch.no_grad():
-        arrays = tensors.describe({"weight": weight, "scale": scale}, {"zeros": zeros, "g_idx": g_idx})
+@torch.no_grad()
+def read_layer(
+    layout: str, weight: Tensor, scale: Tensor, zeros: Tensor | None, group_size: int | None, g_idx: Tensor | None,
+    global_scale: Tensor | None, shape: Sequence[int] | Tensor | None,
+) -> Quantized:  # fmt: skip
+    as_choice("layout", layout, [*_LAYOUTS, *_FP4_LAYOUTS])
+    optional = {"zeros": zeros, "g_idx": g_idx, "global_scale": global_scale}
+    arrays = tensors.describe({"weight": weight, "scale": scale}, optional)
+    if (global_scale is None) == layout.endswith("nvfp4"):
+        raise ValueError(f"global_scale must be given for NVFP4 and for nothing else, and the layout is {layout}")
+    stored_shape = None if shape is None else [int(size) for size in shape]
+    if layout in _LAYOUTS:
+        result = _read_integers(layout, arrays, weight, scale.detach(), zeros, group_size, g_idx, stored_shape)
+    elif zeros is not None or g_idx is not None:
+        raise ValueError(f"zeros and g_idx must be None in {layout}")
+    else:
+        format, divides = _FP4_LAYOUTS[layout]
+        if global_scale is not None and divides:
+            global_scale = 1 / global_scale.float()
+        result = Quantized(weight, scale.detach(), format=format, global_scale=global_scale)
+    if stored_shape not in (None, list(result.shape)):
+        raise ValueError(f"shape is {stored_shape}, but in {layout} weight stands for {list(result.shape)}")
+    return pack_weight(result)
+
+
+def _read_integers(
+    layout: str, arrays: Arrays, weight: Tensor, scale: Tensor, zeros: Tensor | None, group_size: int | None,
+    g_idx: Tensor | None, shape: list[int] | None,
+) -> Quantized:  # fmt: skip
+    axes, nibbles, zero_offset = _LAYOUTS[layout]
     k_first = axes[0] != "N"
     check_dtype(arrays["weight"], ["int32"])
     check_axes(arrays["weight"], *axes)
     check_dtype(arrays["scale"], SERVED_FLOATS)
     check_axes(arrays["scale"], *(("groups", "N") if k_first else ("N", "groups")))
 
-    codes = (
-        unpack_words(weight, nibbles).T if layout == "awq" else unpack_words(weight.T if k_first else weight, nibbles)
-    )
+    words = weight.T if k_first and layout != "awq" else weight
+    is_8_bit = layout != "awq" and shape == [len(words), 4 * words.shape[1]]
+    if is_8_bit and (k_first or zeros is not None):
+        raise UnsupportedError("of 8-bit checkpoints, only compressed-tensors' symmetric ones are served")
+    if is_8_bit:
+        codes = words.contiguous().view(torch.int8) ^ -128
+    else:
+        codes = unpack_words(words, nibbles).T if layout == "awq" else unpack_words(words, nibbles)
+    # Any of these shows the width, as does AWQ's scale.
+    is_checked = layout == "awq" or shape is not None or zeros is not None or group_size not in (None, -1)
+    if not is_checked and _are_halves_of_bytes(codes):
+        raise ValueError("weight seems to hold codes of 8 bits, not of 4: pass shape, the layer's [N, K], to settle it")
     (n, k), groups = codes.shape, scale.shape[0 if k_first else 1]
     order = slice(None, None, 1 if k_first else -1)
     check_shape(arrays["scale"], [groups, n][order], f"in {layout}, weight stands for N = {n} and K = {k}")
@@ -67,9 +109,20 @@ def read_checkpoint(
         check_dtype(arrays["zeros"], ["int32"])
         check_shape(arrays["zeros"], [groups, ceil_div(n, 8)][order], "eight of N in a word")
         zeros = unpack_words((zeros if k_first else zeros.T) + zero_offset, nibbles)[:, :n].T
-    scale = (scale.T if k_first else scale).detach().float()
-    data = join_nibbles(codes).contiguous()
-    return pack_weight(Quantized(data, scale, format="int4", block=(1, group_size), zeros=zeros))
+    data, format = (codes, "int8") if is_8_bit else (join_nibbles(codes).contiguous(), "int4")
+    return Quantized(data, scale.T if k_first else scale, format=format, block=(1, group_size), zeros=zeros)
+
+
+def _are_halves_of_bytes(nibbles: Tensor) -> bool:
+    """No shape tells K codes of 8 bits from 2 K of 4, but the values do.
+
+    A weight's codes gather in the middle of their range, in even and odd columns alike. The low half of an 8-bit code
+    is noise instead, whose mean distance from the middle is 4.
+    """
+    if nibbles.is_meta or nibbles.numel() < 2048:
+        return False
+    low, high = ((nibbles[:256, first::2] - 7.5).abs().mean().item() for first in (0, 1))
+    return abs(low - 4) < 0.5 and high < 3.25
 
 
 def _group_size(k: int, groups: int, given: int | None) -> int:

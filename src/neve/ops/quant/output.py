@@ -49,6 +49,8 @@ def run_quantized(
             )
         if out.packing or out.zeros is not None:
             raise ValueError("out must not be packed or have zeros, as the result has neither")
+        if out.holds_copies:
+            raise TypeError("out.scale must be float32, to be written in place")
         if format == "nvfp4" and out.global_scale is None:
             raise ValueError("out.global_scale must be a tensor, as the result has one")
         outputs, layout = [out.data, out.scale, out.global_scale], out.scale_layout
@@ -58,7 +60,9 @@ def run_quantized(
     data, scales, global_scale = operator.run([*given, *outputs], (request, *options))[-3:]
     if isinstance(out, Quantized):
         return out
-    return Quantized(data, scales, format=format, block=block, global_scale=global_scale, scale_layout=layout)
+    return Quantized(
+        data, scales, format=format, block=block, global_scale=global_scale, scale_layout=layout, dtype=given[0].dtype
+    )
 
 
 def find_quantizer(x: Tensor, static: bool, scale: Tensor, global_scale: Tensor | None, block_rows: int) -> Function:

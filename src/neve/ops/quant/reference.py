@@ -92,7 +92,9 @@ def quantize(
     spoiled = ~blocks.isfinite().all(-1, keepdim=True).all(-3, keepdim=True) & marks
     if scale_dtype == torch.float8_e4m3fn:
         global_scale = _scale_for(_largest(magnitudes), largest * 448, 0) if given is None else given.reshape(())
-        scales = encode(magnitudes.masked_fill(spoiled, torch.nan) / magnitudes.new_tensor(largest) / global_scale, E4M3)
+        scales = encode(
+            magnitudes.masked_fill(spoiled, torch.nan) / magnitudes.new_tensor(largest) / global_scale, E4M3
+        )
         divisors = scales.float() * global_scale
         quotients = (blocks / divisors).masked_fill(divisors == 0, 0)
     else:

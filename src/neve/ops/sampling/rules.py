@@ -115,7 +115,10 @@ def plan_sample(
         check_axes(arrays["rows"], "results")
     results = arrays.get("rows", arrays["logits"]).shape[0]
     outputs = index_output(arrays, "out", [results]), Allocation([results], "float32") if return_logprob else None
-    return Plan(outputs, (*plan_filters(arrays, kernel, results, *filters), position_constant(arrays, position), probs, keeps_ties))
+    return Plan(
+        outputs,
+        (*plan_filters(arrays, kernel, results, *filters), position_constant(arrays, position), probs, keeps_ties),
+    )
 
 
 def plan_distribution(arrays: Arrays, kernel: bool, probs: bool, keeps_ties: bool, masks: bool, *filters: Any) -> Plan:

@@ -81,7 +81,9 @@ def _reference(logits: Tensor, rows: Tensor | None, *arguments: Any) -> None:
         logits = F.pad(logits, (0, 0, 0, 1), value=torch.nan)[rows]
     settings = per_row((temperature, *filters), (temperature_constant, *constants), len(logits))
     filtered = Filtered(logits, settings, order, probs, keeps_ties)
-    ids = filtered.draw(Random.of_requests(len(logits), 1, (seed, position_constant if position is None else position, key), SAMPLING))
+    ids = filtered.draw(
+        Random.of_requests(len(logits), 1, (seed, position_constant if position is None else position, key), SAMPLING)
+    )
     out.copy_(ids)
     if logprobs is not None:
         logprobs.copy_(filtered.probabilities().gather(-1, ids[:, None])[:, 0].log())

@@ -35,7 +35,12 @@ def run_distribution(
 
 
 def _reference(logits: Tensor, *arguments: Any) -> None:
-    filters, out, constants, (order, _, *rules_of_order, masks) = arguments[:4], arguments[4], arguments[5:9], arguments[9:]
+    filters, out, constants, (order, _, *rules_of_order, masks) = (
+        arguments[:4],
+        arguments[4],
+        arguments[5:9],
+        arguments[9:],
+    )
     filtered = Filtered(logits, per_row(filters, constants, len(logits)), order, *rules_of_order)
     if masks:
         out.copy_(logits.where(filtered.kept, -torch.inf).where(filtered.valid[:, None], torch.nan))
