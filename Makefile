@@ -24,8 +24,8 @@ test: $(call with,test)
 	$(PYTEST) $(PARALLEL)
 
 test-gpu: $(call with,test)
-	$(PYTEST) $(PARALLEL) -m gpu --require=gpu --require=nvcc
-	NEVE_TIER=portable $(PYTEST) $(PARALLEL) -m gpu --require=gpu --require=nvcc
+	$(PYTEST) $(PARALLEL) -m gpu --require=gpu --require=jax_gpu --require=nvcc
+	NEVE_TIER=portable $(PYTEST) $(PARALLEL) -m gpu --require=gpu --require=jax_gpu --require=nvcc
 
 test-compile: $(call with,test)
 	$(PYTEST) $(PARALLEL) -m "nvcc and not index" --require=nvcc

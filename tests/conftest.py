@@ -3,6 +3,8 @@
 import collections
 import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -14,6 +16,7 @@ pytest.register_assert_rewrite("tests.support")
 # What a test can need, by marker: its name in the summary, and the command that runs such tests.
 NEEDS = {
     "gpu": ("GPU", "make test-gpu"),
+    "jax_gpu": ("JAX with CUDA", "make test-gpu"),
     "nvcc": ("nvcc", "make test-compile"),
     "nix": ("Nix", "make test-nix"),
     "index": ("the package index", "make test-versions"),
@@ -49,6 +52,7 @@ def pytest_configure(config):
     os.environ.setdefault("NVCC_APPEND_FLAGS", "-DNEVE_TRAP_ON_STALL")
     if "PYTEST_XDIST_WORKER" in os.environ:
         os.environ.setdefault("OMP_NUM_THREADS", "1")
+        return
     for need in config.getoption("require"):
         if problem := _missing(need):
             raise pytest.UsageError(f"--require={need}: {problem}")
@@ -59,6 +63,13 @@ def _missing(need):
         import torch
 
         return None if torch.cuda.is_available() else "torch sees no GPU"
+    if need == "jax_gpu":
+        # In a process of its own, as JAX reads its settings when it starts.
+        probe = [sys.executable, "-c", "import jax, jax_tvm_ffi; jax.devices('gpu')"]
+        finished = subprocess.run(
+            probe, capture_output=True, env=os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        )
+        return "JAX sees no GPU: install its CUDA plugin" if finished.returncode else None
     if need == "nix":
         return None if shutil.which("nix") else "there is no nix on PATH"
     if need == "nvcc":
@@ -109,7 +120,7 @@ def gpu(request):
     from tests.support.routing import RunKernelsOn
 
     with RunKernelsOn("cuda"):
-        yield "cpu"
+        yield "cpu:0"  # Not "cpu", for which tests take small sizes.
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

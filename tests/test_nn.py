@@ -96,7 +96,7 @@ def test_a_state_of_another_kind_is_refused_before_anything_is_loaded():
     before = copy.deepcopy(layer.state_dict())
     for state, message in (
         (stored_state(), r"the state is of a layer .*\[1, 32\].* but this one is .*\[1, 128\]"),
-        (stored_state(version=2), "the state has version 2; this release of neve reads 1"),
+        (stored_state(version=3), "the state has version 3; this release of neve reads up to 2"),
         (
             stored_state() | {"_extra_state": torch.zeros(3, dtype=torch.uint8)},
             "_extra_state is not a QuantizedLinear's",
@@ -107,6 +107,70 @@ def test_a_state_of_another_kind_is_refused_before_anything_is_loaded():
     assert_same_bits(layer.state_dict().values(), before.values())
     with pytest.raises(ValueError, match="state lacks _extra_state, data, scale"):
         QuantizedLinear.from_state_dict(torch.nn.Linear(2, 2).state_dict())
+
+
+def test_version_1_loads_into_a_layer_and_may_lack_a_global_scale():
+    layer = QuantizedLinear.from_linear(torch.nn.Linear(32, 1), "int4", block=(1, 32))
+    layer.load_state_dict(stored_state())
+    assert layer(torch.eye(32))[:, 0].tolist() == [1.25] * 16 + [3.25] * 16
+    state = stored_state(format="nvfp4", block=[1, 16], scale_layout="swizzled")
+    state |= {
+        "data": torch.full((1, 16), 0x22, dtype=torch.uint8),
+        "scale": torch.full((128, 4), 0x40, dtype=torch.uint8),
+    }
+    assert QuantizedLinear.from_state_dict(state)(torch.ones(32)).item() == 64.25
+
+
+@pytest.mark.parametrize(("recipe", "name"), [("fp8", "scale"), ("fp8", "data"), ("nvfp4", "global_scale")])
+def test_a_tensor_that_is_not_the_saved_bits_is_refused(recipe, name):
+    layer = layers(recipe)[1]
+    before = copy.deepcopy(layer.state_dict())
+    state = layers(recipe, seed=1)[1].state_dict() | {name: getattr(layer.weight, name)}
+    for load in (layer.load_state_dict, QuantizedLinear.from_state_dict):
+        with pytest.raises(TypeError, match=f"^{name} must be the torch.(int32|uint8) bits"):
+            load(state)
+    assert_same_bits(layer.state_dict().values(), before.values())
+
+
+@pytest.mark.parametrize(
+    ("recipe", "name"), [("nvfp4", "global_scale"), ("fp8 static", "activation_scale"), ("int4", "bias")]
+)
+def test_a_state_that_lost_a_tensor_is_refused(recipe, name):
+    state = layers(recipe)[1].state_dict()
+    del state[name]
+    with pytest.raises(ValueError, match=f"state lacks {name}"):
+        QuantizedLinear.from_state_dict(state)
+
+
+@every_recipe
+def test_it_follows_autocast(device, recipe):
+    layer, x = layers(recipe, device)[1].float(), tokens(device)
+    with torch.autocast(device.partition(":")[0], torch.float16):
+        result = layer(x.float())
+    assert layer.weight.dtype == torch.float32 and layer.half().weight.dtype == torch.float16
+    assert_same_bits(result, layer(x.half()))
+
+
+@pytest.mark.parametrize("bad", [torch.inf, torch.nan])
+@pytest.mark.parametrize(
+    "options",
+    [
+        *(options for options, _ in RECIPES.values()),
+        *({"format": own, "activations": own, "activation_block": (-1, -1)} for own in ("fp8", "int8")),
+        {"format": "int8", "activations": "int8", "activation_scale": 0.03},
+        {"format": "mxfp4", "activations": "mxfp4"},
+    ],
+    ids=lambda options: " ".join(map(str, options.values())),
+)
+def test_a_token_that_is_not_finite_shows_and_harms_no_other(device, options, bad):
+    layer = QuantizedLinear.from_linear(torch.nn.Linear(288, 200, dtype=BF16, device=device), **options)
+    x = tokens(device)[0]
+    x[4, 100] = 0
+    expected = layer(x)
+    x[4, 100] = bad
+    result, others = layer(x), torch.arange(9, device=device) != 4
+    assert not result[4].isfinite().any()
+    assert_same_bits(result[others], expected[others])
 
 
 def test_from_a_checkpoints_tensors():
@@ -122,7 +186,7 @@ def test_bad_arguments_are_refused_when_it_is_made():
         (r"bias must have shape \[8\]", (w, torch.zeros(32)), {}),
         ("activations must be one of", (w,), {"activations": "fp16"}),
         ("activation_scale need activations", (w,), {"activation_scale": 1.0}),
-        ("w.scale must be float32", (neve.Quantized(w.data, w.scale.half(), format="fp8"),), {}),
+        ("w.scale must be float32", (neve.Quantized(w.data, w.scale.int(), format="fp8"),), {}),
     ):
         with pytest.raises((TypeError, ValueError), match=message):
             QuantizedLinear(*arguments, **options)

@@ -203,8 +203,9 @@ def _check_bits(state: Mapping[str, Tensor], prefix: str, format: Any) -> None:
     for name in _BITS:
         dtype = torch.uint8 if name == "data" or (name == "scale" and has_byte_scales) else torch.int32
         if prefix + name in state and state[prefix + name].dtype != dtype:
+            found = state[prefix + name].dtype
             raise TypeError(
-                f"{prefix}{name} must be the {dtype} bits that a QuantizedLinear saved, not {state[prefix + name].dtype}: "
+                f"{prefix}{name} must be the {dtype} bits that a QuantizedLinear saved, not {found}: "
                 "give a checkpoint's own tensors to Quantized"
             )
 

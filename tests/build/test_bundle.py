@@ -94,7 +94,7 @@ def test_every_variant_is_built_for_every_target_and_what_is_not_is_named(projec
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--arch", "9.0 10.3"], "nvcc 99.0.1 cannot build for 10.3"),
+        (["--arch", "9.0 9.9"], "nvcc 99.0.1 cannot build for 9.9"),
         (["--arch", "7.0"], "--arch lists 7.0"),
         (["--arch", "9.x"], "--arch: '9.x' is not"),
         (["--only", "narrow*"], "no variant matches 'narrow*'"),

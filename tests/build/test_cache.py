@@ -140,7 +140,7 @@ def test_a_module_that_cannot_be_published_is_still_loaded(source, monkeypatch, 
 
 
 def test_locks_only_save_work(source, monkeypatch):
-    def refuse(*_):
+    def refuse(*_, **__):
         raise OSError(errno.ENOLCK, "No locks available")
 
     monkeypatch.setattr(filelock.FileLock, "acquire", refuse)

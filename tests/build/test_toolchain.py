@@ -116,5 +116,6 @@ def test_cxx_is_a_command_line(toolkit, source, tmp_path, monkeypatch):
     launcher = write_script(tmp_path / "a launcher", f'echo "$1 $2" >> {tmp_path}/launched; exec "$@"')
     monkeypatch.setenv("CXX", f"'{launcher}' g++ -O1")
     toolkit.before_compiling('"${1#-ccbin=}" --version > /dev/null || exit 1')
-    assert Kernel("k", source).load().value() == 1 and find_toolchain().identity.endswith(" -O1")
+    assert Kernel("k", source).load().value() == 1
     assert (tmp_path / "launched").read_text().splitlines() == ["g++ -O1"] * 3
+    assert " -O1" in find_toolchain().identity

@@ -262,3 +262,47 @@ def test_gradients(device, module, packed):
     with poisoned_allocations():
         expected = gradients()
     assert_same_bits(gradients(deterministic=True), expected)
+
+
+def test_descales_are_not_read_beside_16_bit_tensors(device):
+    batch = Batch.random(device, [70] * 2, [33] * 2)
+    descales = {f"{name}_descale": torch.full((2, 2), 0.25, device=device) for name in "qkv"}
+    q, k, v = batch.dense().values()
+    check(batch, flash_attn_interface.flash_attn_func(q, k, v, return_attn_probs=True, **descales), causal=False)
+    check(batch, sgl.flash_attn_with_kvcache(q, k, v, return_softmax_lse=True, **descales), causal=False)
+
+
+@pytest.mark.parametrize("width", [100, 59])
+def test_a_cache_of_any_head_dim(device, width):
+    batch = Batch.random(device, [30] * 2, [4] * 2, width=width)
+    q, k, v = batch.dense().values()
+    caches = [torch.cat([x[:, :26], torch.zeros_like(x)], 1) for x in (k, v)]
+    results = flash_attn.flash_attn_with_kvcache(
+        q, *caches, k[:, 26:], v[:, 26:], cache_seqlens=26, causal=True, return_softmax_lse=True
+    )
+    check(batch, results)
+    assert_same_bits([cache[:, :30] for cache in caches], [k, v])
+
+
+@pytest.mark.parametrize("module", [flash_attn, flash_attn_interface], ids=["2", "3"])
+def test_mistakes_that_shapes_and_numbers_show_are_refused(module):
+    def call(requests, new, room, **options):
+        q, caches = torch.randn(requests, new, 2, 16), torch.zeros(2, 2, room, 2, 16)
+        try:
+            module.flash_attn_with_kvcache(q, *caches, q, q, **options)
+        finally:
+            assert not caches.any()
+
+    table, lengths = dict.fromkeys(("rotary_cos", "rotary_sin"), torch.ones(8, 8)), torch.zeros(2, dtype=torch.int32)
+    for message, sizes, options in (
+        ("rotary_cos has 8 rows, but the tokens reach position 11", (2, 12, 32), {"cache_seqlens": lengths, **table}),
+        ("rotary_cos has 8 rows, but the tokens reach position 9", (2, 4, 32), {"cache_seqlens": 6, **table}),
+        ("q has 3 requests, but k_cache holds only 2", (3, 1, 8), {"cache_seqlens": 0}),
+        ("cache_seqlens is 6 and k has 4 new tokens, but a request's cache holds 8", (2, 4, 8), {"cache_seqlens": 6}),
+        ("k has 9 new tokens", (2, 9, 8), {"cache_seqlens": lengths}),
+    ):
+        with pytest.raises(ValueError, match=message):
+            call(*sizes, **options)
+    for tokens, offset in ((12, 0), (4, 5)):
+        with pytest.raises(ValueError, match="cos has 8 rows"):
+            apply_rotary_emb(torch.ones(1, tokens, 2, 16), *table.values(), seqlen_offsets=offset)

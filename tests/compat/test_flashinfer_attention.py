@@ -243,6 +243,12 @@ def test_sinks_and_page_tables(device):
         given["q"], *tables, 40, 300, 0.1, 2.0, 4, given["q_offsets"], None, 9, sinks=sinks, return_lse=True
     )
     check(batch, results, **meaning, v_scale=2.0)
+    for right in (0, 5, -1):
+        results = flashinfer.prefill.trtllm_batch_context_with_kv_cache(
+            given["q"], *tables, 40, 300, 0.1, 1.0, 4, given["q_offsets"], None,
+            causal=False, window_right=right, return_lse=True,
+        )  # fmt: skip
+        check(batch, results, scale=0.1, causal=False, window=(None, None if right < 0 else right))
     batch.q = list(torch.randn(4, 2, 8, 128, device=device).bfloat16())
     results = flashinfer.decode.trtllm_batch_decode_with_kv_cache(
         torch.cat(batch.q), *tables, 300, torch.tensor([0.1], device=device), q_len_per_req=2, return_lse=True

@@ -153,3 +153,12 @@ def test_a_chain_emits_the_targets_distribution(device, source):
     )
     assert follows(tokens[:, 0], target()) and torch.equal(accepted, emitted)
     assert abs(emitted.float().mean() - torch.minimum(drafted, target()).sum()) < 0.04
+
+
+def test_a_request_with_its_own_seed_draws_the_same_anywhere_in_the_batch(device):
+    probs, seed = noise(40, 60).softmax(-1).to(device), torch.arange(40, device=device)
+    forward = flashinfer.sampling.top_p_sampling_from_probs(probs, 0.9, seed=seed, offset=3 * seed)
+    backward = flashinfer.sampling.top_p_sampling_from_probs(
+        probs.flip(0), 0.9, seed=seed.flip(0), offset=3 * seed.flip(0)
+    )
+    assert torch.equal(forward, backward.flip(0)) and len(forward.unique()) > 10

@@ -159,3 +159,9 @@ def test_verifying_a_tree(device, source):
     for final, last in (((), 7), ((coins[0, :1] + 0.25,), 8)):
         rest = coins - 0.25, *final, probs, torch.zeros_like(probs), 1.0, 1.0, True
         assert verified("tree_speculative_sampling_target_only", *rest) == expected(last)
+
+
+def test_an_lse_of_plus_infinity_marks_an_empty_part(device):
+    out, lse = torch.randn(3, 4, 64, device=device), torch.randn(3, 4, device=device)
+    merged = sgl_kernel.merge_state_v2(torch.full_like(out, torch.nan), torch.full_like(lse, torch.inf), out, lse)
+    torch.testing.assert_close(merged, (out, lse))

@@ -8,6 +8,7 @@ import torch
 import neve
 from tests.fuzz.draw import BF16, FP32
 from tests.support.batches import Batch, offsets
+from tests.support.gradients import assert_gradients_match
 from tests.support.products import CONVERTED_PAIRS, PAIRS, own_dtype
 
 E4M3 = torch.float8_e4m3fn
@@ -16,8 +17,10 @@ E4M3 = torch.float8_e4m3fn
 class Call(NamedTuple):
     arguments: dict
     units: float = 1
-    """A result may be off by so many units in the last place of its own value and of the largest, together."""
+    """How many units in the last place of the largest value float32 arithmetic may add. With 0 the bits must agree."""
     function: Callable | None = None
+    judge: Callable | None = None
+    """Takes the results, in place of a comparison with the reference."""
 
 
 def _attention_options(d, heads):
@@ -44,10 +47,28 @@ def _with_gradients(operator):
     def call(**arguments):
         leaves = {name: arguments[name].detach().requires_grad_() for name in "qkv"}
         out, lse = operator(**arguments | leaves)
-        d_out = torch.randn(out.shape, generator=torch.Generator().manual_seed(0)).to(out)
-        return out.detach(), lse.detach(), *torch.autograd.grad(out, list(leaves.values()), d_out)
+        return out.detach(), lse.detach(), *torch.autograd.grad(out, list(leaves.values()), _cotangent(out))
 
     return call
+
+
+def _by_the_oracle(batch, options, differentiated=False, masks=None, gap=0):
+    """The reference keeps its weights in float32, so it does not show what plain 16-bit attention loses."""
+    options = {name: value for name, value in options.items() if value is not None} | {"masks": masks}
+    for name in ("return_lse", "batch_invariant", "deterministic", "max_q_len", "mask", "tree_mask"):
+        options.pop(name, None)
+
+    def judge(out, lse, *others):
+        batch.assert_matches(out, lse, **options)
+        if differentiated:
+            cotangents = _cotangent(out).flatten(0, -3), torch.zeros_like(lse).flatten(0, -2)
+            assert_gradients_match(batch, cotangents, *others[:3], gap=gap, **options)
+
+    return judge
+
+
+def _cotangent(out):
+    return torch.randn(out.shape, generator=torch.Generator().manual_seed(0)).to(out)
 
 
 def attention(d):
@@ -56,7 +77,9 @@ def attention(d):
     shape = [d.one(1, full) for full in (size, batch.q[0].shape[1], queries)]
     options["mask"] = d.maybe(d.one(torch.rand(*shape, keys) < 0.8, d.values(*shape, keys, dtype=d.one(d.half, FP32))))
     options["deterministic"] = d.flag()
-    return Call(batch.dense() | options, 3, _with_gradients(neve.attention) if differentiated else None)
+    masks = None if options["mask"] is None else options["mask"].expand(size, -1, -1, -1)
+    function = _with_gradients(neve.attention) if differentiated else None
+    return Call(batch.dense() | options, function=function, judge=_by_the_oracle(batch, options, differentiated, masks))
 
 
 def ragged_attention(d):
@@ -64,8 +87,9 @@ def ragged_attention(d):
     batch, options = _batch(
         d, [40, *d.lengths(requests, 600)], [9, *d.lengths(requests, 300)], 256 if differentiated else 512
     )
-    arguments = batch.ragged(gap=d.one(0, 5)) | options | {"deterministic": d.flag()}
-    return Call(arguments, 3, _with_gradients(neve.ragged_attention) if differentiated else None)
+    arguments = batch.ragged(gap=(gap := d.one(0, 5))) | options | {"deterministic": d.flag()}
+    function = _with_gradients(neve.ragged_attention) if differentiated else None
+    return Call(arguments, function=function, judge=_by_the_oracle(batch, options, differentiated, gap=gap))
 
 
 def paged_attention(d):
@@ -77,7 +101,19 @@ def paged_attention(d):
         "max_q_len": d.maybe(d.size(9)),
         "tree_mask": d.maybe(torch.rand(sum(map(len, batch.q)), 8) < 0.7, 0.15),
     }
-    return Call(batch.paged(d.one(1, 16, 64, d.size(100)), flat=d.flag(), head_major=d.flag()) | options, 3)
+    arguments = batch.paged(d.one(1, 16, 64, d.size(100)), flat=d.flag(), head_major=d.flag()) | options
+    return Call(arguments, judge=_by_the_oracle(batch, options, masks=_tree_masks(batch, options["tree_mask"])))
+
+
+def _tree_masks(batch, tree_mask):
+    if tree_mask is None:
+        return None
+    masks = []
+    for rows, k in zip(tree_mask.split([len(q) for q in batch.q]), batch.k, strict=True):
+        columns = torch.arange(len(k)) - (len(k) - len(rows))
+        inside = columns.clamp(0, rows.shape[1] - 1)
+        masks.append(rows[:, inside] | (inside != columns))
+    return masks
 
 
 def mla_attention(d):
@@ -88,7 +124,8 @@ def mla_attention(d):
     parts = *arguments.pop("q").split(512, -1), *arguments.pop("k_cache")[:, :, 0].split(512, -1)
     del arguments["v_cache"]
     arguments |= zip(("q_latent", "q_rope", "latent_cache", "rope_cache"), parts, strict=True)
-    return Call(arguments | {"scale": 0.03, "return_lse": True, "batch_invariant": d.flag()}, 3)
+    options, batch.v = {"scale": 0.03, "return_lse": True, "batch_invariant": d.flag()}, [k[..., :512] for k in batch.k]
+    return Call(arguments | options, judge=_by_the_oracle(batch, options))
 
 
 def merge_attention(d):

@@ -1,18 +1,20 @@
-"""Random shapes, strides, lengths and options for every operator, against the reference on plain tensors.
+"""Random shapes, strides, lengths and options for every operator, against float64 or the reference's bits.
 
 `--fuzz-seeds 100:200` runs other seeds. On the CPU it shows that the calls are served, and that strides do not matter.
 """
 
+import copy
 import dataclasses
 
 import pytest
 import torch
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
 
 import neve
 from tests.fuzz import calls
 from tests.fuzz.draw import Draw
-from tests.support.accuracy import assert_lse_close
+from tests.support.accuracy import assert_within_bound
 from tests.support.memory import assert_same_bits, poisoned_allocations
 from tests.support.products import on
 
@@ -32,34 +34,38 @@ def everything_after(function, arguments):
     return [x for x in pytree.tree_leaves((returned, updated)) if isinstance(x, torch.Tensor)]
 
 
-def widened(arguments):
-    """A float32 call's in float64, as the reference would otherwise round as much as the kernel does."""
-    if next(iter(arguments.values())).dtype != torch.float32:
-        return arguments
+def in_float64(arguments):
+    dtypes = torch.bfloat16, torch.float16, torch.float32
     return arguments | {
         name: x.double()
         for name, x in arguments.items()
-        if isinstance(x, torch.Tensor) and x.dtype == torch.float32 and name not in ALWAYS_FLOAT32
+        if isinstance(x, torch.Tensor) and x.dtype in dtypes and name not in ALWAYS_FLOAT32
     }
 
 
-def assert_close(actual, expected, units):
-    if not expected.is_floating_point() or expected.dtype == torch.float8_e8m0fnu:
-        return assert_same_bits(actual.to(expected.dtype), expected)
-    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-    unit, expected = units * torch.finfo(expected.dtype).eps, expected.double()
-    largest = expected.nan_to_num(0, 0, 0).abs().max().item() if expected.numel() else 0
-    torch.testing.assert_close(actual.double(), expected, rtol=unit / 2, atol=unit / 2 * largest, equal_nan=True)
+def assert_same_values(actual, expected):
+    assert actual.shape == expected.shape and (actual.dtype == expected.dtype or not actual.is_floating_point())
+    wide = torch.float64 if expected.is_floating_point() else torch.int64
+    torch.testing.assert_close(actual.to(wide), expected.to(wide), rtol=0, atol=0, equal_nan=True)
+
+
+def assert_within_float64s_bound(actual, exact, plain, units):
+    if not plain.is_floating_point():
+        return assert_same_bits(actual.to(plain.dtype), plain)
+    assert torch.equal(actual.double().isnan(), plain.double().isnan())
+    actual, exact, plain = (x.double().nan_to_num(0, 0, 0).to(x.dtype) for x in (actual, exact, plain))
+    largest = exact.double().abs().max() if exact.numel() else 0
+    # A result whose dtype does not follow the operands', such as an FP8 cache, is rounded in `exact` too.
+    unit = max(torch.finfo(torch.float32).eps, torch.finfo(exact.dtype).eps)
+    assert_within_bound(actual, exact.double(), plain, slack=units * unit * largest)
 
 
 @pytest.mark.parametrize("operator", OPERATORS)
-def test_a_random_call(request, device, seed, operator):
-    # By the marker, since under a sanitizer the GPU's tests have their inputs on the CPU too.
-    runs_kernels = request.node.get_closest_marker("gpu") is not None
-    if not runs_kernels and seed % 4 != 0:
+def test_a_random_call(device, seed, operator):
+    if device == "cpu" and seed % 4 != 0:
         pytest.skip("the CPU takes every fourth seed")
     draw = Draw(f"{operator} {seed}")
-    arguments, units, function = getattr(calls, operator)(draw)
+    arguments, units, function, judge = getattr(calls, operator)(draw)
     function, guards = function or getattr(neve, operator), []
 
     def lay_out(name, value):
@@ -77,11 +83,16 @@ def test_a_random_call(request, device, seed, operator):
     with poisoned_allocations(), pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: False)
         results = everything_after(function, laid_out)
-    references = everything_after(function, widened(arguments) if runs_kernels and units else arguments)
-    for position, (actual, expected) in enumerate(zip(results, references, strict=True)):
-        if position == 1 and arguments.get("return_lse"):
-            assert_lse_close(actual.cpu(), expected.double())
+    results = [x.cpu() for x in results]
+    with _disable_current_modes():  # Under a sanitizer, CPU tensors would run the kernels.
+        if judge:
+            judge(*results)
+        elif units:
+            exact = everything_after(function, in_float64(copy.deepcopy(arguments)))
+            for three in zip(results, exact, everything_after(function, arguments), strict=True):
+                assert_within_float64s_bound(*three, units)
         else:
-            assert_close(actual.cpu(), expected.float() if expected.dtype == torch.float64 else expected, units)
+            for actual, expected in zip(results, everything_after(function, arguments), strict=True):
+                assert_same_values(actual, expected)
     for guarded in guards:
         guarded.assert_guards_intact()

@@ -9,11 +9,9 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
-@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=[pytest.mark.gpu, pytest.mark.jax_gpu])])
 def platform(request):
     import jax
 
-    if request.param == "gpu" and jax.default_backend() != "gpu":
-        pytest.skip("needs JAX with CUDA")
     with jax.default_device(jax.devices(request.param)[0]):
         yield request.param

@@ -188,3 +188,12 @@ print(flash_mha(0 * v, v, v, is_causal=True)[0, :, 0, 0].tolist())
 """
     printed = subprocess.check_output([sys.executable, "-m", "neve", "run", sys.executable, "-c", program], text=True)
     assert printed.strip() == "[0.0, 0.5, 1.0, 1.5]"
+
+
+def test_the_gradients_of_rows_whose_every_key_has_the_lowest_bias(platform):
+    batch, mask = Batch.random("cpu", [40], [40]), torch.zeros(40, 40)
+    mask[:9] = -1e38
+    cotangents = draw_cotangents(batch)
+    given = to_jax((batch.dense(), cotangents))
+    _, gradients = to_torch(results_and_gradients(neve.jax.attention, *given, mask=to_jax(mask), causal=False))
+    assert_gradients_match(batch, cotangents, *gradients, masks=[mask], causal=False)

@@ -11,7 +11,7 @@ def assert_within_bound(actual, exact, plain, slack=0):
     assert (actual.shape, actual.dtype) == (exact.shape, plain.dtype)
     if actual.numel() == 0:
         return
-    assert actual.isfinite().all(), "the result holds NaN or infinity"
+    assert actual.double().isfinite().all(), "the result holds NaN or infinity"
     allowed = 2 * (plain.double() - exact).abs().max() + torch.finfo(actual.dtype).eps / 2 * exact.abs().max()
     error = ((actual.double() - exact).abs() - slack).max()
     assert error <= allowed, f"the largest error is {error:.3g}, against a bound of {allowed:.3g}"

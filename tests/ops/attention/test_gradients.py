@@ -132,10 +132,29 @@ def test_keys_that_no_query_sees_may_hold_anything(device, width):
     torch.testing.assert_close(gradients(arguments, d_out, mask=shown, window=(150, None)), clean, atol=2e-2, rtol=2e-2)
 
 
-def test_a_row_of_the_lowest_bias_stays_finite(device):
-    batch = Batch.random(device, [50], [50])
-    mask = torch.zeros(50, 50, device=device).index_fill(0, torch.arange(9, device=device), torch.finfo().min)
-    assert all(x.isfinite().all() for x in gradients(batch.dense(), draw_cotangents(batch)[0], mask=mask))
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, BF16], ids=str)
+def test_rows_whose_every_key_has_the_lowest_bias(device, dtype, causal):
+    """As transformers masks the rows of padding. The bias swallows the logits, so the weights are even."""
+    batch, mask = Batch.random(device, [300], [300]), torch.zeros(300, 300, dtype=dtype, device=device)
+    mask[:140] = torch.finfo(dtype).min
+    cotangents = draw_cotangents(batch)
+    found = gradients(batch.dense(), cotangents[0], mask=mask, causal=causal)
+    assert_gradients_match(batch, cotangents, *found, masks=[mask.clamp(min=-1e38)], causal=causal)
+
+
+def test_keys_that_requests_share_get_the_sum_or_nan(device):
+    batch = Batch.random(device, [200, 90, 200], [70, 30, 50])
+    batch.k[2], batch.v[2] = batch.k[0], batch.v[0]
+    arguments, cotangents = batch.ragged(), draw_cotangents(batch)
+    _, dk, dv = gradients(arguments, cotangents[0])
+    # An empty request takes the offsets back to the first one's keys.
+    q_offsets, kv_offsets = torch.tensor([[0, 70, 100, 100, 150], [0, 200, 290, 0, 200]], device=device)
+    shared = gradients(arguments | {"q_offsets": q_offsets, "kv_offsets": kv_offsets}, cotangents[0])
+    for found, apart in zip(shared[1:], (dk, dv), strict=True):
+        torch.testing.assert_close(found[200:290], apart[200:290])
+        summed = apart[:200].float() + apart[290:]
+        assert found[:200].isnan().all() or torch.allclose(found[:200].float(), summed, atol=0.03, rtol=0.02)
 
 
 def test_rows_that_no_request_owns_get_zeros(device):

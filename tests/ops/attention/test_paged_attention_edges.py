@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import neve
-from tests.support.batches import Batch, assert_unattended, attend, offsets
+from tests.support.batches import Batch, assert_unattended, attend, dense_attention, offsets
 from tests.support.graphs import capture
 from tests.support.latent import LATENT_SCALE, latent_batch, mla
 from tests.support.memory import Embedded, as_bytes, assert_same_bits, needs_gpu_memory, poisoned
@@ -312,3 +312,26 @@ def test_no_number_of_tokens_needs_another_module(monkeypatch):
         for tokens in (*range(1, 4096, 7), 4096)
     ]
     assert torch.stack(lse).isfinite().all()
+
+
+@pytest.mark.parametrize("queries", [1, 80], ids=["decode", "prefill"])
+@pytest.mark.parametrize("lead", [12, 18, 22])
+@pytest.mark.parametrize(
+    ("dtype", "cache_dtype"),
+    [(torch.bfloat16, torch.float8_e4m3fn), (torch.float16, torch.float8_e4m3fn), (torch.float16, torch.float16)],
+    ids=str,
+)
+def test_an_attention_sink_does_not_drown_the_other_keys(device, dtype, cache_dtype, lead, queries):
+    """Key 0 leads the others by so many nats and has the value 0, so the result is the sum of tiny weights."""
+    keys, requests = (32768, 140 if queries == 1 else 1) if device != "cpu" else (512, 1)
+    q, k = torch.zeros(queries, 4, 128, device=device), torch.zeros(keys, 1, 128, device=device)
+    q[..., 0], k[0, :, 0], k[1:, :, 0] = 1, lead, torch.randn(keys - 1, 1, device=device) / 4
+    v = (1 + torch.randn(keys, 1, 128, device=device) / 8).index_fill(0, torch.tensor([0], device=device), 0)
+    batch = Batch([q.to(dtype)], [k.to(cache_dtype)], [(256 * v).to(cache_dtype)])
+    arguments = batch.paged()
+    for name in ("q", "page_table", "kv_lens") if requests > 1 else ():  # A block then takes a whole request.
+        arguments[name] = arguments[name].repeat_interleave(requests, 0)
+    out = neve.paged_attention(**arguments, scale=1.0)
+    exact = dense_attention(batch.q[0], batch.k[0], batch.v[0], torch.float64, scale=1.0)[0]
+    # Plain PyTorch loses these weights too, so the bound is in units of the result's last place.
+    torch.testing.assert_close(out.double(), exact.repeat(requests, 1, 1), rtol=2 * torch.finfo(dtype).eps, atol=0)

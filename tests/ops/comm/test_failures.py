@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 import neve
 from neve.ops.comm import connection, peer_memory
+from tests.support.graphs import capture
 from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.no_memcheck
@@ -44,6 +45,27 @@ def without_the_last(rank, ranks, device, dies):
 @pytest.mark.parametrize("dies", [False, True])
 def test_a_missing_peer_is_named(device, dies):
     run_ranks(without_the_last, 3, device, dies)
+
+
+def replaying_alone(rank, ranks):
+    communicator, store = neve.Communicator(), dist.group.WORLD.get_group_store()
+    assert communicator.timeout == 600
+    communicator.timeout, x = 1, torch.ones(64, device="cuda")
+    graph, result = capture(lambda: communicator.all_reduce(x))
+    if rank == 1:
+        store.wait(["done"])
+        return
+    with pytest.raises(RuntimeError, match="device-side assert"):
+        graph.replay(), result.tolist()
+    for call in (communicator.check, communicator.close):
+        with pytest.raises(TimeoutError, match="rank 1 did not join"):
+            call()
+    store.set("done", "")
+
+
+@pytest.mark.gpu
+def test_a_failure_in_a_graph_reaches_whoever_reads_a_result():
+    run_ranks(replaying_alone, 2)
 
 
 def alone_at_the_start(rank, ranks):

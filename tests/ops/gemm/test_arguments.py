@@ -42,7 +42,7 @@ MALFORMED = {
     r"x.scale must have shape \[4, 2\]": (changed(fp8(4, 256, block=GROUP), scale=torch.ones(2, 4)), BLOCKS, {}),
     r"w.scale must have shape \[2, 200\] \(packed": (X, changed(PACKED, scale=PACKED.scale.T), {}),
     r"w.scale must have shape \[256, 16\] \(swizzled": (X, changed(NVFP4, scale_layout="swizzled"), {}),
-    "w.scale must be float32, not bfloat16": (X, changed(BLOCKS, scale=BLOCKS.scale.bfloat16()), {}),
+    "w.scale must be float32, not int32": (X, changed(BLOCKS, scale=BLOCKS.scale.int()), {}),
     "w.scale must be a tensor, not None": (X, changed(BLOCKS, scale=None), {}),
     "w.data must be int8, not float8_e4m3fn": (X, changed(BLOCKS, format="int8"), {}),
     r"w.zeros must have shape \[200, 2\]": (X, changed(UNPACKED, zeros=plain(2, 200, dtype=torch.uint8)), {}),

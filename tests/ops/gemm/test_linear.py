@@ -223,7 +223,7 @@ def test_the_padding_of_swizzled_scales_is_written_before_it_is_read(device, for
 @pytest.mark.parametrize(("x", "w"), [*MAIN_PAIRS, (Side(BF16), Side("fp8", BLOCK))], ids=str)
 @pytest.mark.parametrize("features", [256, 4096])
 def test_a_batch_invariant_row_has_the_same_bits_in_any_batch(device, x, w, features):
-    counts = (1, 17, 33, 100, 300, 2100) if device == "cuda" else (1, 17, 130)
+    counts = (1, 17, 33, 100, 300, 2100) if device != "cpu" else (1, 17, 130)
     values, bias = torch.randn(counts[-1], 2304, device=device), torch.randn(features, device=device).bfloat16()
     values[0, 0] = 100  # So that NVFP4's global scale is the same too.
     weight = w.of(torch.randn(features, 2304, device=device))[0]

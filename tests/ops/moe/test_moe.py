@@ -218,3 +218,38 @@ def test_what_is_refused():
     ):
         with pytest.raises(error, match=message):
             neve.moe(*arguments, **options)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("halves", [1, 2])
+@pytest.mark.parametrize("tokens", [1, 300])
+def test_nvfp4_experts_with_global_scales_of_their_own(device, tokens, halves, packed):
+    """Each matrix, or half of one, is quantised alone, as checkpoints have them."""
+
+    def experts(rows, columns, halves):
+        parts = [
+            neve.quantize(torch.randn(rows // halves, columns) * 2.0 ** -(3 + i % 5), "nvfp4")
+            for i in range(4 * halves)
+        ]
+        data, scale = (
+            torch.cat([getattr(x, name) for x in parts]).unflatten(0, (4, rows)) for name in ("data", "scale")
+        )
+        global_scale = torch.stack([x.global_scale for x in parts]).view(4, halves).squeeze(1)
+        w = on(device, neve.Quantized(data, scale, format="nvfp4", global_scale=global_scale))
+        values = torch.cat([neve.dequantize(x, dtype=torch.float32) for x in parts]).view(4, rows, columns)
+        return neve.pack_weight(w) if packed else w, values.to(device)
+
+    (w_up, up), (w_down, down) = experts(2 * 96, 128, halves), experts(128, 96, 1)
+    assert torch.equal(neve.dequantize(w_up, dtype=torch.float32), up)
+    x, ids = torch.randn(tokens, 128, device=device).bfloat16(), torch.randint(4, (tokens, 1), device=device)
+
+    def layer(dtype):
+        sums = (up[ids[:, 0]].to(dtype) @ x.to(dtype)[..., None])[..., 0]
+        return sums, (down[ids[:, 0]].to(dtype) @ (F.silu(sums[:, :96]) * sums[:, 96:])[..., None])[..., 0]
+
+    (exact_sums, exact), (plain_sums, plain) = layer(torch.float64), layer(BF16)
+    assert_within_bound(neve.moe(x, w_up, w_down, torch.ones(tokens, 1, device=device), ids), exact, plain)
+    rows = torch.arange(tokens + 1, device=device)
+    assert_within_bound(neve.grouped_linear(x, w_up, rows, weight_ids=ids[:, 0]), exact_sums, plain_sums)
+    batched = neve.linear(x.expand(4, -1, -1), w_up)[ids[:, 0], rows[:-1]]
+    assert_within_bound(batched, exact_sums, plain_sums)

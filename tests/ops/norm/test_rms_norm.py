@@ -225,3 +225,13 @@ def test_angles_of_the_wrong_shape_and_a_missing_residual_are_refused():
         neve.rms_norm_rope(zeros(4, 64), None, zeros(4, 64), zeros(4, 64))
     with pytest.raises(TypeError, match="residual must be a tensor"):
         neve.add_rms_norm_(zeros(4, 64), None)
+
+
+@pytest.mark.parametrize("width", [640, 1003, 20000])
+def test_a_float32_residual_keeps_its_precision(device, width):
+    x, weight = Draw(device)(9, width), Draw(device)(width)
+    residual = torch.randn(9, width, device=device)
+    summed = residual + x
+    result = neve.add_rms_norm_(x, residual, weight)
+    assert_same_bits(residual, summed)
+    torch.testing.assert_close(result, F.rms_norm(summed, [width], weight.float(), 1e-6).to(x.dtype))

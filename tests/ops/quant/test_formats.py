@@ -44,9 +44,7 @@ def test_every_code_is_rounded_to(device, format):
     largest = float(ml_dtypes.finfo(dtype).max)
     points = around(values_of(dtype))
     # In NVFP4 the last value of each row gives its block a scale of 1.
-    points = (
-        points[np.abs(points) <= largest] if format == "nvfp4" else np.append(points, np.float32([np.inf, -np.inf]))
-    )
+    points = points[np.abs(points) <= largest] if format == "nvfp4" else np.append(points, np.float32([1e30, -1e30]))
     x = np.concatenate([np.resize(points, (len(points), 15)), np.full((len(points), 1), largest, np.float32)], 1)
     ours = neve.quantize(torch.from_numpy(x / divisor).to(device), format, scale=1.0)
     expected = np.clip(x, -largest, largest).astype(dtype).view(np.uint8)

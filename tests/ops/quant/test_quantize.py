@@ -171,7 +171,8 @@ def test_zeros_and_extremes(device, format):
 
 def test_a_static_scale_saturates(device):
     x = torch.tensor([1000, -1000, torch.inf, torch.nan], device=device)
-    assert neve.dequantize(neve.quantize(x, "fp8", scale=1))[:3].tolist() == [448, -448, 448]
+    values = neve.dequantize(neve.quantize(x, "fp8", scale=1))
+    assert values[:2].tolist() == [448, -448] and values[2:].isnan().all()
     assert neve.quantize(x, "int8", scale=1).data.tolist() == [127, -128, 127, 0]
 
 

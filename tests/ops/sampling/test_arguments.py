@@ -20,6 +20,8 @@ SEED = torch.arange(4)
         ({"top_p": float("nan")}, ValueError, "top_p must be finite"),
         ({"min_p": [0.1] * 4}, TypeError, "min_p must be a number"),
         ({"order": "top_p_first"}, ValueError, "order must be one of"),
+        ({"seed": SEED}, ValueError, "seed needs position"),
+        ({"seed": SEED, "position": 1.0}, TypeError, "position must be an integer"),
         ({"seed": 7}, TypeError, "seed must be a tensor"),
         ({"seed": SEED[:1]}, ValueError, r"seed must have shape \[4\]"),
         ({"position": SEED}, ValueError, "position .* needs seed"),
@@ -46,7 +48,7 @@ def test_limits_can_be_asked_about_on_meta_tensors():
 def test_spellings_of_a_setting_agree(device):
     logits, seed = noise(4, 300).to(device), SEED.to(device)
     numbers = {"temperature": 2, "top_k": 20, "top_p": 0.75, "min_p": 0.5}
-    expected = neve.sample(logits, **numbers, seed=seed, return_logprob=True)
+    expected = neve.sample(logits, **numbers, seed=seed, position=0, return_logprob=True)
     floats = {**numbers, "temperature": 2.0}
     for spell in (
         lambda x: np.array(x)[()],
@@ -54,6 +56,6 @@ def test_spellings_of_a_setting_agree(device):
         lambda x: torch.full((4,), x, dtype=torch.bfloat16 if isinstance(x, float) else torch.int32, device=device),
     ):
         options = {name: spell(x) for name, x in floats.items()}
-        assert_same_bits(neve.sample(logits, **options, seed=seed, return_logprob=True), expected)
+        assert_same_bits(neve.sample(logits, **options, seed=seed, position=0, return_logprob=True), expected)
     for off in (None, 0, -1, 300, 10**30):
         assert_same_bits(neve.sampling_probs(logits, top_k=off), neve.sampling_probs(logits, top_p=1, min_p=0))

@@ -46,9 +46,9 @@ def test_philox_gives_its_published_answers():
 @every_way
 @pytest.mark.no_memcheck
 def test_draws_follow_the_distribution_and_a_planted_bias_does_not(device, filters):
-    draws, row = (200_000, 1.5 * noise(2200)) if device == "cuda" else (12_000, 1.5 * noise(300))
+    draws, row = (200_000, 1.5 * noise(2200)) if device != "cpu" else (12_000, 1.5 * noise(300))
     logits, expected = row.to(device).expand(draws, -1), expected_probs(row, **filters)
-    ids = neve.sample(logits, **filters, seed=seeds(draws, device))
+    ids = neve.sample(logits, **filters, seed=seeds(draws, device), position=0)
     assert follows(ids, expected)
     # As if one draw in 16 gave up, and took the likeliest token.
     ids[::16] = row.argmax()
@@ -78,8 +78,8 @@ def test_the_kernel_draws_the_tokens_of_the_reference(filters):
 @every_way
 def test_the_logprob_is_that_of_the_draw_and_changes_no_token(device, filters):
     logits, seed = 2 * noise(12, 3000), seeds(12, device)
-    ids, logprobs = neve.sample(logits.to(device), **filters, seed=seed, return_logprob=True)
-    assert_same_bits(neve.sample(logits.to(device), **filters, seed=seed), ids)
+    ids, logprobs = neve.sample(logits.to(device), **filters, seed=seed, position=0, return_logprob=True)
+    assert_same_bits(neve.sample(logits.to(device), **filters, seed=seed, position=0), ids)
     expected = torch.stack([expected_probs(row, **filters)[id] for row, id in zip(logits, ids.tolist(), strict=True)])
     torch.testing.assert_close(logprobs.cpu().double(), expected.log(), rtol=1e-5, atol=1e-6)
 
@@ -166,7 +166,7 @@ def test_row_indices(device, dtype, probs):
 @pytest.mark.parametrize("filters", [{}, {"top_k": 20}, {"top_p": 0.7}, {"min_p": 0.1}], ids=str)
 def test_draws_from_probabilities_that_do_not_add_up_to_one(device, filters):
     logits, rows = 2 * noise(2, 300), torch.ones(10_000, dtype=torch.int32, device=device)
-    ids = sample_rows(logits.exp().to(device), rows, probs=True, **filters, seed=seeds(len(rows), device))
+    ids = sample_rows(logits.exp().to(device), rows, probs=True, **filters, seed=seeds(len(rows), device), position=0)
     assert follows(ids, expected_probs(logits[1], **filters))
 
 
@@ -174,8 +174,21 @@ def test_draws_from_probabilities_that_do_not_add_up_to_one(device, filters):
 @pytest.mark.parametrize("probs", [False, True])
 @pytest.mark.parametrize("filters", [x for x in WAYS if "temperature" not in x] + [{"top_p": 0.02}], ids=str)
 def test_the_peers_draws_reach_every_tie(device, probs, filters):
-    logits = (1.5 * noise(1, 6000 if device == "cuda" else 600)).round()
-    rows = torch.zeros(20_000 if device == "cuda" else 3000, dtype=torch.int32, device=device)
+    logits = (1.5 * noise(1, 6000 if device != "cpu" else 600)).round()
+    rows = torch.zeros(20_000 if device != "cpu" else 3000, dtype=torch.int32, device=device)
     x = (logits.exp() if probs else logits).to(device)
-    ids = sample_rows(x, rows, probs=probs, **filters, seed=seeds(len(rows), device))
+    ids = sample_rows(x, rows, probs=probs, **filters, seed=seeds(len(rows), device), position=0)
     assert follows(ids, expected_probs(logits[0], **filters, keeps_ties=True))
+
+
+def test_a_plain_integer_is_every_rows_position(device):
+    logits, seed = noise(50, 4, 300).to(device), seeds(50, device)
+    drafted = logits[:, :3].argmax(-1)
+
+    def draw(position):
+        tokens = neve.verify_draft(logits, drafted, seed=seed, position=position)[0]
+        return neve.sample(logits[:, 0], seed=seed, position=position), tokens
+
+    for step in (0, 1, 2**40):
+        assert_same_bits(draw(step), draw(torch.full_like(seed, step)))
+    assert (draw(0)[0] != draw(1)[0]).sum() > 40

@@ -52,7 +52,7 @@ def check_supports(row, device, order):
     logits, options = row.to(device).expand(len(settings), -1), {**by_row(settings, device), "order": order}
     with poisoned_allocations():
         masked, probs = mask_logits(logits, **options).cpu(), neve.sampling_probs(logits, **options).cpu()
-        ids = neve.sample(logits, **options, seed=torch.arange(len(settings), device=device)).cpu()
+        ids = neve.sample(logits, **options, seed=torch.arange(len(settings), device=device), position=0).cpu()
     for i, filters in enumerate(settings):
         kept, with_ties = torch.zeros(2, len(row), dtype=torch.bool)
         kept[kept_ids(row, **filters)] = with_ties[kept_ids(row, **filters, keeps_ties=True)] = True
@@ -174,13 +174,27 @@ EVERY_SAMPLER = pytest.mark.parametrize(
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_a_row_with_no_distribution_gives_id_0_and_nan(device, filters, temperature):
     logits = noise(6, 50257)
-    logits[0], logits[1, 50256], logits[2, 300], logits[3:5], logits[4, 50256] = NAN, NAN, INF, -INF, -5
+    logits[0], logits[1, 50256], logits[2, 300], logits[3:5], logits[4, 50256] = NAN, NAN, NAN, -INF, -5
     logits, filters = logits.to(device), {**filters, "temperature": temperature}
     ids, logprobs = neve.sample(logits, **filters, return_logprob=True)
     assert ids[:5].tolist() == [0, 0, 0, 0, 50256]
     assert logprobs[:4].isnan().all() and logprobs[4] == 0 and logprobs[5].isfinite()
     probs = neve.sampling_probs(logits, **filters)
     assert probs[:4].isnan().all() and probs[4:].isfinite().all()
+
+
+@EVERY_SAMPLER
+@pytest.mark.parametrize("temperature", [0, 0.5, 1])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_a_logit_that_overflowed_wins(device, filters, temperature, dtype):
+    logits = noise(3, 50257).to(device, dtype)
+    logits[0, 300], logits[1, 50256], logits[2, [9, 4000]] = INF, INF, INF
+    ids = neve.sample(logits, **filters, temperature=temperature).tolist()
+    probs = neve.sampling_probs(logits, **filters, temperature=temperature)
+    assert ids[:2] == [300, 50256] and ids[2] in (9, 4000)
+    assert probs[0, 300] == probs[1, 50256] == probs[2, [9, 4000]].sum() == 1 and probs.sum() == 3
+    drafted = torch.tensor([[300, 50256]], device=device)
+    assert neve.verify_draft(logits[None], drafted, **filters, temperature=temperature)[1] == 2
 
 
 @EVERY_SAMPLER

@@ -95,7 +95,7 @@ def test_target_only_sampling_of_a_worked_case(device, coin, options, token):
 @pytest.mark.no_memcheck
 @pytest.mark.parametrize("with_last_coins", [False, True])
 def test_target_only_sampling_follows_the_target(device, with_last_coins):
-    trials, probs = 1_000_000 if device == "cuda" else 3000, noise(6, 20).softmax(-1)
+    trials, probs = 1_000_000 if device != "cpu" else 3000, noise(6, 20).softmax(-1)
     candidates = torch.tensor([0, *probs[0].topk(2).indices, 3, 4, 5], device=device).expand(trials, 6)
     options = {"last_coins": torch.rand(trials, device=device)} if with_last_coins else {}
     coins = torch.rand(trials, 6, device=device)

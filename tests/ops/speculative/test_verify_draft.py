@@ -47,7 +47,7 @@ def test_greedy_verification_of_a_worked_case(device, with_root, with_probs):
 @pytest.mark.parametrize("filters", [{}, {"temperature": 1.3, "top_k": 5, "top_p": 0.9}], ids=["plain", "filtered"])
 def test_the_first_two_tokens_follow_the_target(device, draft, parents, filters):
     """Both models go by the last token alone. The draft is sampled with the very seeds that verify it."""
-    trials, width = 1_000_000 if device == "cuda" else 20_000, 6
+    trials, width = 1_000_000 if device != "cpu" else 20_000, 6
     target = noise(width, width).to(device)
     drafter = target + noise(width, width, seed=1).to(device)
     seed, drafted = (
@@ -62,7 +62,7 @@ def test_the_first_two_tokens_follow_the_target(device, draft, parents, filters)
             drafted[:, node] = neve.sample(logits, seed=seed, position=torch.full_like(seed, node - 1))
     draft_probs = drafter.softmax(-1)[drafted] if draft == "sampled" else None
     options = {"parents": torch.tensor(parents, device=device), "draft_probs": draft_probs, **filters}
-    tokens, counts, _ = neve.verify_draft(target[drafted], drafted, **options, seed=seed)
+    tokens, counts, _ = neve.verify_draft(target[drafted], drafted, **options, seed=seed, position=0)
 
     after = torch.stack([expected_probs(row, **filters) for row in target])
     plain_step = neve.sample(target[tokens[:, 0]], **filters, seed=seed, position=torch.full_like(seed, 99))
@@ -82,10 +82,10 @@ def test_the_kernel_takes_the_path_of_the_reference(dtype, vocabulary):
     draft_probs = (logits + 1.5 * noise(12, 7, vocabulary, seed=1)).softmax(-1)
     drawn = draft_probs[:, TREE[1:]].flatten(0, 1).multinomial(1, generator=torch.Generator().manual_seed(0))
     given = {"draft_tokens": drawn.view(12, 6), "parents": torch.tensor(TREE), "draft_probs": draft_probs, "seed": seed}
-    expected = neve.verify_draft(logits, **given, top_p=0.95)
+    expected = neve.verify_draft(logits, **given, top_p=0.95, position=3)
     assert set(expected[1].tolist()) > {2}
     on_gpu = {name: x.cuda() for name, x in given.items()}
-    assert_same_bits(neve.verify_draft(logits.cuda(), **on_gpu, top_p=0.95), expected)
+    assert_same_bits(neve.verify_draft(logits.cuda(), **on_gpu, top_p=0.95, position=3), expected)
 
 
 @pytest.mark.parametrize("coin", [0, 1 - 2**-24])
