@@ -6,9 +6,11 @@ SANITIZED ?= tests/ops tests/fuzz
 ifdef NEVE_PYTHON
 RUN := $(NEVE_PYTHON) -m
 RUFF := ruff
+CLANG_FORMAT := clang-format
 else
 RUN := $(VENV)/bin/python -m
 RUFF := $(RUN) ruff
+CLANG_FORMAT := $(VENV)/bin/clang-format
 with = $(VENV)/installed-$(1)
 endif
 
@@ -56,6 +58,7 @@ lint: $(call with,lint)
 	$(RUFF) check .
 	$(RUFF) format --check .
 	$(RUN) mypy
+	find src examples -name '*.cu' -o -name '*.cuh' -o -name '*.h' | xargs $(CLANG_FORMAT) --dry-run --Werror
 
 lint-nix:
 	statix check --ignore .venv .

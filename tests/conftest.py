@@ -126,3 +126,16 @@ def gpu(request):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.getfixturevalue("gpu") if request.param == "cuda" else "cpu"
+
+
+@pytest.fixture
+def patch_steps(monkeypatch):
+    """`monkeypatch.setattr` for what decides a call's steps, which the operators' cache would otherwise remember."""
+    from neve.runtime.operator import forget_signatures
+
+    def patch(module, name, value):
+        monkeypatch.setattr(module, name, value)
+        forget_signatures()
+
+    yield patch
+    forget_signatures()

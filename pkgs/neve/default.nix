@@ -93,7 +93,7 @@ buildPythonPackage (finalAttrs: {
   pythonImportsCheck = [
     "neve.build"
     "neve.cli"
-    "neve.ops.attention.paged_attention"
+    "neve.ops.attention.paged"
   ];
 
   passthru = {

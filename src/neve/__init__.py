@@ -14,30 +14,30 @@ if TYPE_CHECKING:
     from neve import transformers as transformers
     from neve.build.errors import UnsupportedError as UnsupportedError
     from neve.build.version import __version__ as __version__
-    from neve.ops.activation.activation import activation as activation
-    from neve.ops.attention.append_kv import append_kv_ as append_kv_
-    from neve.ops.attention.attention import attention as attention
-    from neve.ops.attention.lightning_attention import lightning_attention_ as lightning_attention_
-    from neve.ops.attention.merge_attention import merge_attention as merge_attention
-    from neve.ops.attention.mla_attention import mla_attention as mla_attention
-    from neve.ops.attention.paged_attention import paged_attention as paged_attention
-    from neve.ops.attention.ragged_attention import ragged_attention as ragged_attention
+    from neve.ops.attention.dense import attention as attention
+    from neve.ops.attention.merge import merge_attention as merge_attention
+    from neve.ops.attention.mla import mla_attention as mla_attention
+    from neve.ops.attention.paged import paged_attention as paged_attention
+    from neve.ops.attention.ragged import ragged_attention as ragged_attention
     from neve.ops.comm.communicator import Communicator as Communicator
-    from neve.ops.gemm.grouped_linear import grouped_linear as grouped_linear
-    from neve.ops.gemm.linear import linear as linear
+    from neve.ops.gemm.dense.linear import linear as linear
+    from neve.ops.gemm.grouped.grouped_linear import grouped_linear as grouped_linear
+    from neve.ops.kv_cache.append_kv import append_kv_ as append_kv_
     from neve.ops.moe.lora import lora_ as lora_
     from neve.ops.moe.moe import moe as moe
     from neve.ops.moe.moe_route import moe_route as moe_route
     from neve.ops.moe.moe_sort import moe_sort as moe_sort
-    from neve.ops.norm.rms_norm import add_rms_norm_ as add_rms_norm_
-    from neve.ops.norm.rms_norm import rms_norm as rms_norm
-    from neve.ops.norm.rms_norm_rope import rms_norm_rope as rms_norm_rope
     from neve.ops.quant.dequantize import dequantize as dequantize
     from neve.ops.quant.pack_weight import pack_weight as pack_weight
     from neve.ops.quant.quantize import quantize as quantize
     from neve.ops.quant.quantized import Quantized as Quantized
-    from neve.ops.rope.rope import rope_ as rope_
-    from neve.ops.rope.rope import rope_append_kv_ as rope_append_kv_
+    from neve.ops.recurrent.lightning_attention import lightning_attention_ as lightning_attention_
+    from neve.ops.rows.activation import activation as activation
+    from neve.ops.rows.rms_norm import add_rms_norm_ as add_rms_norm_
+    from neve.ops.rows.rms_norm import rms_norm as rms_norm
+    from neve.ops.rows.rms_norm_rope import rms_norm_rope as rms_norm_rope
+    from neve.ops.rows.rope import rope_ as rope_
+    from neve.ops.rows.rope import rope_append_kv_ as rope_append_kv_
     from neve.ops.sampling.sample import sample as sample
     from neve.ops.sampling.sampling_probs import sampling_probs as sampling_probs
     from neve.ops.speculative.build_draft_tree import build_draft_tree as build_draft_tree
@@ -46,26 +46,26 @@ if TYPE_CHECKING:
 _HOMES = {
     "__version__": "neve.build.version",
     "UnsupportedError": "neve.build.errors",
-    "append_kv_": "neve.ops.attention.append_kv",
-    "attention": "neve.ops.attention.attention",
-    "lightning_attention_": "neve.ops.attention.lightning_attention",
-    "merge_attention": "neve.ops.attention.merge_attention",
-    "mla_attention": "neve.ops.attention.mla_attention",
-    "paged_attention": "neve.ops.attention.paged_attention",
-    "ragged_attention": "neve.ops.attention.ragged_attention",
+    "append_kv_": "neve.ops.kv_cache.append_kv",
+    "attention": "neve.ops.attention.dense",
+    "lightning_attention_": "neve.ops.recurrent.lightning_attention",
+    "merge_attention": "neve.ops.attention.merge",
+    "mla_attention": "neve.ops.attention.mla",
+    "paged_attention": "neve.ops.attention.paged",
+    "ragged_attention": "neve.ops.attention.ragged",
     "Communicator": "neve.ops.comm.communicator",
-    "activation": "neve.ops.activation.activation",
-    "rms_norm": "neve.ops.norm.rms_norm",
-    "add_rms_norm_": "neve.ops.norm.rms_norm",
-    "rms_norm_rope": "neve.ops.norm.rms_norm_rope",
-    "rope_": "neve.ops.rope.rope",
-    "rope_append_kv_": "neve.ops.rope.rope",
+    "activation": "neve.ops.rows.activation",
+    "rms_norm": "neve.ops.rows.rms_norm",
+    "add_rms_norm_": "neve.ops.rows.rms_norm",
+    "rms_norm_rope": "neve.ops.rows.rms_norm_rope",
+    "rope_": "neve.ops.rows.rope",
+    "rope_append_kv_": "neve.ops.rows.rope",
     "quantize": "neve.ops.quant.quantize",
     "dequantize": "neve.ops.quant.dequantize",
     "Quantized": "neve.ops.quant.quantized",
     "pack_weight": "neve.ops.quant.pack_weight",
-    "linear": "neve.ops.gemm.linear",
-    "grouped_linear": "neve.ops.gemm.grouped_linear",
+    "linear": "neve.ops.gemm.dense.linear",
+    "grouped_linear": "neve.ops.gemm.grouped.grouped_linear",
     "lora_": "neve.ops.moe.lora",
     "moe": "neve.ops.moe.moe",
     "moe_route": "neve.ops.moe.moe_route",
@@ -77,37 +77,8 @@ _HOMES = {
 }
 _SUBMODULES = ("build", "compat", "jax", "nn", "transformers")
 
-__all__ = [
-    "Communicator",
-    "Quantized",
-    "UnsupportedError",
-    "activation",
-    "add_rms_norm_",
-    "append_kv_",
-    "attention",
-    "build_draft_tree",
-    "dequantize",
-    "grouped_linear",
-    "lightning_attention_",
-    "linear",
-    "lora_",
-    "merge_attention",
-    "mla_attention",
-    "moe",
-    "moe_route",
-    "moe_sort",
-    "pack_weight",
-    "paged_attention",
-    "quantize",
-    "ragged_attention",
-    "rms_norm",
-    "rms_norm_rope",
-    "rope_",
-    "rope_append_kv_",
-    "sample",
-    "sampling_probs",
-    "verify_draft",
-]
+if not TYPE_CHECKING:
+    __all__ = sorted(set(_HOMES) - {"__version__"})
 
 
 class _AfterTorch:

@@ -8,12 +8,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from neve.ops.gemm.linear import linear
+from neve.ops.gemm.dense.linear import linear
 from neve.ops.quant import formats
 from neve.ops.quant.pack_weight import pack_weight
 from neve.ops.quant.quantize import quantize
 from neve.ops.quant.quantized import Quantized
-from neve.runtime.rules import as_choice
+from neve.runtime.checks import as_choice
 from neve.runtime.tensors import follow_autocast
 
 # Version 1 does not list the state's tensors.
@@ -159,8 +159,10 @@ class QuantizedLinear(torch.nn.Module):
         for name in _BITS:
             theirs, ours = state_dict.get(prefix + name), getattr(self, name)
             if theirs is not None and (ours is None or (theirs.shape != ours.shape and ours.numel() != 1)):
-                own = "has none" if ours is None else f"has {list(ours.shape)}"
-                raise ValueError(f"{prefix}{name} is {list(theirs.shape)}, but this layer {own}: use from_state_dict")
+                ours_has = "has none" if ours is None else f"has {list(ours.shape)}"
+                raise ValueError(
+                    f"{prefix}{name} is {list(theirs.shape)}, but this layer {ours_has}: use from_state_dict"
+                )
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _multiply(self, x: Tensor, weight: Quantized, bias: Tensor | None, static: Tensor | None) -> Tensor:
@@ -214,9 +216,9 @@ def _from_bits(
     encoding: formats.Encoding, data: Any, scale: Any, global_scale: Tensor | None, dtype: torch.dtype = torch.bfloat16
 ) -> Quantized:
     format, block, layout, packing = encoding
-    own = formats.FORMATS[as_choice("format", format, formats.FORMATS)]
+    stored = formats.FORMATS[as_choice("format", format, formats.FORMATS)]
     return Quantized(
-        data.view(getattr(torch, formats.CODES[own.code].dtype)), scale.view(getattr(torch, own.scale_dtype)),
+        data.view(getattr(torch, formats.CODES[stored.code].dtype)), scale.view(getattr(torch, stored.scale_dtype)),
         format=format, block=block, global_scale=_as_floats(global_scale), scale_layout=layout, packing=packing,
         dtype=dtype,
     )  # fmt: skip

@@ -13,7 +13,7 @@ import neve
 import neve.jax
 from neve.compat import flash_attn_jax
 from neve.jax import local, ring
-from neve.ops.attention.call import Inputs, settle_constants
+from neve.ops.attention.call import Inputs, Options, settle_constants
 from tests.support.batches import Batch, assert_unattended
 from tests.support.gradients import assert_gradients_match, draw_cotangents
 from tests.support.jax_arrays import results_and_gradients, to_jax, to_torch
@@ -111,7 +111,7 @@ def test_jit_vmap_and_grad_compose(platform, with_sinks):
 def test_the_ring_over_a_mapped_axis(platform, causal):
     """`vmap` gives the collectives an axis on one device, so that they also run with the kernels."""
     batch = Batch.random("cpu", [3 * 70], [3 * 70], heads=(4, 2), width=64)
-    cotangents, constants = draw_cotangents(batch, with_lse=True), settle_constants(64, causal=causal)
+    cotangents, constants = draw_cotangents(batch, with_lse=True), settle_constants(Options(causal), 64)
 
     def both_passes(parts):
         x = Inputs(*(part[None] for part in parts[:3]))

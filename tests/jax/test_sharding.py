@@ -12,8 +12,8 @@ from jax.sharding import PartitionSpec as P
 
 import neve.jax
 from neve.jax import ffi, local
-from neve.runtime.card import Card
 from tests.support.batches import Batch
+from tests.support.gpus import H100
 from tests.support.gradients import assert_gradients_match, draw_cotangents
 from tests.support.jax_arrays import results_and_gradients, to_jax, to_torch
 
@@ -103,7 +103,7 @@ def test_inside_a_shard_map(mesh):
 def test_the_kernels_are_called_with_each_devices_part(mesh, monkeypatch, inside_shard_map):
     """Only lowered, which needs no GPU."""
     monkeypatch.setattr(local, "has_gpu", lambda: True)
-    monkeypatch.setattr(ffi, "_card", lambda: Card(132, True, True))
+    monkeypatch.setattr(ffi, "_gpu", lambda: H100)
     monkeypatch.setattr(ffi, "_register", lambda kernel, scalars, **variant: kernel.name)
     spec = ("x", None, "y") if inside_shard_map else ("x", "y")
     q = placed(mesh, spec, jnp.zeros((2, 34, 6, 64), jnp.bfloat16))

@@ -7,6 +7,9 @@ import torch
 from torch.utils import _pytree as pytree
 
 import neve
+from neve.ops.gemm.grouped import tiling
+from neve.ops.gemm.kernels import GROUPED_LINEAR
+from neve.ops.gemm.tiles import tiles_of
 from neve.ops.quant import formats, reference
 from tests.support.accuracy import assert_within_bound
 from tests.support.memory import Embedded, poisoned, poisoned_allocations
@@ -33,7 +36,7 @@ class Side(NamedTuple):
         if not isinstance(self.format, str):
             return values.to(self.format), values.double()
         own, block = formats.FORMATS[self.format], formats.as_block("block", self.block, self.format)
-        scale = 2.0 ** torch.randint(-1, 2, formats.plan_scales(shape, self.format, block, "row").shape)
+        scale = 2.0 ** torch.randint(-1, 2, formats.scale_layout_of(shape, self.format, block, "row").shape)
         values /= 16 if self.format == "fp6" else 1
         data, zeros = reference.encode(values, own.code), None
         if self.zeros:
@@ -164,3 +167,15 @@ CONVERTED_PAIRS = [
 
 def own_dtype(*sides):
     return next((side.format for side in sides if not isinstance(side.format, str)), BF16)
+
+
+def force_grouped_tile(patch_steps, index, paired):
+    """The tile at that place in order of size, or the largest. Every other one is not given all its features."""
+
+    def forced(rows, segments, features, depth, gated, variant, gpu):
+        tiles = tiles_of(GROUPED_LINEAR, variant, gpu)
+        place = min(index, len(tiles) - 1)
+        part_rows = tiles[place].features // 2 - 24 * (place % 2)
+        return tiling.GroupedTiling(tiles[place], part_rows, paired and gpu.tier.clusters, 6)
+
+    patch_steps(tiling, "choose_tiling", forced)

@@ -73,9 +73,9 @@ def main(tokens: tuple[int, ...]) -> None:
             raise click.ClickException(f"neve's kernels cannot run: {communicator.fallback_reason}")
         for count in tokens:
             for name, ours, theirs in _calls(communicator, count):
-                own = _slowest_rank(ours)
-                beside = f"{(nccl := _slowest_rank(theirs)):.1f} | {nccl / own:.2f}" if has_nccl else " | "
-                lines.append(f"| {name} | {count} | {own:.1f} | {beside} |")
+                slowest = _slowest_rank(ours)
+                beside = f"{(nccl := _slowest_rank(theirs)):.1f} | {nccl / slowest:.2f}" if has_nccl else " | "
+                lines.append(f"| {name} | {count} | {slowest:.1f} | {beside} |")
     if dist.get_rank() == 0:
         click.echo(
             f"{dist.get_world_size()} ranks on {min(gpus, dist.get_world_size())} x {torch.cuda.get_device_name()}\n"

@@ -15,9 +15,9 @@ class Side(NamedTuple):
     def element_bytes(self) -> float:
         if self.format is None:
             return 2
-        own = FORMATS[self.format]
-        scales = 1 / own.block[1] if own.block else 4 / 128 * (self.format == "int4")
-        return CODES[own.code].bits / 8 + scales
+        layout = FORMATS[self.format]
+        scales = 1 / layout.block[1] if layout.block else 4 / 128 * (self.format == "int4")
+        return CODES[layout.code].bits / 8 + scales
 
 
 @dataclass(frozen=True)

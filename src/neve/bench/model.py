@@ -13,7 +13,7 @@ import neve
 from neve.bench.attention_peers import workspace
 from neve.bench.model_cases import ModelCase
 from neve.bench.timing import Call
-from neve.runtime.rules import ceil_div
+from neve.runtime.arrays import ceil_div
 
 PAGE_SIZE = 16
 EPS, THETA = 1e-5, 5e5

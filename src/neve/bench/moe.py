@@ -73,7 +73,9 @@ def _two_products(x: Tensor, first: Tensor, second: Tensor, weights: Tensor, ids
 
 def torch_call(inputs: Inputs) -> Call:
     """In bfloat16, on tensors that were dequantised beforehand, and compiled where it is more than one product."""
-    x, *matrices = (own if isinstance(own, Tensor) else neve.dequantize(own) for own in (inputs.x, *inputs.matrices))
+    x, *matrices = (
+        operand if isinstance(operand, Tensor) else neve.dequantize(operand) for operand in (inputs.x, *inputs.matrices)
+    )
     if inputs.case.operator == "grouped_linear":
         ends = _even_offsets(inputs.case)[1:]
         return lambda: torch._grouped_mm(x, matrices[0].mT, ends)

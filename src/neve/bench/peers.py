@@ -97,4 +97,6 @@ def installed_versions() -> dict[str, str]:
     """Of the peers' distributions. Those that `neve.compat` stands in for are neve."""
     names = {peer.distribution for peer in PEERS.values() if peer.distribution}
     found = {name: next(iter(importlib.metadata.distributions(name=name)), None) for name in sorted(names)}
-    return {name: own.version for name, own in found.items() if own and not own.version.endswith("+neve")}
+    return {
+        name: package.version for name, package in found.items() if package and not package.version.endswith("+neve")
+    }

@@ -9,14 +9,14 @@ from torch import Tensor
 from neve.bench.row_cases import HEAD_DIM, RowCase
 from neve.bench.rows import PAGE_SIZE, Inputs
 from neve.bench.timing import Call, compiled_for
-from neve.ops.activation.activation import reference as activation_reference
-from neve.ops.activation.rules import KINDS
-from neve.ops.norm.rms_norm import reference as norm_reference
-from neve.ops.norm.rms_norm_rope import reference as norm_rope_reference
+from neve.ops.extras.awq_dequantize import awq_values
+from neve.ops.extras.gate_heads import gated_heads
 from neve.ops.quant import formats
 from neve.ops.quant import reference as quant_reference
-from neve.ops.quant.for_peers import awq_reference
-from neve.ops.rope.reference import rotate
+from neve.ops.rows.activation import activate
+from neve.ops.rows.rms_norm import normalize
+from neve.ops.rows.rms_norm_rope import normalize_and_rotate
+from neve.ops.rows.rotation import rotate
 
 Results = tuple[Any, ...]
 
@@ -81,29 +81,32 @@ def _output(values: Tensor, quant: Any = None, quant_block: Any = None, quant_sc
 
 def _norm(x: Tensor, residual: Any = None, gate: Any = None, **arguments: Any) -> Results:
     output = {name: value for name, value in arguments.items() if name.startswith("quant")}
-    own = {name: value for name, value in arguments.items() if name not in output}
+    inputs = {name: value for name, value in arguments.items() if name not in output}
     if residual is None:
-        return _output(norm_reference(x, **own), **output)
+        return _output(normalize(x, **inputs), **output)
     sums = residual.float() + (x if gate is None else x.float() * gate)
-    return *_output(norm_reference(sums, **own), **output), sums.bfloat16()
+    return *_output(normalize(sums, **inputs), **output), sums.bfloat16()
 
 
 def _norm_rope(
     x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False, **output: Any
 ) -> Results:
-    return _output(norm_rope_reference(x, weight, cos, sin, interleaved=interleaved), **output)
+    return _output(normalize_and_rotate(x, weight, cos, sin, interleaved=interleaved), **output)
 
 
 def _activation(
-    x: Tensor, kind: str = "silu", gate_logits: Any = None, gated: bool = False, interleaved: bool = False,
-    limit: float = 0.0, **output: Any,
-) -> Results:  # fmt: skip
-    return _output(activation_reference(x, gate_logits, KINDS.index(kind), gated, interleaved, limit), **output)
+    x: Tensor, kind: str, gated: bool = False, interleaved: bool = False, limit: float | None = None, **output: Any
+) -> Results:
+    return _output(activate(x, kind, gated, interleaved, limit), **output)
+
+
+def _gate_heads(x: Tensor, gate_logits: Tensor, **output: Any) -> Results:
+    return _output(gated_heads(x, gate_logits), **output)
 
 
 def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, **rest: Any) -> Results:
     def turned(x: Tensor, weight: Any) -> Tensor:
-        x = x.float() if weight is None else norm_reference(x, weight)
+        x = x.float() if weight is None else normalize(x, weight)
         return rotate(x, cos[positions, None], sin[positions, None], False).bfloat16()
 
     q, k = turned(q, rest.get("q_weight")), turned(k, rest.get("k_weight"))
@@ -121,8 +124,7 @@ def _dequantize(x: Any) -> Results:
 
 
 def _awq(qweight: Tensor, scales: Tensor, qzeros: Tensor) -> Results:
-    awq_reference(qweight, scales, qzeros, out := scales.new_empty(len(qweight), scales.shape[1]))
-    return (out,)
+    return (awq_values(qweight, scales, qzeros).to(scales.dtype),)
 
 
 def _packbits(x: Tensor) -> Results:
@@ -135,7 +137,7 @@ _REFERENCES: dict[str, Callable[..., Results]] = {
     "add_rms_norm_": _norm,
     "rms_norm_rope": _norm_rope,
     "activation": _activation,
-    "gate_heads": _activation,
+    "gate_heads": _gate_heads,
     "rope_": _rope,
     "rope_append_kv_": _rope,
     "quantize": _quantize,

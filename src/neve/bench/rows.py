@@ -10,11 +10,14 @@ from torch import Tensor
 import neve
 from neve.bench.row_cases import HEAD_DIM, KV_HEADS, Q_HEADS, RowCase
 from neve.bench.timing import Call
-from neve.ops.activation.activation import gate_heads
-from neve.ops.quant import for_peers
+from neve.ops.extras.awq_dequantize import awq_dequantize
+from neve.ops.extras.fp6 import pack_fp6, unpack_fp6
+from neve.ops.extras.gate_heads import gate_heads
+from neve.ops.extras.packbits import packbits
 
 PAGE_SIZE = 16
 _AWQ_GROUP = 128
+_EXTRAS = {extra.__name__: extra for extra in (awq_dequantize, gate_heads, pack_fp6, packbits, unpack_fp6)}
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,7 @@ def _draw_heads(case: RowCase, device: str) -> Inputs:
 def neve_call(inputs: Inputs) -> Call:
     """The call returns what the peers' results are compared with: the result, its codes, or the keys."""
     name, arguments = inputs.case.operator, inputs.arguments
-    operator: Any = gate_heads if name == "gate_heads" else getattr(neve if name in neve.__all__ else for_peers, name)
+    operator: Any = _EXTRAS.get(name) or getattr(neve, name)
 
     def call() -> Tensor:
         result = operator(**arguments)

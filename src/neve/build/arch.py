@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from neve.build.errors import UnsupportedError
+from neve.build.tiers import HOPPER_TIER, Tier, tier_of
 
 Capability = tuple[int, int]
 
@@ -63,8 +64,8 @@ class Target:
         return name if self.arch == self.machine else f"{name} from compute_{self.arch.code}"
 
     @property
-    def tier(self) -> str:
-        return "hopper" if self.arch.code == "90a" else "portable"
+    def tier(self) -> Tier:
+        return tier_of(self.arch.code)
 
     def serves(self, wanted: "Target") -> bool:
         """Whether a module for this target can stand in for one for `wanted`: same tier, and it runs there."""
@@ -78,7 +79,7 @@ class Target:
         return (
             *(f"-gencode=arch={virtual},code={code}" for code in codes),
             f"-DNEVE_ARCH={self.arch.number}",
-            f"-DNEVE_HOPPER={int(self.tier == 'hopper')}",
+            f"-DNEVE_HOPPER={int(self.tier == HOPPER_TIER)}",
         )
 
 

@@ -83,8 +83,8 @@ def bundle_folders() -> list[Path]:
         found = [bundle for name in listed for bundle in bundles_in(Path(name).expanduser().absolute())]
     except BuildError as error:
         raise BuildError(f"NEVE_BUNDLE_PATH: {error}") from None
-    if own := packaged("bundles"):
-        found += bundles_in(Path(own))
+    if packaged_bundles := packaged("bundles"):
+        found += bundles_in(Path(packaged_bundles))
     found += [manifest.parent for manifest in installed(f"{WHEEL_FOLDER}/*/{MANIFEST}")]
     return list(dict.fromkeys(found))
 

@@ -80,9 +80,9 @@ def build(
     if archs and not asked:
         raise click.UsageError("--arch is empty")
 
-    own = selection.own_kernel_files()
+    builtin = selection.own_kernel_files()
     choices = selection.read_kernels(
-        [*own, *files] if record else files or own, samples=slice(1) if samples and not record else None
+        [*builtin, *files] if record else files or builtin, samples=slice(1) if samples and not record else None
     )
     listed = selection.read_record(record, choices) if record else [(choice, None) for choice in choices]
     chosen = selection.matching([choice for choice, _ in listed], globs)

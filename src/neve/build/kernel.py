@@ -113,7 +113,9 @@ def _words(words: str | Iterable[str]) -> tuple[str, ...]:
 
 def _split_include_flags(flags: Iterable[str]) -> tuple[tuple[str, ...], list[str]]:
     """Folders that flags name join `include_dirs`, so that a change to their headers is noticed."""
-    others, folders, words = [], [], iter(flags)
+    others: list[str] = []
+    folders: list[str] = []
+    words = iter(flags)
     for word in words:
         if match := re.fullmatch(r"(?:-I|--include-path|-isystem|--system-include)[= ]?(.*)", word):
             folders += (match[1] or next(words, "")).split(",")

@@ -17,6 +17,7 @@ from neve.build.elf import dependencies
 from neve.build.errors import BuildError
 from neve.build.packaged import installed
 from neve.build.recipe import Recipe
+from neve.build.settings import is_on
 from neve.build.toolchain import find_toolchain
 
 if TYPE_CHECKING:
@@ -24,12 +25,7 @@ if TYPE_CHECKING:
 
 
 def jit_enabled() -> bool:
-    value = os.environ.get("NEVE_JIT", "")
-    if value.strip().lower() in ("0", "false", "no", "off"):
-        return False
-    if value.strip().lower() in ("", "1", "true", "yes", "on"):
-        return True
-    raise ValueError(f"NEVE_JIT is {value!r}: it must be 0 or 1")
+    return is_on("NEVE_JIT", default=True)
 
 
 def load_module(recipe_for: Callable[[Target], Recipe], target: Target) -> "Module":

@@ -24,7 +24,12 @@ _KILLED = re.compile(r"\[code=(137|-9|9)\]|Killed|signal 9\b")
 def compile_module(recipe: Recipe, toolchain: Toolchain, folder: Path, *, jobs: int) -> str:
     """Builds `MODULE` in the empty `folder`, and returns what the compilers said."""
     links = {f"include{i}": target for i, target in enumerate(recipe.search_path(toolchain))}
-    flags = [f"-ccbin={_as_one_program(toolchain.cxx, folder)}", *recipe.flags, *(f"-I{name}" for name in links)]
+    flags = [
+        f"-ccbin={_as_one_program(toolchain.cxx, folder)}",
+        *recipe.flags,
+        *recipe.target.tier.defines,
+        *(f"-I{name}" for name in links),
+    ]
     links |= {f"source{i}": source.parent for i, source in enumerate(recipe.sources)}
     for name, target in links.items():
         (folder / name).symlink_to(target)

@@ -6,6 +6,7 @@ from pathlib import Path
 from neve.build.kernel import Kernel, Variant
 
 HALF = ("bfloat16", "float16")
+FP8 = ("float8_e4m3fn", "float8_e5m2")
 SERVED_FLOATS = (*HALF, "float32")
 
 

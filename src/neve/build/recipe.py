@@ -55,8 +55,9 @@ class Recipe:
 
     def source_key(self) -> str:
         """Of the sources, the headers beside them and neve's, the flags and the target."""
-        digests = list(_digest_includes(self.sources, [include_dir()]).values())
-        return _digest(digests, self.flags, self.libraries, self.link_flags)
+        files = _digest_includes(self.sources, [include_dir()])
+        defines = self.target.tier.defines if include_dir() / "neve/tier.cuh" in files else ()
+        return _digest(list(files.values()), (*self.flags, *defines), self.libraries, self.link_flags)
 
     def include_key(self) -> str:
         """Also of the headers in `include_dirs`, which a machine that only runs the kernel need not have."""

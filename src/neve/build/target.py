@@ -3,17 +3,18 @@
 import os
 from collections.abc import Sequence
 
-from neve.build.arch import HOPPER, OLDEST, Arch, Capability, Target, parse_archs, served_archs
+from neve.build.arch import OLDEST, Arch, Capability, Target, parse_archs, served_archs
 from neve.build.errors import UnsupportedError
 from neve.build.packaged import packaged
+from neve.build.tiers import PORTABLE_TIER, TIERS, Tier
 
 
-def requested_tier() -> str | None:
+def requested_tier() -> Tier | None:
     value = os.environ.get("NEVE_TIER", "")
     tier = value.strip().lower()
-    if tier not in ("", "portable", "hopper"):
-        raise ValueError(f"NEVE_TIER is {value!r}: it must be portable, hopper or unset")
-    return tier or None
+    if tier and tier not in TIERS:
+        raise ValueError(f"NEVE_TIER is {value!r}: it must be {', '.join(reversed(TIERS))} or unset")
+    return TIERS.get(tier)
 
 
 def choose_target(gpu: Capability | None, allowed: Sequence[Arch] | None = None) -> Target:
@@ -24,7 +25,7 @@ def choose_target(gpu: Capability | None, allowed: Sequence[Arch] | None = None)
     if gpu is not None and not (archs := [arch for arch in archs if arch.runs_on(gpu)]):
         raise UnsupportedError(f"{origin} has no entry that runs on this GPU: add {Arch(gpu)} to it, or unset it")
     if allowed is not None:
-        archs = [arch for arch in archs if any(own.runs_on(arch.capability) for own in allowed)] or archs
+        archs = [arch for arch in archs if any(candidate.runs_on(arch.capability) for candidate in allowed)] or archs
     return target_of(max(archs), allowed, gpu)
 
 
@@ -32,17 +33,22 @@ def target_of(arch: Arch, allowed: Sequence[Arch] | None = None, gpu: Capability
     """What is built for an architecture, given NEVE_TIER and a kernel's own list."""
     tier, machine = requested_tier(), gpu or arch.capability
     if allowed is not None:
-        usable = [own for own in allowed if own.runs_on(machine) and not (tier == "portable" and own.suffix == "a")]
+        usable = [
+            candidate
+            for candidate in allowed
+            if candidate.runs_on(machine) and not (tier == PORTABLE_TIER and candidate.suffix == "a")
+        ]
         if not usable:
-            reason = ", and NEVE_TIER is portable" * (tier == "portable")
+            reason = ", and NEVE_TIER is portable" * (tier == PORTABLE_TIER)
             raise UnsupportedError(
                 f"the kernel is for {', '.join(map(str, allowed))} only, not {Arch(machine)}{reason}"
             )
         arch = max(usable)
-    elif tier == "portable":
+    elif tier == PORTABLE_TIER:
         return Target(Arch(OLDEST), Arch(machine))
-    if tier == "hopper" and arch != Arch(HOPPER, "a"):
-        raise UnsupportedError(f"NEVE_TIER is hopper, which needs 9.0a, not {arch}")
+    if tier and tier.archs and arch.code not in tier.archs:
+        needed = " or ".join(map(str, parse_archs(tier.archs)))
+        raise UnsupportedError(f"NEVE_TIER is {tier.name}, which needs {needed}, not {arch}")
     return Target(arch, arch)
 
 

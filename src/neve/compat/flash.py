@@ -9,7 +9,6 @@ from torch import Tensor
 import neve
 from neve.compat.batches import even_offsets, in_float8, owners, widened
 from neve.compat.refusals import refuse
-from neve.ops.attention import for_peers
 from neve.ops.attention.padding import pad_head_dim
 
 WindowSize = Sequence[int] | None
@@ -99,7 +98,7 @@ def _attend_pages(
         window_size=limits["window"] != (None, None), softcap=limits["softcap"], sinks=options.pop("sinks", None),
         **{"qv with several KV heads": k.shape[2] != 1},
     )  # fmt: skip
-    return for_peers.mla_attention(
+    return neve.mla_attention(
         qv, q, v[:, :, 0], k[:, :, 0], page_table, kv_lens, q_offsets=q_offsets, out=out, **options
     )
 
@@ -110,10 +109,10 @@ def _attend_unpaged(
 ) -> Any:  # fmt: skip
     k, v = widened(k, q.dtype), widened(v, q.dtype)
     if q_offsets is None:
-        return for_peers.attention(q, k, v, out=out, **options)
+        return neve.attention(q, k, v, out=out, **options)
     if kv_offsets is None:
         raise ValueError("cu_seqlens_k is needed for keys that are not in pages")
-    return for_peers.ragged_attention(q, k, v, q_offsets, kv_offsets, kv_lens=kv_lens, out=out, **options)
+    return neve.ragged_attention(q, k, v, q_offsets, kv_offsets, kv_lens=kv_lens, out=out, **options)
 
 
 def attend_packed(

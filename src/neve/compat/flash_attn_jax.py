@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 import neve.jax
-from neve.runtime.rules import VECTOR
+from neve.runtime.arrays import VECTOR
 
 
 def flash_mha(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from neve.ops.quant.formats import FORMATS, plan_scales
+from neve.ops.quant.formats import FORMATS, scale_layout_of
 from neve.ops.quant.quantized import Quantized
 
 _FORMATS = {torch.float8_e4m3fn: "fp8", torch.float8_e5m2: "fp8_e5m2", torch.int8: "int8"}
@@ -33,7 +33,7 @@ def scaled(name: str, codes: Tensor, scale: Tensor | None, block: tuple[int, int
 def swizzled(name: str, codes: Tensor, scale: Tensor, format: str, global_scale: Tensor | None = None) -> Quantized:
     """From the bytes of swizzled scales, which callers hold in any shape and dtype."""
     per_byte = 1 if format == "mxfp8" else 2
-    shape = plan_scales(
+    shape = scale_layout_of(
         (*codes.shape[:-1], codes.shape[-1] * per_byte), format, FORMATS[format].block, "swizzled"
     ).shape
     if scale.nbytes != torch.Size(shape).numel():

@@ -7,7 +7,7 @@ from neve.build.errors import UnsupportedError
 
 
 def lacks(name: str) -> str:
-    return f"neve does not provide {name}; docs/compat.md lists what it does"
+    return f"neve does not provide {name}; dir() of the module lists the names that it has"
 
 
 def lacking(name: str, *methods: str) -> type:

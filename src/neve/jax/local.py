@@ -30,11 +30,11 @@ def attend(x: Operands, c: Constants) -> Results:
     return results
 
 
-def differentiate(x: Operands, c: Constants, results: Differentiated, deterministic: bool) -> Gradients:
+def differentiate(x: Operands, c: Constants, results: Differentiated) -> Gradients:
     """The results may be those of more keys than x has."""
     if x.q.size == 0 or x.k.size == 0:
         return jnp.zeros_like(x.q), jnp.zeros_like(x.k), jnp.zeros_like(x.v)
-    by_kernel = functools.partial(ffi.differentiate, c=c, deterministic=deterministic)
+    by_kernel = functools.partial(ffi.differentiate, c=c)
     gradients: Gradients = _by_platform(by_kernel, functools.partial(reference.differentiate, c=c), x, results)
     return gradients
 

@@ -1,7 +1,7 @@
 """The public functions. Their arguments are those of the torch operators of the same names, without `out`."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -12,13 +12,14 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from neve.build.errors import UnsupportedError
 from neve.jax import local, sharding
+from neve.jax.ffi import describe
 from neve.jax.local import Operands, Results
 from neve.jax.varying import vary_alike
-from neve.ops.attention import rules
-from neve.ops.attention.call import FIELDS, Constants, Inputs, settle_constants
-from neve.ops.attention.options import Window
-from neve.runtime.rules import Array as Described
-from neve.runtime.rules import Arrays
+from neve.ops.attention import checks
+from neve.ops.attention.call import DIFFERENTIABLE, Constants, Inputs, Options, Window, settle_constants, window_sides
+
+# The inputs that callers know by other names.
+_FIELDS = {"k_cache": "k", "v_cache": "v", "k_scale": "k_scales", "v_scale": "v_scales"}
 
 
 def attention(
@@ -29,9 +30,8 @@ def attention(
 ) -> Any:  # fmt: skip
     """As `neve.attention`. Shards of the batch and of the heads run locally, and those of the length in a ring."""
     return _run(
-        rules.check_attention, {"q": q, "k": k, "v": v}, {"mask": mask, "sinks": sinks, "alibi_slopes": alibi_slopes},
-        return_lse, deterministic, causal=causal, scale=scale, window=window, softcap=softcap,
-        batch_invariant=batch_invariant,
+        {"q": q, "k": k, "v": v}, {"mask": mask, "sinks": sinks, "alibi_slopes": alibi_slopes}, return_lse,
+        Options(causal, scale, *window_sides(window), softcap, batch_invariant, deterministic=deterministic),
     )  # fmt: skip
 
 
@@ -43,10 +43,11 @@ def ragged_attention(
     deterministic: bool = False,
 ) -> Any:  # fmt: skip
     """As `neve.ragged_attention`. Shards of the heads run locally."""
+    options = Options(causal, scale, *window_sides(window), softcap, batch_invariant, max_q_len=max_q_len)
     return _run(
-        rules.check_ragged_attention, {"q": q, "k": k, "v": v, "q_offsets": q_offsets, "kv_offsets": kv_offsets},
-        {"kv_lens": kv_lens, "sinks": sinks, "alibi_slopes": alibi_slopes}, return_lse, deterministic, causal=causal,
-        max_q_len=max_q_len, scale=scale, window=window, softcap=softcap, batch_invariant=batch_invariant,
+        {"q": q, "k": k, "v": v, "q_offsets": q_offsets, "kv_offsets": kv_offsets},
+        {"kv_lens": kv_lens, "sinks": sinks, "alibi_slopes": alibi_slopes}, return_lse,
+        options._replace(deterministic=deterministic),
     )  # fmt: skip
 
 
@@ -65,10 +66,9 @@ def paged_attention(
         "alibi_slopes": alibi_slopes, **{name: scales.pop(name) for name in list(scales) if _is_array(scales[name])},
     }  # fmt: skip
     return _run(
-        rules.check_paged_attention,
         {"q": q, "k_cache": k_cache, "v_cache": v_cache, "page_table": page_table, "kv_lens": kv_lens}, optional,
-        return_lse, False, causal=causal, max_q_len=max_q_len, scale=scale, window=window, softcap=softcap,
-        batch_invariant=batch_invariant, **scales,
+        return_lse,
+        Options(causal, scale, *window_sides(window), softcap, batch_invariant, max_q_len=max_q_len, **scales),
     )  # fmt: skip
 
 
@@ -76,54 +76,49 @@ def _is_array(value: object) -> bool:
     return isinstance(value, (Array, np.ndarray))
 
 
-def _run(
-    check: Callable[[Arrays, bool], None], required: Mapping[str, Any], optional: Mapping[str, Any], return_lse: bool,
-    deterministic: bool, **options: Any,
-) -> Any:  # fmt: skip
+def _run(required: Mapping[str, Any], optional: Mapping[str, Any], return_lse: bool, options: Options) -> Any:
     named = {**required, **{name: array for name, array in optional.items() if array is not None}}
     for name, array in named.items():
         if not _is_array(array):
             raise TypeError(f"{name} must be an array, not {type(array).__name__}")
     named = vary_alike({name: jnp.asarray(array) for name, array in named.items()})
-    check(_describe(named), local.has_gpu())
-    x: Operands = Inputs(**{FIELDS.get(name, name): array for name, array in named.items()})
-    results = _compiled(x.with_all_axes(), settle_constants(x.q.shape[-1], **options), bool(deterministic))
+    described = {_FIELDS.get(name, name): describe(name, array) for name, array in named.items()}
+    checks.check_inputs(Inputs(**described), local.has_gpu())
+    x: Operands = Inputs(**{_FIELDS.get(name, name): array for name, array in named.items()})
+    if x.mask is not None:
+        x = x._replace(mask=x.mask[(None,) * (4 - x.mask.ndim)])
+    results = _compiled(x, settle_constants(options, x.q.shape[-1]))
     return results if return_lse else results[0]
 
 
-def _describe(named: Mapping[str, Array]) -> Arrays:
-    return {name: Described(name, array.shape, array.dtype.name) for name, array in named.items()}
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
-def _attend(x: Operands, c: Constants, deterministic: bool) -> Results:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _attend(x: Operands, c: Constants) -> Results:
     return sharding.attend(x, c)
 
 
-def _attend_and_save(
-    primals: Inputs[Any], c: Constants, deterministic: bool
-) -> tuple[Results, tuple[Operands, Results]]:
-    given: dict[str, CustomVJPPrimal] = {name: own for name, own in primals._asdict().items() if own is not None}
+def _attend_and_save(primals: Inputs[Any], c: Constants) -> tuple[Results, tuple[Operands, Results]]:
+    given: dict[str, CustomVJPPrimal] = {
+        name: primal for name, primal in primals._asdict().items() if primal is not None
+    }
     if "page_table" in given:
         raise UnsupportedError("paged_attention has no gradient")
-    for name, own in given.items():
-        if own.perturbed and name not in rules.DIFFERENTIABLE and jnp.issubdtype(own.value.dtype, jnp.floating):
+    for name, primal in given.items():
+        if primal.perturbed and name not in DIFFERENTIABLE and jnp.issubdtype(primal.value.dtype, jnp.floating):
             raise UnsupportedError(f"attention has no gradient for {name}: use jax.lax.stop_gradient")
-    x: Operands = Inputs(**{name: own.value for name, own in given.items()})
-    rules.check_gradients(_describe({"q": x.q, "v": x.v}), local.has_gpu())
+    x: Operands = Inputs(**{name: primal.value for name, primal in given.items()})
+    if local.has_gpu():
+        checks.check_differentiated_widths(x.q.shape[-1], x.v.shape[-1])
     results = sharding.attend(x, c)
     return results, (x, results)
 
 
-def _differentiate(
-    c: Constants, deterministic: bool, saved: tuple[Operands, Results], given: Results
-) -> tuple[Operands]:
+def _differentiate(c: Constants, saved: tuple[Operands, Results], given: Results) -> tuple[Operands]:
     x, (out, lse) = saved
     d_out, d_lse = (
-        jnp.zeros_like(result) if isinstance(own, SymbolicZero) else own
-        for own, result in zip(given, (out, lse), strict=True)
+        jnp.zeros_like(result) if isinstance(primal, SymbolicZero) else primal
+        for primal, result in zip(given, (out, lse), strict=True)
     )
-    dq, dk, dv = sharding.differentiate(x, c, (out, lse, d_out, d_lse), deterministic)
+    dq, dk, dv = sharding.differentiate(x, c, (out, lse, d_out, d_lse))
     if x.sinks is None:
         return (Inputs(dq, dk, dv),)
     delta = (out.astype(lse.dtype) * d_out).sum(-1) - d_lse
@@ -132,4 +127,4 @@ def _differentiate(
 
 
 _attend.defvjp(_attend_and_save, _differentiate, symbolic_zeros=True)
-_compiled = jax.jit(_attend, static_argnums=(1, 2))
+_compiled = jax.jit(_attend, static_argnums=1)

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from neve.jax.requests import own_requests
-from neve.ops.attention.call import Constants, Inputs
-from neve.ops.attention.rules import LOWEST_BIAS
+from neve.ops.attention.call import LOWEST_BIAS, Constants, Inputs
 
 _QUERIES_AT_ONCE = 16
 
@@ -49,7 +48,7 @@ def attend(x: Inputs[Array], c: Constants) -> tuple[Array, Array]:
 def differentiate(x: Inputs[Array], results: tuple[Array, ...], c: Constants) -> tuple[Array, Array, Array]:
     """The gradient of the sum of P (dO . v - delta), with the LSE held still, is attention's."""
     dtype = jnp.promote_types(x.q.dtype, jnp.float32)
-    out, lse, d_out, d_lse = (own.reshape(-1, *own.shape[x.q.ndim - 2 :]).astype(dtype) for own in results)
+    out, lse, d_out, d_lse = (array.reshape(-1, *array.shape[x.q.ndim - 2 :]).astype(dtype) for array in results)
     unattended = jnp.isneginf(lse)
     lse, delta = jnp.where(unattended, jnp.inf, lse), jnp.where(unattended, 0, (out * d_out).sum(-1) - d_lse)
 
@@ -83,7 +82,7 @@ def _with_sinks(x: Inputs[Array], logits: Array) -> Array:
 
 
 def _map_queries(function: Callable[[_Query], Any], x: Inputs[Array]) -> Any:
-    if x.is_dense():
+    if x.layout == "dense":
         row, queries = jnp.arange(x.q.shape[0] * x.q.shape[1]), x.q.shape[1]
         every = _Query(row, row // queries, row % queries, jnp.full_like(row, queries))
     else:
@@ -106,7 +105,7 @@ def _logits_and_values(x: Inputs[Array], c: Constants, at: _Query) -> tuple[Arra
         return jnp.where(visible.T[..., None], rows.repeat(heads // rows.shape[1], axis=1), 0)
 
     q = jnp.where(at.queries > 0, x.q.reshape(-1, heads, width)[at.row].astype(dtype), 0)
-    logits = (q * read(keys.k, x.k_scales, c.k_scale)).sum(-1).T * c.logit_scale(width)
+    logits = (q * read(keys.k, x.k_scales, c.k_scale)).sum(-1).T * c.scale
     if c.softcap:
         logits = c.softcap * jnp.tanh(logits / c.softcap)
     if x.alibi_slopes is not None:
@@ -118,31 +117,32 @@ def _logits_and_values(x: Inputs[Array], c: Constants, at: _Query) -> tuple[Arra
 
 
 def _keys(x: Inputs[Array], at: _Query) -> _Keys:
-    if x.is_dense():
+    if x.layout == "dense":
         positions = jnp.arange(x.k.shape[1])
         return _Keys(x.k[at.request], x.v[at.request], positions, positions >= 0, len(positions))
     # Ragged keys are pages of one key, listed in order.
-    k, v = (own if x.page_table is not None else own[:, None] for own in (x.k, x.v))
+    k, v = (array if x.page_table is not None else array[:, None] for array in (x.k, x.v))
     table = jnp.arange(len(k)) if x.page_table is None else x.page_table
-    if x.page_offsets is None:
+    page_offsets = x.kv_offsets if x.page_table is None else x.page_offsets
+    if page_offsets is None:
         table, first, end = table[at.request], jnp.asarray(0), jnp.asarray(table.shape[1])
     else:
-        first, end = (x.page_offsets[at.request + i].clip(0, len(table)) for i in (0, 1))
+        first, end = (page_offsets[at.request + i].clip(0, len(table)) for i in (0, 1))
     page_size = k.shape[1]
     length = jnp.maximum(end - first, 0) * page_size
     if x.kv_lens is not None:
         length = x.kv_lens[at.request].clip(0, length)
     positions = jnp.arange(len(table) * page_size) - first * page_size
     present = ((table >= 0) & (table < len(k))).repeat(page_size) & (positions >= 0) & (positions < length)
-    k, v = (own[table] if len(own) else jnp.zeros((len(table), *own.shape[1:])) for own in (k, v))
+    k, v = (array[table] if len(array) else jnp.zeros((len(table), *array.shape[1:])) for array in (k, v))
     return _Keys(k.reshape(-1, *k.shape[2:]), v.reshape(-1, *v.shape[2:]), positions, present, length)
 
 
 def _mask(x: Inputs[Array], at: _Query, ahead: Array) -> Array | None:
     """The caller's, which broadcasts to [heads, keys]."""
-    if x.mask is None or x.mask.size == 0:
-        return None
-    if x.is_dense():
+    if x.mask is not None and x.mask.size > 0:
         return x.mask[at.request % x.mask.shape[0], :, at.query % x.mask.shape[2]]
+    if x.tree_mask is None or x.tree_mask.size == 0:
+        return None
     column = ahead + at.query
-    return (x.mask[at.row, column.clip(0)] | (column < 0) | (column >= x.mask.shape[1]))[None]
+    return (x.tree_mask[at.row, column.clip(0)] | (column < 0) | (column >= x.tree_mask.shape[1]))[None]

@@ -24,23 +24,22 @@ class _Step(NamedTuple):
     """A direction of attention. Its arguments are the inputs, then any arrays that are laid out like q."""
 
     constants: Constants
-    deterministic: bool | None
-    """None for the forward pass."""
+    is_backward: bool
 
     def run(self, ring_axis: Any, x: Operands, *results: Array) -> Sequence[Array]:
         runner: Any = ring if ring_axis else local
-        backward = () if self.deterministic is None else (results, self.deterministic)
+        backward = (results,) if self.is_backward else ()
         function = runner.differentiate if backward else runner.attend
         return tuple(function(x, self.constants, *backward, *[ring_axis] * bool(ring_axis)))
 
 
 def attend(x: Operands, c: Constants) -> Results:
-    out, lse = _mappable(_Step(c, None))(x)
+    out, lse = _mappable(_Step(c, is_backward=False))(x)
     return out, lse
 
 
-def differentiate(x: Operands, c: Constants, results: Differentiated, deterministic: bool) -> Gradients:
-    dq, dk, dv = _mappable(_Step(c, deterministic))(x, *results)
+def differentiate(x: Operands, c: Constants, results: Differentiated) -> Gradients:
+    dq, dk, dv = _mappable(_Step(c, is_backward=True))(x, *results)
     return like_primal(dq, x.q), like_primal(dk, x.k), like_primal(dv, x.v)
 
 
@@ -56,18 +55,20 @@ def _mappable(step: _Step) -> Any:
     def mapped(size: int, is_mapped: Any, *arguments: Any) -> tuple[Any, Any]:
         x: Operands = arguments[0]
         is_dense = x.q.ndim - is_mapped[0].q == 4
-        if is_dense and all(own is None for own in x[3:]):
+        if is_dense and all(item is None for item in x[3:]):
             # Nothing belongs to one batch alone, so they are joined.
             def join(array: Array, has_axis: bool) -> Array:
                 return jax.lax.collapse(array if has_axis else jax.lax.broadcast(array, (size,)), 0, 2)
 
             batch = x.q.shape[-4]
             joined = function(*jax.tree.map(join, list(arguments), list(is_mapped)))
-            outputs = tuple(own.reshape(size, batch, *own.shape[1:]) for own in joined)
+            outputs = tuple(item.reshape(size, batch, *item.shape[1:]) for item in joined)
         else:
 
             def one(index: Array) -> Any:
-                return function(*jax.tree.map(lambda own, has: own[index] if has else own, list(arguments), is_mapped))
+                return function(
+                    *jax.tree.map(lambda item, has: item[index] if has else item, list(arguments), is_mapped)
+                )
 
             outputs = jax.lax.map(one, jnp.arange(size))
         return outputs, (True,) * len(outputs)
@@ -90,20 +91,22 @@ def _lay_out(step: _Step, sharding: Any, x: Operands, *results: Array) -> _Layou
         return spec[axis] if size % math.prod(sharding.mesh.shape[name] for name in names) == 0 else None
 
     heads = dividing(x.q.ndim - 2, x.k.shape[-2])
-    batch = dividing(0, x.q.shape[0]) if x.is_dense() else None
+    batch = dividing(0, x.q.shape[0]) if x.layout == "dense" else None
     length = dividing(1, math.gcd(x.q.shape[1], x.k.shape[1])) if ring.serves(x, step.constants) else None
-    rows = (batch, length, heads) if x.is_dense() else (None, heads)
+    rows = (batch, length, heads) if x.layout == "dense" else (None, heads)
     keys = rows if x.page_table is None else (None, *rows)
     axes = {"q": rows, "k": keys, "v": keys, "sinks": (heads,), "k_scales": (heads,), "v_scales": (heads,)}
     if x.alibi_slopes is not None:
         axes["alibi_slopes"] = (batch, heads)[-x.alibi_slopes.ndim :]
-    if x.is_dense():
+    if x.layout == "dense":
         axes["mask"] = batch, heads
 
     def spec_of(name: str, array: Array) -> PartitionSpec:
-        return PartitionSpec(*(own if n > 1 else None for own, n in zip(axes.get(name, ()), array.shape, strict=False)))
+        return PartitionSpec(
+            *(item if n > 1 else None for item, n in zip(axes.get(name, ()), array.shape, strict=False))
+        )
 
-    specs: Inputs[Any] = Inputs(**{name: spec_of(name, own) for name, own in x._asdict().items() if own is not None})
+    specs: Inputs[Any] = Inputs(**{name: spec_of(name, item) for name, item in x._asdict().items() if item is not None})
     return _Layout((specs, *[specs.q] * len(results)), specs[:3] if results else (specs.q, specs.q), length)
 
 
@@ -113,7 +116,7 @@ def _partition(step: _Step, *arguments: Any) -> Sequence[Array]:
     if mesh.explicit_axes:
         layout = _lay_out(step, sharding, *arguments)
         arguments = jax.sharding.reshard(
-            arguments, jax.tree.map(lambda own: NamedSharding(mesh, own), layout.arguments)
+            arguments, jax.tree.map(lambda item: NamedSharding(mesh, item), layout.arguments)
         )
         outputs: Sequence[Array] = jax.shard_map(
             functools.partial(step.run, layout.ring_axis), mesh=mesh, in_specs=layout.arguments,
@@ -130,18 +133,18 @@ def _partition_when_compiled(step: _Step, *arguments: Any) -> Sequence[Array]:
     structure: Any
     arrays, structure = jax.tree.flatten(arguments)
 
-    def run(ring_axis: Any, *own: Array) -> Sequence[Array]:
-        return step.run(ring_axis, *structure.unflatten(own))
+    def run(ring_axis: Any, *leaves: Array) -> Sequence[Array]:
+        return step.run(ring_axis, *structure.unflatten(leaves))
 
     def partition(mesh: Any, shapes: Any, output_shapes: Any) -> Any:
         layout = _lay_out(step, shapes[0].sharding, *structure.unflatten(shapes))
-        outputs, inputs = jax.tree.map(lambda own: NamedSharding(mesh, own), (layout.outputs, layout.arguments))
+        outputs, inputs = jax.tree.map(lambda item: NamedSharding(mesh, item), (layout.outputs, layout.arguments))
         return mesh, functools.partial(run, layout.ring_axis), tuple(outputs), tuple(jax.tree.leaves(inputs))
 
     # The rule only passes shardings on: from q to the results, or from each operand to its gradient.
     factors = [[f"a{i}_{axis}" for axis in range(array.ndim)] for i, array in enumerate(arrays)]
-    passed = [[*factors[0][:-1], factors[2][-1]], factors[0][:-1]] if step.deterministic is None else factors[:3]
+    passed = [[*factors[0][:-1], factors[2][-1]], factors[0][:-1]] if not step.is_backward else factors[:3]
     rule = " -> ".join(", ".join(map(" ".join, side)) for side in (factors, passed))
-    partitioned: Any = custom_partitioning(lambda *own: run(None, *own))
+    partitioned: Any = custom_partitioning(lambda *leaves: run(None, *leaves))
     partitioned.def_partition(partition, sharding_rule=rule)
     return tuple(partitioned(*arrays))

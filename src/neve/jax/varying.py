@@ -14,5 +14,5 @@ def vary_alike(arrays: T, others: Any = None) -> T:
         return jax.typeof(array).manual_axis_type.varying
 
     every = frozenset().union(*map(axes, jax.tree.leaves((arrays, others))))
-    cast: T = jax.tree.map(lambda own: jax.lax.pcast(own, tuple(every - axes(own)), to="varying"), arrays)
+    cast: T = jax.tree.map(lambda array: jax.lax.pcast(array, tuple(every - axes(array)), to="varying"), arrays)
     return cast

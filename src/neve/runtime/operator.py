@@ -1,110 +1,281 @@
-"""The way from a public function to its kernel, for operators whose checks need only shapes, dtypes and options."""
+"""The one way from a public function to its kernels.
 
-from collections.abc import Callable, Sequence
-from operator import itemgetter
-from typing import Any, NamedTuple
+An operator is a record of its arguments (records.py) and three functions of that: a check, a PyTorch reference, and
+its steps on a GPU. This module gives every operator the rest: allocation, the torch op, the rule of aliasing, version
+counters, and a cache. Small kernels take less time than their checks, so the check and the steps run once for each
+signature. They are given nothing but that signature, which therefore cannot leave out anything that they depend on.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Generic, NamedTuple
 
 import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
 
-from neve.runtime import tensors
+from neve.build.errors import UnsupportedError
+from neve.build.settings import is_on
+from neve.runtime import overlap, tensors
+from neve.runtime.arrays import ADDRESS_PERIOD, Allocation, Array, contiguous_strides
+from neve.runtime.checks import Outputs, check_dtype, check_shape
 from neve.runtime.library import define_op
-from neve.runtime.rules import Allocation, Arrays, Plan, check_dtype, check_shape
-from neve.runtime.shortcuts import Shortcuts, empty_on_current_gpu
+from neve.runtime.log import log_steps
+from neve.runtime.program import Program
+from neve.runtime.ranges import Range, check_ranges
+from neve.runtime.records import R, Record
+from neve.runtime.steps import Steps
+from neve.runtime.torch_private import is_eager
 
-Function = Callable[..., None]
+Results = Sequence[Any]
+"""A call's outputs, in the record's order. One that the call does not have is None."""
 
-# An output's position, shape, strides and dtype.
-_Missing = tuple[int, tuple[int, ...], tuple[int, ...], torch.dtype]
+OPERATORS: dict[str, "Operator[Any]"] = {}
+"""Those whose modules have been imported, by their op's name."""
+
+_MOST_SIGNATURES = 16384
+_PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
+_LOW_BITS = ADDRESS_PERIOD - 1
 
 
-class _Shortcut(NamedTuple):
-    function: Function
-    missing: Sequence[_Missing]
-    constants: tuple[Any, ...]
+class _Prepared(NamedTuple):
+    program: Program
+    aliasing: overlap.Aliasing | None
+    """None if the caller brought no tensor to be written."""
+    written: Sequence[int]
+    needs_gradients: bool
 
 
-class Operator:
+class _Unusual(Exception):
+    """The signature is not one of plain tensors on one device. The torch op serves the call, or says what is wrong."""
+
+
+class Operator(Generic[R]):
     """
     Args:
-        inputs, updated, outputs: the tensors' public names, in the order of a call.
-        required: the tensors that may not be None. The first decides the device.
-        strided: those whose last dimension need not be contiguous.
-        constants: the schema of the scalars that `plan` returns.
-        plan: takes the tensors' descriptions, whether a kernel's limits apply, and the options.
-        reference: takes the tensors and the scalars, and writes the results.
-        find: takes the same, and returns the function to call. That gets the updated tensors twice, as exports do.
+        record: the type of a call.
+        check: takes a call of `Array`s and whether a GPU's limits apply. It raises, or returns the results' layouts.
+        reference: takes a call of tensors, and writes the results in plain PyTorch. CPU tensors run it.
+        steps: takes a call of `Array`s, and adds what a GPU does for it. With None, a GPU runs the reference too.
+        names, required: as in `Record`.
+        in_place: gives an input and an output that the kernel allows to be the very same view, if there are such.
+        ranges: gives the limits of a call's indices, for `NEVE_CHECK`.
+        differentiable: the paths of the tensors that may require a gradient.
+        differentiate: runs a call in which one does. If it is eager, it is also given what runs the forward pass.
     """
 
     def __init__(
         self,
         name: str,
+        record: type[R],
         *,
-        inputs: Sequence[str],
-        updated: Sequence[str] = (),
-        outputs: Sequence[str] = (),
-        required: Sequence[str],
-        strided: Sequence[str] = (),
-        constants: str = "",
-        plan: Callable[..., Plan],
-        reference: Function,
-        find: Callable[..., Function],
+        check: Callable[[Any, bool], Outputs],
+        reference: Callable[[Any], None],
+        steps: Callable[[Any, Steps], None] | None,
+        names: Mapping[str, str] = {},
+        required: Iterable[str] = (),
+        in_place: Callable[[Any], tuple[Array, Array] | None] = lambda call: None,
+        ranges: Callable[[Any], Iterable[Range]] | None = None,
+        differentiable: Sequence[str] = (),
+        differentiate: Callable[[Any, Callable[[], Results] | None], Results] | None = None,
     ) -> None:
-        self._names, self._required, self._strided = (*inputs, *updated, *outputs), required, strided
-        self._first_written, self._first_output = len(inputs), len(inputs) + len(updated)
-        self._exported = itemgetter(*range(self._first_output), *range(self._first_written, len(self._names)))
-        self._plan, self._find = plan, find
-        self._shortcuts: Shortcuts[_Shortcut] = Shortcuts()
-        arguments = [
-            f"Tensor{f'(t{i}!)' * (i >= len(inputs))}{'?' * (own not in required)} {own.replace('.', '_')}"
-            for i, own in enumerate(self._names)
-        ]
-        schema = f"{name}({', '.join(filter(None, [*arguments, constants]))}) -> ()"
-        self._op = define_op(schema, cpu=reference, cuda=self._launch)
+        self.name, self.record = name, Record(record, names, required)
+        self._check, self._reference, self._steps, self._in_place = check, reference, steps, in_place
+        self._ranges, self._differentiable, self._differentiate = ranges, differentiable, differentiate
+        fields = list(enumerate(self.record.fields))
+        self._tensor_fields = [(slot, field) for slot, field in fields if field.role.is_tensor]
+        self._option_fields = [(slot, field) for slot, field in fields if not field.role.is_tensor]
+        self._output_fields = [(slot, field) for slot, field in fields if field.role.is_output]
+        self._output_slots = [slot for slot, _ in self._output_fields]
+        self._written_slots = [slot for slot, field in fields if field.role.is_written]
+        self._per_call_slots = [slot for slot, field in fields if field.role.is_per_call]
+        self._list_slots = [slot for slot, field in fields if field.schema_type.endswith("[]")]
+        self._op = define_op(name, self.record.schema_arguments(), self._run_op, tuple(self._written_slots))
+        OPERATORS[name] = self
 
-    def run(self, given: list[Any], options: tuple[Any, ...] = ()) -> list[Any]:
-        """Returns `given`, with the outputs that it lacked."""
-        signature, shortcut = self._shortcuts.find(given, options)
-        if shortcut is None:
-            return self._check_and_run(given, options, signature)
-        function, missing, constants = shortcut
-        for position, shape, strides, dtype in missing:
-            given[position] = empty_on_current_gpu(shape, strides, dtype)
-        function(*self._exported(given) + constants)
-        return given
+    def __call__(self, call: R) -> Results:
+        values = self.record.flatten(call)
+        if not is_eager():
+            return self._dispatch(values)
+        try:
+            prepared = self._look_up(values, torch.is_grad_enabled())
+        except (_Unusual, TypeError):  # An option may be unhashable.
+            prepared = None
+        if prepared is None:
+            return self._dispatch(values)
+        if prepared.needs_gradients:
+            assert self._differentiate
+            return self._differentiate(call, functools.partial(self._execute, prepared, values))
+        return self._execute(prepared, values)
 
-    def _launch(self, *arguments: Any) -> None:
-        self._find(*arguments)(*self._exported(arguments), *arguments[len(self._names) :])
+    def run_below_autograd(self, call: R) -> Results:
+        """For the inside of another op, whose tensors are real and whose arguments have been checked."""
+        return self._run_real(self.record.flatten(call))
 
-    def _check_and_run(self, given: list[Any], options: tuple[Any, ...], signature: object) -> list[Any]:
-        named = dict(zip(self._names, given, strict=True))
-        first = named[self._required[0]]
-        arrays = tensors.describe(
-            {name: named[name] for name in self._required},
-            {name: tensor for name, tensor in named.items() if name not in self._required},
-        )
-        outputs, constants = self._plan(arrays, tensors.needs_kernel(first), *options)
-        tensors.check_rows(**{name: tensor for name, tensor in named.items() if name not in self._strided})
-        tensors.check_writable(**{name: named[name] for name in self._names[self._first_written :]})
+    def _run_op(self, *values: Any) -> None:
+        self._run_real(list(values))
 
-        missing = self._missing_outputs(arrays, outputs)
-        for position, shape, strides, dtype in missing:
-            given[position] = torch.empty_strided(shape, strides, dtype=dtype, device=first.device)
-        self._op(*given, *constants)
-        if self._shortcuts.admits(signature, first, given):
-            shortcut = _Shortcut(self._find(*given, *constants), missing, constants)
-            self._shortcuts.keep(signature, first.get_device(), shortcut)
-        return given
+    def _run_real(self, values: list[Any]) -> Results:
+        for slot in self._list_slots:
+            values[slot] = tuple(values[slot])
+        try:
+            return self._execute(self._look_up(values, False), values)
+        except _Unusual:  # Subclasses of Tensor that leave dispatching alone arrive as they are.
+            plain = [x.as_subclass(Tensor) if isinstance(x, Tensor) else x for x in values]
+            return self._execute(self._look_up(plain, False), plain)
 
-    def _missing_outputs(self, arrays: Arrays, outputs: Sequence[Allocation | None]) -> list[_Missing]:
+    def _look_up(self, values: list[Any], grad_enabled: bool) -> _Prepared:
+        try:
+            signature = [
+                (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & _LOW_BITS, grad_enabled and x.requires_grad)
+                if type(x) in _PLAIN_TYPES
+                else x
+                for x in values
+            ]
+        except RuntimeError:  # Sparse and nested tensors have no strides.
+            raise _Unusual from None
+        for slot in self._per_call_slots:
+            signature[slot] = 0
+        return _prepare(self, *signature)
+
+    def _execute(self, prepared: _Prepared, values: list[Any]) -> Results:
+        program, aliasing, written, _ = prepared
+        if aliasing:
+            if copied := overlap.inputs_to_copy(aliasing, *[values[slot].data_ptr() for slot in aliasing.slots]):
+                return self._run_real([x.detach().clone() if slot in copied else x for slot, x in enumerate(values)])
+            increment_version([values[slot] for slot in written])
+        program.run(values)
+        return [values[slot] for slot in self._output_slots]
+
+    def _dispatch(self, values: list[Any]) -> Results:
+        """The route that torch.compile traces, and that modes, subclasses and meta tensors take."""
+        described, given = list(values), {}
+        for slot, field in self._tensor_fields:
+            if values[slot] is not None or not field.is_optional:
+                described[slot], given[field.name] = tensors.describe(field.name, values[slot], slot), values[slot]
+        tensors.check_same_device(given)
+        self._normalize_options(values)
+        for slot, field in self._option_fields:
+            described[slot] = None if field.role.is_hint and torch.compiler.is_compiling() else values[slot]
+        first = next(iter(given.values()))
+        missing, needs_gradients = self._check_call(described, tensors.has_gpu_limits(first))
+        if needs_gradients:
+            assert self._differentiate
+            return self._differentiate(self.record.build(values), None)
+        for slot, (shape, dtype, strides) in missing:
+            options = {"dtype": tensors.DTYPES[dtype], "device": first.device}
+            values[slot] = (
+                torch.empty(shape, **options) if strides is None else torch.empty_strided(shape, strides, **options)
+            )
+        self._op(*values)
+        return [values[slot] for slot in self._output_slots]
+
+    def _normalize_options(self, values: list[Any]) -> None:
+        for slot, field in self._option_fields:
+            if values[slot] is not None or not field.is_optional:
+                values[slot] = field.normalize(field.name, values[slot])
+
+    def _check_call(self, described: list[Any], on_gpu: bool) -> tuple[list[tuple[int, Allocation]], bool]:
+        """Returns the results that the caller did not bring, and whether the call needs gradients."""
+        needs_gradients = False
+        for slot, field in self._tensor_fields:
+            if (array := described[slot]) is not None and array.needs_gradient:
+                if field.path not in self._differentiable:
+                    raise UnsupportedError(
+                        f"{field.name} requires a gradient, which neve cannot give: use torch.no_grad()"
+                    )
+                needs_gradients = True
+        outputs = self._check(self.record.build(described), on_gpu)
+        for slot, field in self._tensor_fields:
+            if (array := described[slot]) is not None:
+                _check_strides(array, field.role.is_strided, field.role.is_written)
         missing = []
-        for position, output in enumerate(outputs, self._first_output):
-            name = self._names[position]
-            if name not in arrays:
-                if output is not None:
-                    missing.append((position, *tensors.layout_of(output)))
-            elif output is None:
-                raise ValueError(f"{name} must be None, as this call has no such result")
+        for slot, field in self._output_fields:
+            wanted, given = outputs.get(field.path), described[slot]
+            if given is None:
+                missing += [] if wanted is None else [(slot, wanted)]
+            elif wanted is None:
+                raise ValueError(f"{field.name} must be None, as this call has no such result")
             else:
-                check_dtype(arrays[name], [output.dtype])
-                check_shape(arrays[name], output.shape, "that of the result")
-        return missing
+                check_dtype(given, [wanted.dtype])
+                check_shape(given, wanted.shape, "that of the result")
+        return missing, needs_gradients
+
+    def _prepare(self, signature: tuple[Any, ...]) -> _Prepared:
+        described, device = self._read_signature(signature)
+        gpu = tensors.find_gpu(device)
+        missing, needs_gradients = self._check_call(described, gpu is not None)
+        written = [slot for slot in self._written_slots if described[slot] is not None]
+        aliasing = self._find_aliasing(described, written) if written else None
+
+        steps = Steps(gpu, len(described))  # type: ignore[arg-type]
+        for slot, (shape, dtype, strides) in missing:
+            name = self.record.fields[slot].name
+            described[slot] = Array(name, tuple(shape), dtype, tuple(strides or contiguous_strides(shape)), slot)
+            steps.allocations.append(described[slot])
+        for slot in self._per_call_slots:
+            described[slot] = Array(self.record.fields[slot].name, (), "int64", (), slot)
+        if self._ranges and (gpu is None or is_on("NEVE_CHECK")):
+            steps.run(self._check_ranges, device, *described)
+        if gpu is None or self._steps is None:
+            steps.run(self._run_reference, device, *described)
+        else:
+            self._steps(self.record.build(described), steps)
+        if gpu is not None and is_on("NEVE_LOG"):
+            log_steps(self.name, described, steps)
+        return _Prepared(Program(steps, len(described), device), aliasing, written, needs_gradients)
+
+    def _read_signature(self, signature: tuple[Any, ...]) -> tuple[list[Any], torch.device]:
+        described, found = list(signature), None
+        for slot, field in self._tensor_fields:
+            if (entry := signature[slot]) is None and field.is_optional:
+                continue
+            if type(entry) is not tuple or len(entry) != 6 or type(entry[0]) is not torch.Size:
+                raise _Unusual
+            shape, strides, dtype, device, address, needs_gradient = entry
+            if device != (found := found or device):
+                raise _Unusual
+            name = tensors.DTYPE_NAMES[dtype]
+            described[slot] = Array(field.name, tuple(shape), name, strides, slot, address, needs_gradient)
+        assert found is not None
+        if found.type not in ("cuda", "cpu"):
+            raise _Unusual
+        for slot, field in self._option_fields:
+            if type(signature[slot]) is tuple and not field.schema_type.endswith("[]"):
+                raise _Unusual
+        self._normalize_options(described)
+        return described, found
+
+    def _find_aliasing(self, described: list[Any], written: list[int]) -> overlap.Aliasing:
+        read = [described[slot] for slot, field in self._tensor_fields if described[slot] and slot not in written]
+        in_place = self._in_place(self.record.build(described))
+        return overlap.Aliasing(read, [described[slot] for slot in written], in_place if all(in_place or ()) else None)
+
+    def _check_ranges(self, device: torch.device, *values: Any) -> None:
+        assert self._ranges
+        if is_on("NEVE_CHECK") and not (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+            check_ranges(self._ranges(self.record.build(values)))
+
+    def _run_reference(self, device: torch.device, *values: Any) -> None:
+        # The kernels take their tensors as they are, so the reference must too.
+        with torch.autocast(device.type, enabled=False), torch.no_grad():
+            self._reference(self.record.build(values))
+
+
+# `typed` keeps 2.0 from passing as 2, which it equals.
+@functools.lru_cache(_MOST_SIGNATURES, typed=True)
+def _prepare(operator: Operator[Any], *signature: Any) -> _Prepared:
+    return operator._prepare(signature)
+
+
+forget_signatures = _prepare.cache_clear
+
+
+def _check_strides(array: Array, is_strided: bool, is_written: bool) -> None:
+    if not is_strided and array.shape and array.strides[-1] != 1 and array.shape[-1] > 1 and array.size > 0:
+        raise ValueError(
+            f"the last dimension of {array.name} must be contiguous, but its stride is {array.strides[-1]}"
+        )
+    for length, stride in zip(array.shape, array.strides, strict=True) if is_written else ():
+        if stride == 0 and length > 1 and array.size > 0:
+            raise ValueError(f"{array.name} is written, so it must not be a broadcast view (strides {array.strides})")

@@ -35,7 +35,8 @@ def _with_eager_fallback(choose: Callable[..., str]) -> Callable[..., str]:
     @functools.wraps(choose)
     def choose_for(model: Any, *arguments: Any, **options: Any) -> str:
         chosen = choose(model, *arguments, **options)
-        if chosen != NAME or not (obstacle := _obstacle(type(model))):
+        architecture: Any = type(model)
+        if chosen != NAME or not (obstacle := _obstacle(architecture)):
             return chosen
         warnings.warn(f"{type(model).__name__} keeps its eager attention, as it {obstacle}", stacklevel=2)
         return "eager"

@@ -46,7 +46,7 @@ def attend(
     is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
     seen = _visibility(attention_mask, is_causal)
     samples = _find_samples(q, k, attention_mask, seen, is_causal, others)
-    overlays = [own for own in (position_bias, _selected_keys(indices, k.shape[1])) if own is not None]
+    overlays = [overlay for overlay in (position_bias, _selected_keys(indices, k.shape[1])) if overlay is not None]
     options: dict[str, Any] = {"scale": q.shape[-1] ** -0.5 if scaling is None else scaling}
     options["softcap"] = softcap
 

@@ -1,12 +1,9 @@
 import pytest
 
-from neve.ops.attention import plan
-from neve.ops.attention.paged_attention import PAGED
-from neve.runtime.shortcuts import Shortcuts
+from neve.ops.attention import select
 
 
 @pytest.fixture
-def both_kernels(monkeypatch):
+def both_kernels(patch_steps):
     """Sends the short requests of a small mixed batch to the decode kernel, as those of a large one are."""
-    monkeypatch.setattr(plan, "_FEW_REQUESTS", 0)
-    monkeypatch.setattr(PAGED, "_shortcuts", Shortcuts())
+    patch_steps(select, "_FEW_REQUESTS", 0)

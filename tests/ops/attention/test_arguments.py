@@ -5,8 +5,7 @@ import torch
 
 import neve
 from neve import UnsupportedError
-from neve.ops.attention import for_peers
-from neve.ops.attention.plan import plan_paged_launch
+from neve.ops.attention.decode.steps import choose_grid
 from tests.support.batches import Batch
 
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
@@ -37,13 +36,13 @@ def ragged(operator=neve.ragged_attention, **changes):
 
 
 def peers_ragged(**changes):
-    return ragged(for_peers.ragged_attention, **changes)
+    return ragged(neve.ragged_attention, **changes)
 
 
 def nvfp4(**changes):
     cache, scales = meta(9, 16, 2, 64, dtype=torch.uint8), meta(9, 16, 2, 8, dtype=E4M3)
     arguments = {"k_cache": cache, "v_cache": cache, "k_block_scales": scales, "v_block_scales": scales, **changes}
-    return for_peers.paged_attention(meta(3, 8, 128), page_table=ints(3, 4), kv_lens=ints(3), **arguments)
+    return neve.paged_attention(meta(3, 8, 128), page_table=ints(3, 4), kv_lens=ints(3), **arguments)
 
 
 def mla(width=512, **changes):
@@ -170,8 +169,7 @@ def test_the_kernels_limits_are_traceable():
 @pytest.mark.parametrize("sm_count", [1, 3, 46, 108, 114, 132, 148])
 def test_teams_divide_both_the_blocks_and_the_heads(sm_count):
     for kv_heads in range(1, 65):
-        shapes = {"requests": 5, "tokens": 5, "heads": kv_heads, "kv_heads": kv_heads, "head_dim": 64}
-        launch = plan_paged_launch(**shapes, batch_invariant=False, sm_count=sm_count)
+        launch = choose_grid(5, kv_heads, sm_count, batch_invariant=False)
         assert max(1, sm_count - 3) <= launch.blocks <= sm_count and launch.blocks % 2**launch.log_team_blocks == 0
         assert kv_heads % 2 ** (launch.log_heads_per_step + launch.log_team_blocks) == 0
 

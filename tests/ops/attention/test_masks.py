@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 
 import neve
-from neve.ops.attention import for_peers
 from tests.support.batches import Batch, assert_unattended, attend, offsets
 from tests.support.memory import assert_same_bits
 
@@ -128,7 +127,7 @@ def test_packed_masks(device, layout):
     batch = Batch.random(device, kv_lens, q_lens)
     masks = [coins(queries, keys, device=device) for queries, keys in zip(q_lens, kv_lens, strict=True)]
     arguments = {**getattr(batch, layout)(), **packed(masks, device)}
-    results = attend(arguments, getattr(for_peers, f"{layout}_attention"), causal=False)
+    results = attend(arguments, getattr(neve, f"{layout}_attention"), causal=False)
     batch.assert_matches(*results, masks=masks, causal=False)
 
 
@@ -138,4 +137,4 @@ def test_a_packed_mask_that_ends_early_hides_no_more(device):
     arguments = {**batch.ragged(), **packed(masks[:1], device)}
     arguments["mask_offsets"] = torch.tensor([-5, 10, 2**40, 0], device=device)
     masks[1][0], masks[1][1:], masks[2][:] = masks[0][2], True, True
-    batch.assert_matches(*attend(arguments, for_peers.ragged_attention, causal=False), masks=masks, causal=False)
+    batch.assert_matches(*attend(arguments, neve.ragged_attention, causal=False), masks=masks, causal=False)

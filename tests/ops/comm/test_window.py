@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from neve.ops.comm import plan
+from neve.ops.comm import messages
 from neve.ops.comm.window import Window
 from tests.support.memory import Embedded, assert_same_bits, poisoned
 from tests.support.ranks import drawn, summed_in_order
@@ -15,21 +15,22 @@ from tests.support.ranks import drawn, summed_in_order
 @given(st.integers(2, 8), st.integers(16, 2**30), st.floats(0, 1))
 def test_any_message_within_the_limit_fits_the_inbox(ranks, max_bytes, share):
     size = max(int(max_bytes * share) // 16, 1) * 16
-    chunk, part = plan.plan_reduction(size, None, ranks, max_bytes)
+    chunk, part = messages.plan_reduction(size, None, ranks, max_bytes)
     blocks = -(-size // (16 * chunk))
     assert blocks <= 64 and part in (chunk, -(-chunk // ranks))
-    assert blocks * ranks * part * 16 <= plan.inbox_bytes(max_bytes)
-    chunk, blocks = plan.plan_exchange(piece := max(size // ranks, 1))
-    assert blocks <= 64 and piece <= blocks * chunk <= plan.inbox_bytes(max_bytes) // ranks
-    window = plan.window_bytes(max_bytes)
+    assert blocks * ranks * part * 16 <= messages.inbox_bytes(max_bytes)
+    chunk, blocks = messages.plan_exchange(piece := max(size // ranks, 1))
+    assert blocks <= 64 and piece <= blocks * chunk <= messages.inbox_bytes(max_bytes) // ranks
+    window = messages.window_bytes(max_bytes)
     assert (
-        plan.window_bytes(max(plan.carried_bytes(window), 0)) <= window and plan.carried_bytes(window) > max_bytes - 600
+        messages.window_bytes(max(messages.carried_bytes(window), 0)) <= window
+        and messages.carried_bytes(window) > max_bytes - 600
     )
 
 
 def team(ranks, timeout):
     memory = [
-        Embedded(poisoned((1, plan.window_bytes(2 << 20)), torch.uint8, "cuda"), margin=256) for _ in range(ranks)
+        Embedded(poisoned((1, messages.window_bytes(2 << 20)), torch.uint8, "cuda"), margin=256) for _ in range(ranks)
     ]
     return memory, [Window([own.view.data_ptr() for own in memory], rank, 2 << 20, timeout) for rank in range(ranks)]
 
@@ -53,7 +54,7 @@ def test_many_mixed_calls_in_flight(ranks, monkeypatch):
     _alone, windows_of_one = team(1, 20)
     for window in windows_of_one:
         window.all_reduce(total[:8], outs[0][1][:8])
-        window.exchange(total[:8], outs[0][1][:8], plan.Exchange((8,), None, 0, (0,), (8,)))
+        window.exchange(total[:8], outs[0][1][:8], messages.Exchange((8,), None, 0, (0,), (8,)))
     torch.cuda._sleep(1), torch.cuda.synchronize()
 
     for i, part in enumerate(calls):
@@ -62,7 +63,7 @@ def test_many_mixed_calls_in_flight(ranks, monkeypatch):
                 x, out = parts[rank][part], outs[rank][i]
                 if (i + 3 * rank) % 7 == 0:
                     torch.cuda._sleep(2_000_000 if i < 7 else 50_000)
-                gather = plan.Exchange(tuple(x.shape), None, 0, (0,) * ranks, (len(x),) * ranks)
+                gather = messages.Exchange(tuple(x.shape), None, 0, (0,) * ranks, (len(x),) * ranks)
                 assert window.exchange(x, out, gather) if i % 3 == 0 else window.all_reduce(x, out)
     torch.cuda.synchronize()
     for window in windows:
@@ -85,7 +86,7 @@ def test_a_rank_that_comes_after_the_others_gave_up_gets_whole_data_once(collect
         x, out = parts[rank].cuda(), torch.zeros(15 if collective == "gather" else 5, 520, dtype=torch.bfloat16).cuda()
         residual = torch.zeros_like(parts[0]).cuda()
         if collective == "gather":
-            windows[rank].exchange(x, out, plan.Exchange((5, 520), None, 0, (0,) * 3, (5,) * 3))
+            windows[rank].exchange(x, out, messages.Exchange((5, 520), None, 0, (0,) * 3, (5,) * 3))
         elif collective == "norm":
             windows[rank].all_reduce_add_rms_norm_(x, residual, x[0], 1e-6, out)
         else:

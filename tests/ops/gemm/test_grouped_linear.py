@@ -6,12 +6,23 @@ import pytest
 import torch
 
 import neve
-from neve.ops.gemm import grouped_plan
-from neve.ops.gemm.for_peers import linear_each
+from neve.compat.sgl_kernel import cublas_grouped_gemm
 from tests.support.accuracy import assert_within_bound
 from tests.support.graphs import capture
 from tests.support.memory import Embedded, assert_same_bits, poisoned, poisoned_allocations
-from tests.support.products import BF16, CONVERTED_PAIRS, FP8_BLOCKS, FP32, INT4, PAIRS, ROW, Side, on, own_dtype
+from tests.support.products import (
+    BF16,
+    CONVERTED_PAIRS,
+    FP8_BLOCKS,
+    FP32,
+    INT4,
+    PAIRS,
+    ROW,
+    Side,
+    force_grouped_tile,
+    on,
+    own_dtype,
+)
 
 MAIN_PAIRS = [
     (Side(BF16), Side(BF16)),
@@ -65,7 +76,7 @@ def test_small_integers_give_the_exact_products(device, x, w):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("x", "w"), PAIRS, ids=str)
-def test_every_tiling_is_exact(gpu, monkeypatch, x, w):
+def test_every_tiling_is_exact(gpu, patch_steps, x, w):
     """With few blocks, so that each takes many turns."""
     counts = [300, 0, 1, 144, 97, 33]
     left, right, bias = (
@@ -74,16 +85,7 @@ def test_every_tiling_is_exact(gpu, monkeypatch, x, w):
         torch.randint(-4, 5, (6, 328)).float(),
     )
     for index, paired in [*itertools.product(range(4), [False]), (2, True), (3, True)]:
-
-        def forced(rows, segments, features, depth, gated, variant, card, index=index, paired=paired):
-            tiles = grouped_plan.tiles(variant, card.hopper)
-            index = min(index, len(tiles) - 1)
-            return grouped_plan.GroupedTiling(
-                index, tiles[index].features // 2 - 24 * (index % 2), paired and card.hopper, 6
-            )
-
-        monkeypatch.setattr(grouped_plan, "choose_tiling", forced)
-        # In deterministic mode, which it sets, no earlier call's tiling is kept.
+        force_grouped_tile(patch_steps, index, paired)
         assert_exact(gpu, left, right, offsets_of(counts), own_dtype(x, w), bias)
 
 
@@ -173,7 +175,7 @@ def test_a_list_of_differently_shaped_problems(device):
     xs, ws = (on(device, [problem[side][0] for problem in problems]) for side in (0, 1))
     outs = [poisoned((m, n), BF16, device) for m, n, _ in shapes]
     with pytest.raises(ValueError, match="problem 3 must be"):
-        linear_each(xs, ws, [*outs[:3], outs[0]])
+        cublas_grouped_gemm(xs, ws, [*outs[:3], outs[0]], BF16)
     assert outs[0].isnan().all()
-    linear_each(xs, ws, outs)
+    cublas_grouped_gemm(xs, ws, outs, BF16)
     assert all(torch.equal(out.cpu(), (x[1] @ w[1].T).bfloat16()) for out, (x, w) in zip(outs, problems, strict=True))

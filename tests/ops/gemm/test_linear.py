@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import neve
-from neve.ops.gemm import plan
+from neve.ops.gemm.dense import tiling
 from tests.support.graphs import assert_same_bits_side_by_side, capture
 from tests.support.memory import Embedded, assert_same_bits
 from tests.support.products import (
@@ -73,23 +73,19 @@ def test_real_values_are_within_the_bound(device, x, w):
 
 @gpu_only
 @pytest.mark.parametrize(("x", "w"), PAIRS, ids=str)
-def test_every_tiling_is_exact(gpu, monkeypatch, x, w):
+def test_every_tiling_is_exact(gpu, patch_steps, x, w):
     tilings = []
 
-    def each_in_turn(shape, variant, card, upright, batch_invariant):
+    def each_in_turn(shape, variant, card, may_skip_swap, batch_invariant):
         if not tilings:
-            tiles = plan.tiles(variant, card.hopper)
-            every = plan.candidates(shape._replace(tokens=4096), variant, card, upright)
+            every = tiling.candidates(shape._replace(tokens=4096), variant, card, may_skip_swap)
             # Both with tiles that are full, and with some that are not.
-            tilings.extend(
-                tiling._replace(features=tiles[tiling.tile].features - 24 * (tiling.splits in (2, 8)))
-                for tiling in every
-            )
+            tilings.extend(each._replace(features=each.tile.features - 24 * (each.splits in (2, 8))) for each in every)
         return tilings.pop()
 
-    monkeypatch.setattr(plan, "choose_tiling", each_in_turn)
-    # Upright blocks then take several tiles in turn.
-    monkeypatch.setattr(plan, "usable_sms", lambda *_: 4)
+    patch_steps(tiling, "choose_tiling", each_in_turn)
+    # Unswapped blocks then take several tiles in turn.
+    patch_steps(tiling, "usable_sms", lambda *_: 4)
     (left, left_values), (right, right_values) = x.exact(268, 2336), w.exact(600, 2336)
     bias = torch.randint(-4, 5, [600]).float()
     expected = (left_values @ right_values.T + bias).to(own_dtype(x, w))

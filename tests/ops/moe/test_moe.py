@@ -7,11 +7,10 @@ import torch
 import torch.nn.functional as F
 
 import neve
-from neve.ops.gemm import grouped_plan
 from tests.support.accuracy import assert_within_bound
 from tests.support.graphs import assert_same_bits_side_by_side, capture
 from tests.support.memory import Embedded, assert_same_bits, poisoned, poisoned_allocations, with_peak_bytes
-from tests.support.products import BF16, FP8_BLOCKS, FP16, INT4, ROW, Side, on, own_dtype
+from tests.support.products import BF16, FP8_BLOCKS, FP16, INT4, ROW, Side, force_grouped_tile, on, own_dtype
 
 PLAIN = Side(BF16), Side(BF16)
 FORMS = [
@@ -107,19 +106,11 @@ def test_activations(device, activation, interleaved, limit):
 @pytest.mark.gpu
 @every_form
 @pytest.mark.parametrize("interleaved", [False, True])
-def test_every_tiling_gives_the_same_bits(gpu, monkeypatch, form, interleaved):
+def test_every_tiling_gives_the_same_bits(gpu, patch_steps, form, interleaved):
     layer = Layer(form, 250, 4, interleaved=interleaved).with_biases()
     expected = layer.check(gpu)
     for index in range(4):
-
-        def forced(rows, segments, features, depth, gated, variant, card, index=index):
-            tiles = grouped_plan.tiles(variant, card.hopper)
-            index = min(index, len(tiles) - 1)
-            return grouped_plan.GroupedTiling(
-                index, tiles[index].features // 2 - 24 * (index % 2), card.hopper and index == 2, 6
-            )
-
-        monkeypatch.setattr(grouped_plan, "choose_tiling", forced)
+        force_grouped_tile(patch_steps, index, paired=index == 2)
         assert_same_bits(layer.run(gpu), expected)
 
 

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import neve
-from neve.ops.sampling.for_peers import sample_rows
 from neve.ops.sampling.random import philox
 from tests.support.graphs import capture
 from tests.support.memory import assert_same_bits
@@ -157,7 +156,9 @@ def test_row_indices(device, dtype, probs):
     one_hot = torch.eye(9, device=device)[5:8]
     rows = torch.tensor([2, 2, 0, 1, 0, 3, -1, torch.iinfo(dtype).min], dtype=dtype, device=device)
     out = torch.empty(8, dtype=dtype, device=device)
-    ids, logprobs = sample_rows(one_hot if probs else one_hot.log(), rows, probs=probs, out=out, return_logprob=True)
+    ids, logprobs = neve.sample(
+        one_hot if probs else one_hot.log(), rows=rows, from_probs=probs, keep_ties=True, out=out, return_logprob=True
+    )
     assert ids is out and ids.tolist() == [7, 7, 5, 6, 5, 0, 0, 0]
     assert logprobs.isnan().tolist() == [False] * 5 + [True] * 3
 
@@ -166,7 +167,15 @@ def test_row_indices(device, dtype, probs):
 @pytest.mark.parametrize("filters", [{}, {"top_k": 20}, {"top_p": 0.7}, {"min_p": 0.1}], ids=str)
 def test_draws_from_probabilities_that_do_not_add_up_to_one(device, filters):
     logits, rows = 2 * noise(2, 300), torch.ones(10_000, dtype=torch.int32, device=device)
-    ids = sample_rows(logits.exp().to(device), rows, probs=True, **filters, seed=seeds(len(rows), device), position=0)
+    ids = neve.sample(
+        logits.exp().to(device),
+        rows=rows,
+        from_probs=True,
+        keep_ties=True,
+        **filters,
+        seed=seeds(len(rows), device),
+        position=0,
+    )
     assert follows(ids, expected_probs(logits[1], **filters))
 
 
@@ -177,7 +186,9 @@ def test_the_peers_draws_reach_every_tie(device, probs, filters):
     logits = (1.5 * noise(1, 6000 if device != "cpu" else 600)).round()
     rows = torch.zeros(20_000 if device != "cpu" else 3000, dtype=torch.int32, device=device)
     x = (logits.exp() if probs else logits).to(device)
-    ids = sample_rows(x, rows, probs=probs, **filters, seed=seeds(len(rows), device), position=0)
+    ids = neve.sample(
+        x, rows=rows, from_probs=probs, keep_ties=True, **filters, seed=seeds(len(rows), device), position=0
+    )
     assert follows(ids, expected_probs(logits[0], **filters, keeps_ties=True))
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import neve
-from neve.ops.sampling.for_peers import mask_logits, renormalize, sample_rows
+from neve.ops.extras.mask_logits import mask_logits
 from tests.support.accuracy import assert_within_bound
 from tests.support.memory import Embedded, assert_same_bits, poisoned, poisoned_allocations
 from tests.support.rows import every_dtype
@@ -35,6 +35,10 @@ FILTERS = [
     {"top_k": 3000, "top_p": 0.7, "min_p": 0.003},
     {"top_p": 0.6, "min_p": 0.011, "temperature": 1.5},
 ]
+
+
+def renormalize(probs, **filters):
+    return neve.sampling_probs(probs, from_probs=True, keep_ties=True, **filters)
 
 
 def support(probs):
@@ -201,7 +205,7 @@ def test_a_logit_that_overflowed_wins(device, filters, temperature, dtype):
 def test_the_same_holds_for_probabilities(device, filters):
     probs = torch.zeros(4, 1003)
     probs[0], probs[1, 5], probs[1, 900], probs[3, 77] = NAN, 1, NAN, 1
-    ids, logprobs = sample_rows(probs.to(device), probs=True, **filters, return_logprob=True)
+    ids, logprobs = neve.sample(probs.to(device), from_probs=True, keep_ties=True, **filters, return_logprob=True)
     assert ids.tolist() == [0, 0, 0, 77] and logprobs.isnan().tolist() == [True, True, True, False]
 
 

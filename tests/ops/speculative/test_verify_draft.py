@@ -2,7 +2,6 @@ import pytest
 import torch
 
 import neve
-from neve.ops.speculative.verify_draft import verify_chain
 from tests.support.memory import assert_same_bits, poisoned_allocations
 from tests.support.sampling import expected_probs, follows, noise
 
@@ -94,7 +93,8 @@ def test_the_ends_of_a_coins_range(device, coin):
     coins = torch.full((100, 2), coin, dtype=torch.float32, device=device)
 
     def verify(drafted, draft_probs):
-        return verify_chain(target, torch.tensor(drafted, device=device).expand(100, 2), draft_probs, coins=coins)
+        tokens = torch.tensor(drafted, device=device).expand(100, 2)
+        return neve.verify_draft(target, tokens, draft_probs=draft_probs, from_probs=True, coins=coins)
 
     for draft_probs in (torch.full_like(target, 0.25), target):
         tokens, counts, _ = verify([0, 1], draft_probs)

@@ -11,7 +11,7 @@ from neve.compat.batches import even_offsets
 from neve.compat.deep_gemm.utils.layout import ALIGNMENT
 from neve.compat.operands import scaled
 from neve.compat.refusals import screen
-from neve.runtime.rules import ceil_div
+from neve.runtime.arrays import ceil_div
 
 Operand = Tensor | Sequence[Tensor]
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import neve
 from neve.build.errors import UnsupportedError
 from neve.compat import refusals
 from neve.compat.batches import widened
-from neve.ops.attention import for_peers
-from neve.runtime.rules import as_choice
+from neve.runtime.checks import as_choice
 
 KvCache = Tensor | tuple[Tensor, Tensor]
 Scale = float | Tensor | None
@@ -118,9 +118,7 @@ def attend_one_page(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
     for name in ("k_block_scales", "v_block_scales"):
         if name in options:
             options[name] = _as_one_page(options[name][:, 0])
-    return attend(
-        for_peers.paged_attention, q, _as_one_page(k), _as_one_page(v), numbers[None, :1], numbers[1:], **options
-    )
+    return attend(neve.paged_attention, q, _as_one_page(k), _as_one_page(v), numbers[None, :1], numbers[1:], **options)
 
 
 def _as_one_page(x: Tensor) -> Tensor:

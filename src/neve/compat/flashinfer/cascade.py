@@ -42,7 +42,7 @@ class MultiLevelCascadeAttentionWrapper:
         lists = qo_indptr_buf_arr, paged_kv_indptr_buf_arr, paged_kv_indices_buf_arr, paged_kv_last_page_len_buf_arr
         self.is_cuda_graph_enabled, self._levels = use_cuda_graph, []
         for level in range(num_levels):
-            buffers: list[Any] = [None if own is None else own[level] for own in lists]
+            buffers: list[Any] = [None if levels is None else levels[level] for levels in lists]
             self._levels.append(
                 BatchPrefillWithPagedKVCacheWrapper(float_workspace_buffer, kv_layout, use_cuda_graph, *buffers)
             )

@@ -11,7 +11,8 @@ from neve.compat.operands import scaled, swizzled, weight_of
 from neve.compat.refusals import refuse
 from neve.ops.quant.formats import SWIZZLE_TILE
 from neve.ops.quant.reference import unswizzle
-from neve.runtime.rules import as_choice, ceil_div, round_up
+from neve.runtime.arrays import ceil_div, round_up
+from neve.runtime.checks import as_choice
 
 _BF16 = torch.bfloat16
 _TILE_ROWS, _TILE_COLUMNS = SWIZZLE_TILE

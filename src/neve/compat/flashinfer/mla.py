@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import neve
 from neve.compat.flashinfer.attend import convert_lse, screen
 from neve.compat.flashinfer.wrapper import Buffers
-from neve.ops.attention import for_peers
 
 
 class BatchMLAPagedAttentionWrapper(Buffers):
@@ -43,7 +43,8 @@ class BatchMLAPagedAttentionWrapper(Buffers):
         self._check_planned()
         if ckv_cache.shape[1:2] != (self._page_size,):
             raise ValueError(f"the plan has page_size {self._page_size}, but ckv_cache is {list(ckv_cache.shape)}")
-        results = for_peers.mla_attention(
+        attend: Any = neve.mla_attention
+        results = attend(
             q_nope, q_pe, ckv_cache, kpe_cache, self._kv_indices_buf, self._kv_len_arr_buf, causal=self._causal,
             scale=self._sm_scale, q_offsets=self._qo_indptr_buf, page_offsets=self._kv_indptr_buf,
             return_lse=return_lse or lse is not None, out=out,

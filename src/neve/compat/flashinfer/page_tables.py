@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import neve
 from neve.compat.flashinfer.attend import KvCache, attend, block_scales, screen, split_cache
 from neve.compat.refusals import refuse
-from neve.ops.attention import for_peers
 
 
 def attend_by_table(
@@ -27,7 +27,7 @@ def attend_by_table(
     scales: dict[str, Any] = block_scales(kv_cache_sf, kv_layout)
     scales |= {"sm_scale": 1.0, "k_scale": bmm1_scale} if isinstance(bmm1_scale, Tensor) else {"sm_scale": bmm1_scale}
     return attend(
-        for_peers.paged_attention, query, *split_cache(kv_cache, kv_layout), block_tables,
+        neve.paged_attention, query, *split_cache(kv_cache, kv_layout), block_tables,
         seq_lens.view(torch.int32) if seq_lens.dtype == torch.uint32 else seq_lens, causal=causal,
         window_left=window_left, v_scale=bmm2_scale, o_dtype=out_dtype, out=out, lse=lse, return_lse=return_lse,
         window_right=window_right, sinks=sinks, q_offsets=q_offsets, max_q_len=max_q_len, **scales,

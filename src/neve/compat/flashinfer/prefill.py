@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import neve
 from neve.compat.batches import even_offsets
 from neve.compat.flashinfer.attend import KvCache, Scale, attend, attend_one_page, block_scales, screen, token_major
 from neve.compat.flashinfer.page_tables import attend_by_table
 from neve.compat.flashinfer.wrapper import PagedWrapper, Wrapper
 from neve.compat.refusals import refuse
-from neve.ops.attention import for_peers
-from neve.ops.quant.for_peers import packbits
+from neve.ops.extras.packbits import packbits
 
 
 def single_prefill_with_kv_cache(
@@ -34,7 +34,7 @@ def single_prefill_with_kv_cache(
     if custom_mask is not None and packed_custom_mask is None:
         custom_mask = custom_mask.reshape(len(q), len(k)).bool().contiguous()
     if k.itemsize > 1 and packed_custom_mask is None:
-        results = attend(for_peers.attention, q[None], k[None], v[None], mask=custom_mask, **options)
+        results = attend(neve.attention, q[None], k[None], v[None], mask=custom_mask, **options)
         return (results[0][0], results[1][0]) if return_lse else results[0]
 
     if custom_mask is not None and packed_custom_mask is None:
@@ -144,11 +144,15 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
         k, v = token_major(k, self._kv_layout), token_major(v, self._kv_layout)
         q_offsets, kv_offsets = self._qo_indptr_buf, self._kv_indptr_buf
         if k.itemsize > 1:
-            return self._attend(for_peers.ragged_attention, q, (k, v, q_offsets, kv_offsets), {}, **options)
+            return self._attend(neve.ragged_attention, q, (k, v, q_offsets, kv_offsets), {}, **options)
         # Only the paged operator reads quantised keys.
         tensors = k[:, None], v[:, None], torch.arange(len(k), device=k.device), kv_offsets.diff()
-        own = {"q_offsets": q_offsets, "page_offsets": kv_offsets, **_token_block_scales(kv_cache_sf, self._kv_layout)}
-        return self._attend(for_peers.paged_attention, q, tensors, own, **options)
+        layout = {
+            "q_offsets": q_offsets,
+            "page_offsets": kv_offsets,
+            **_token_block_scales(kv_cache_sf, self._kv_layout),
+        }
+        return self._attend(neve.paged_attention, q, tensors, layout, **options)
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, causal: bool = False, pos_encoding_mode: str = "NONE", **options: Any

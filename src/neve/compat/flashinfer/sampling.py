@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 import neve
-from neve.ops.sampling import for_peers
+from neve.ops.extras.mask_logits import mask_logits
 from neve.ops.sampling.random import philox
-from neve.ops.speculative.verify_draft import verify_chain
-from neve.runtime.rules import as_choice
+from neve.runtime.checks import as_choice
 
 Seed = int | Tensor | None
 
@@ -19,15 +18,15 @@ def softmax(logits: Tensor, temperature: float | Tensor | None = None, enable_pd
 
 
 def top_k_renorm_probs(probs: Tensor, top_k: int | Tensor, is_deterministic: bool = False) -> Tensor:
-    return for_peers.renormalize(probs.float(), top_k=top_k).to(probs.dtype)
+    return neve.sampling_probs(probs.float(), top_k=top_k, from_probs=True, keep_ties=True).to(probs.dtype)
 
 
 def top_p_renorm_probs(probs: Tensor, top_p: float | Tensor, is_deterministic: bool = False) -> Tensor:
-    return for_peers.renormalize(probs.float(), top_p=top_p)
+    return neve.sampling_probs(probs.float(), top_p=top_p, from_probs=True, keep_ties=True)
 
 
 def top_k_mask_logits(logits: Tensor, top_k: int | Tensor) -> Tensor:
-    return for_peers.mask_logits(logits, top_k=top_k)
+    return mask_logits(logits, top_k=top_k)
 
 
 def sampling_from_probs(probs: Tensor, *rest: Any, **options: Any) -> Any:
@@ -82,9 +81,10 @@ def _draw(
         for name, values in filters.items():
             if isinstance(values, Tensor) and values.shape == x.shape[:1]:  # They go with x's rows.
                 filters[name] = values[indices.clamp(0, len(x) - 1)]
-    drawn = for_peers.sample_rows(
-        x.float() if probs else x, indices, probs=probs, out=out, return_logprob=return_valid, **filters,
-        **_randomness(out, generator, seed, offset),
+    sample: Any = neve.sample
+    drawn = sample(
+        x.float() if probs else x, rows=indices, from_probs=probs, keep_ties=True, out=out,
+        return_logprob=return_valid, **filters, **_randomness(out, generator, seed, offset),
     )  # fmt: skip
     return (out, ~drawn[1].isnan()) if return_valid else out
 
@@ -120,7 +120,9 @@ def chain_speculative_sampling(
         at, steps = randomness["position"][:, None], torch.arange(draft_token_ids.shape[-1], device=draft_probs.device)
         bits = philox((at & 0xFFFFFFFF, at >> 32 & 0xFFFFFFFF, steps, steps + 2**31), randomness["seed"][:, None])[0]
         coins = (bits >> 8).float() / 2**24
-    tokens, emitted, _ = verify_chain(target_probs, draft_token_ids, draft_probs, coins=coins, **randomness)
+    tokens, emitted, _ = neve.verify_draft(
+        target_probs, draft_token_ids, draft_probs=draft_probs, from_probs=True, coins=coins, **randomness
+    )
 
     inside = draft_token_ids.long().clamp(0, draft_probs.shape[-1] - 1)
     drafted, target = (probs.gather(-1, inside[..., None])[..., 0] for probs in (draft_probs, target_probs))

@@ -5,14 +5,14 @@ from typing import Any
 import torch
 
 from neve.compat.refusals import lacking
-from neve.runtime import rules
-from neve.runtime.rules import ceil_div as ceil_div
+from neve.runtime import arrays
+from neve.runtime.arrays import ceil_div as ceil_div
 
 FP4Tensor = lacking("flashinfer.utils.FP4Tensor")
 
 
 def round_up(x: int, y: int) -> int:
-    return rules.round_up(x, y)
+    return arrays.round_up(x, y)
 
 
 def get_compute_capability(device: torch.device) -> tuple[int, int]:

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import neve
 from neve.compat.batches import offsets_of
 from neve.compat.flashinfer.attend import KvCache, Scale, as_dtype, attend, block_scales, screen, split_cache
-from neve.ops.attention import for_peers
-from neve.ops.quant.for_peers import packbits
-from neve.runtime.rules import as_choice
+from neve.ops.extras.packbits import packbits
+from neve.runtime.checks import as_choice
 
 
 class Buffers:
@@ -119,7 +119,7 @@ class Wrapper(Buffers):
         self._mask = {"packed_mask": self._custom_mask_buf, "mask_offsets": self._mask_indptr_buf}
 
     def _attend(
-        self, operator: Any, q: Tensor, tensors: tuple[Tensor, ...], own: dict[str, Any], *, q_scale: Scale = None,
+        self, operator: Any, q: Tensor, tensors: tuple[Tensor, ...], layout: dict[str, Any], *, q_scale: Scale = None,
         k_scale: Scale = None, v_scale: Scale = None, out: Tensor | None = None, lse: Tensor | None = None,
         return_lse: bool = False, lse_base: str = "log2", lse_layout: str = "NH", window_left: int | None = None,
         sinks: Tensor | None = None, sm_scale: float | None = None, **others: Any,
@@ -132,7 +132,7 @@ class Wrapper(Buffers):
             logits_soft_cap=self._logits_soft_cap, sm_scale=self._sm_scale if sm_scale is None else sm_scale,
             rope_scale=self._rope_scale, rope_theta=self._rope_theta, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale,
             o_dtype=self._o_dtype, out=out, lse=lse, return_lse=return_lse, lse_base=lse_base, lse_layout=lse_layout,
-            sinks=sinks, max_q_len=self._max_q_len, batch_invariant=self._batch_invariant, **self._mask, **own,
+            sinks=sinks, max_q_len=self._max_q_len, batch_invariant=self._batch_invariant, **self._mask, **layout,
         )  # fmt: skip
 
     def run(self, *tensors: Any, **options: Any) -> Any:
@@ -185,7 +185,7 @@ class PagedWrapper(Wrapper):
                 f"the plan has (page_size, num_kv_heads) = {self._page_shape}, but read as {self._kv_layout} the cache "
                 f"has {tuple(k.shape[1:3])}"
             )
-        own = {"q_offsets": self._qo_indptr_buf, "page_offsets": self._paged_kv_indptr_buf}
+        layout = {"q_offsets": self._qo_indptr_buf, "page_offsets": self._paged_kv_indptr_buf}
         tensors = k, v, self._paged_kv_indices_buf, self._kv_lens_buf
-        own |= block_scales(kv_cache_sf, self._kv_layout)
-        return self._attend(for_peers.paged_attention, q, tensors, own, **options)
+        layout |= block_scales(kv_cache_sf, self._kv_layout)
+        return self._attend(neve.paged_attention, q, tensors, layout, **options)

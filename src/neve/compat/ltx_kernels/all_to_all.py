@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import neve
-from neve.ops.comm.plan import MOST_BYTES
+from neve.ops.comm.messages import MOST_BYTES
 
 
 class All2All:
@@ -17,9 +17,9 @@ class All2All:
         self, rank: int, world_size: int, seqlen: int, hidden_dim: int, num_sms: int, tensor_dtype: torch.dtype,
         group: dist.ProcessGroup | None = None, timeout_seconds: float | None = None,
     ) -> None:  # fmt: skip
-        if (rank, world_size) != (own := (dist.get_rank(group), dist.get_world_size(group))):
+        if (rank, world_size) != (of_group := (dist.get_rank(group), dist.get_world_size(group))):
             raise ValueError(
-                f"rank and world_size are {rank} and {world_size}, but the group's are {own[0]} and {own[1]}"
+                f"rank and world_size are {rank} and {world_size}, but the group's are {of_group[0]} and {of_group[1]}"
             )
         self.rank, self.world_size, self.num_sms, self.tensor_dtype = rank, world_size, num_sms, tensor_dtype
         self.buffer_size = seqlen * hidden_dim * tensor_dtype.itemsize

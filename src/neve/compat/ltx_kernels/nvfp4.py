@@ -6,8 +6,8 @@ from torch import Tensor
 
 import neve
 from neve.compat.operands import swizzled
-from neve.ops.quant.formats import CODES, E2M1, E4M3, plan_scales
-from neve.runtime.rules import SMALLEST_NORMAL
+from neve.ops.quant.formats import CODES, E2M1, E4M3, scale_layout_of
+from neve.runtime.checks import SMALLEST_NORMAL
 
 E2M1_MAX, E4M3_MAX = CODES[E2M1].largest, CODES[E4M3].largest
 GLOBAL_RANGE = E2M1_MAX * E4M3_MAX
@@ -23,7 +23,7 @@ def unavailable_reason() -> str | None:
 
 
 def scale_shape(rows: int, k: int) -> tuple[int, ...]:
-    return tuple(plan_scales((rows, k), "nvfp4", (1, _BLOCK), "swizzled").shape)
+    return tuple(scale_layout_of((rows, k), "nvfp4", (1, _BLOCK), "swizzled").shape)
 
 
 def per_tensor_decode_scale(x: Tensor) -> Tensor:

@@ -8,13 +8,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from neve.build.errors import UnsupportedError
 from neve.build.own import SERVED_FLOATS
-from neve.ops.comm import peer_memory, plan, rules
+from neve.ops.comm import messages, peer_memory
 from neve.ops.comm.window import Window
 from neve.runtime import tensors
-from neve.runtime.rules import check_served_dtype
+from neve.runtime.checks import check_dtype, check_served_dtype, check_shape
+from neve.runtime.overlap import Aliasing
 
 # The interface has no timeout, and engines' ranks may be a compilation apart.
 _TIMEOUT = 600.0
@@ -24,17 +26,17 @@ _WINDOWS: dict[int, Window] = {}
 
 def meta_size() -> int:
     """Engines add their largest message to this, and a window holds two."""
-    return plan.window_bytes(4 << 20)
+    return messages.window_bytes(4 << 20)
 
 
 def init_custom_ar(ipc_tensors: Sequence[int], rank_data: Tensor, rank: int, full_nvlink: bool) -> int:
-    if not 2 <= len(ipc_tensors) <= plan.MOST_RANKS or not 0 <= rank < len(ipc_tensors):
+    if not 2 <= len(ipc_tensors) <= messages.MOST_RANKS or not 0 <= rank < len(ipc_tensors):
         raise ValueError(
-            f"there must be 2 to {plan.MOST_RANKS} buffers, not {len(ipc_tensors)}, and one for rank {rank}"
+            f"there must be 2 to {messages.MOST_RANKS} buffers, not {len(ipc_tensors)}, and one for rank {rank}"
         )
     size = peer_memory.bytes_from(ipc_tensors[rank])
-    if (max_bytes := plan.carried_bytes(size)) <= 0:
-        raise UnsupportedError(f"the buffers hold {size} bytes, and need more than {plan.window_bytes(1024)}")
+    if (max_bytes := messages.carried_bytes(size)) <= 0:
+        raise UnsupportedError(f"the buffers hold {size} bytes, and need more than {messages.window_bytes(1024)}")
     _WINDOWS[handle := next(_HANDLES)] = Window(ipc_tensors, rank, max_bytes, _TIMEOUT)
     return handle
 
@@ -49,12 +51,19 @@ def init_custom_reduce(
 
 
 def all_reduce(fa: int, inp: Tensor, out: Tensor, reg_buffer: int = 0, reg_buffer_sz_bytes: int = 0) -> None:
-    window, arrays = _find(fa), tensors.describe({"x": inp, "out": out}, {})
-    check_served_dtype(arrays["x"], SERVED_FLOATS)
-    rules.check_out(arrays, inp.shape)
+    window, x, result = _find(fa), tensors.describe("inp", inp), tensors.describe("out", out)
+    tensors.check_same_device({"inp": inp, "out": out})
+    check_served_dtype(x, SERVED_FLOATS)
+    check_dtype(result, [x.dtype])
+    check_shape(result, x.shape, "that of inp")
+    if x.needs_gradient or result.needs_gradient:
+        raise UnsupportedError("inp or out requires a gradient, which neve cannot give: use torch.no_grad()")
     if inp.device != window.device:
         raise ValueError(f"inp is on {inp.device}, but the buffers are on {window.device}")
     window.raise_failure()
+    if Aliasing([x], [result], in_place=(x, result)).find_inputs_to_copy(out.data_ptr(), inp.data_ptr()):
+        inp = inp.clone()
+    increment_version(out)
     if inp.numel() == 0 or window.all_reduce(inp, out):
         return
     # There is no process group to fall back on.

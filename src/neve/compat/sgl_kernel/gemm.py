@@ -7,8 +7,7 @@ from torch import Tensor
 
 import neve
 from neve.compat.operands import GROUP, ROW, TILE, scaled, swizzled, weight_of
-from neve.ops.gemm.for_peers import linear_each
-from neve.ops.quant.for_peers import awq_dequantize as awq_dequantize
+from neve.ops.extras.awq_dequantize import awq_dequantize as awq_dequantize
 
 
 def fp8_scaled_mm(
@@ -48,4 +47,14 @@ def cublas_grouped_gemm(
 ) -> None:
     if others := {out.dtype for out in outputs} - {out_dtype}:
         raise TypeError(f"outputs must be in out_dtype, {out_dtype}, not {others.pop()}")
-    linear_each(inputs, weights, outputs)
+    if not len(inputs) == len(weights) == len(outputs):
+        counts = f"{len(inputs)}, {len(weights)} and {len(outputs)}"
+        raise ValueError(f"inputs, weights and outputs must be equally long, not {counts}")
+    problems = list(zip(inputs, weights, outputs, strict=True))
+    # All the shapes are checked before the first launch, so that an error leaves every output as it was.
+    for index, (x, w, out) in enumerate(problems):
+        if x.dim() != 2 or out.dim() != 2 or (out.shape[0], *w.shape) != (x.shape[0], out.shape[1], x.shape[1]):
+            shapes = ", ".join(str(list(tensor.shape)) for tensor in (x, w, out))
+            raise ValueError(f"problem {index} must be [M, K], [N, K] and [M, N], not {shapes}")
+    for x, w, out in problems:
+        neve.linear(x, w, out=out)

@@ -8,7 +8,7 @@ import neve
 from neve.compat.flashinfer.fp4_quantization import fp4_quantize
 from neve.compat.operands import ROW, format_of
 from neve.compat.refusals import refuse
-from neve.runtime.rules import SMALLEST_NORMAL
+from neve.runtime.checks import SMALLEST_NORMAL
 
 _E4M3 = torch.float8_e4m3fn
 _LARGEST = torch.finfo(_E4M3).max

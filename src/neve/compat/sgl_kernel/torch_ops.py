@@ -16,7 +16,7 @@ from neve.compat.flashinfer import activation, norm
 from neve.compat.flashinfer import sampling as samplers
 from neve.compat.flashinfer.gemm import bmm_fp8
 from neve.compat.sgl_kernel import allreduce, attention, elementwise, gemm, moe, quantize, speculative
-from neve.compat.sgl_kernel.sampling import seeds_from
+from neve.compat.sgl_kernel.march_2025 import seeds_from
 
 _LIBRARY = torch.library.Library("sgl_kernel", "FRAGMENT")
 # Where the early ops take a stream, some later ones take `enable_pdl`.
@@ -79,11 +79,11 @@ def _filter(function: Callable[..., Tensor]) -> Callable[..., Any]:
 def _define_sampler(name: str, *filters: str, with_success: bool) -> None:
     sampler = getattr(samplers, name)
     sampler = functools.partial(sampler, filter_apply_order="joint") if len(filters) == 2 else sampler
-    limits = ", ".join(f"Tensor? maybe_{own}_arr, float {own}_val" for own in filters)
+    limits = ", ".join(f"Tensor? maybe_{setting}_arr, float {setting}_val" for setting in filters)
 
     def filters_of(pairs: tuple[Any, ...]) -> dict[str, Any]:
         named = zip(filters, _limits(pairs), strict=True)
-        return {own: int(x) if own == "top_k" and isinstance(x, float) else x for own, x in named}
+        return {setting: int(x) if setting == "top_k" and isinstance(x, float) else x for setting, x in named}
 
     def later(probs: Tensor, out: Tensor, indices: Tensor | None, *rest: Any) -> None:
         generator = next(iter(rest[2 * len(filters) + 1 :]), None)

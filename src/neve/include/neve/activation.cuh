@@ -33,7 +33,8 @@ __device__ inline void with_activation(Activation kind, Apply apply) {
 
 // What comes before f(gate) up.
 __device__ inline void limit_pair(Activation kind, float limit, float& gate, float& up) {
-  gate = min_nan(gate, limit), up = max_nan(min_nan(up, limit), -limit);
+  gate = min_nan(gate, limit);
+  up = max_nan(min_nan(up, limit), -limit);
   if (kind == Activation::kGptOss) up += 1;
 }
 

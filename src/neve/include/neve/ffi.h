@@ -94,23 +94,31 @@ void apply(void (*function)(Args...), const TVMFFIAny* values, std::index_sequen
   function(unpack<Args>(values[kPositions], kPositions)...);
 }
 
-template <class... Args>
-int call(void (*function)(Args...), const TVMFFIAny* values, int count) {
+// Turns an `Error` into tvm-ffi's status and pending exception.
+template <class Action>
+int report_errors(Action action) {
   try {
-    if (count != sizeof...(Args)) fail("TypeError", "expected %zu arguments, got %d", sizeof...(Args), count);
-    apply(function, values, std::index_sequence_for<Args...>());
-    return 0;
+    return action();
   } catch (const Error& error) {
     TVMFFIErrorSetRaisedFromCStr(error.kind, error.message);
     return -1;
   }
 }
 
+template <class... Args>
+int call(void (*function)(Args...), const TVMFFIAny* values, int count) {
+  return report_errors([&] {
+    if (count != sizeof...(Args)) fail("TypeError", "expected %zu arguments, got %d", sizeof...(Args), count);
+    apply(function, values, std::index_sequence_for<Args...>());
+    return 0;
+  });
+}
+
 }  // namespace detail
 }  // namespace neve
 
 // Makes `function` callable as `module.name`. Its arguments go inputs, outputs, scalars: the order JAX needs.
-#define NEVE_EXPORT(name, function)                                                                        \
+#define NEVE_EXPORT(name, function)                                                                               \
   extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_##name(void*, const TVMFFIAny* values, int32_t count, TVMFFIAny*) { \
-    return ::neve::detail::call(function, values, count);                                                  \
+    return ::neve::detail::call(function, values, count);                                                         \
   }

@@ -4,11 +4,9 @@
 #include <cuda_runtime.h>
 #include <neve/ffi.h>
 #include <tvm/ffi/extra/c_env_api.h>
+#include <neve/tier.cuh>
 
 namespace neve {
-
-// What a block may have on each GPU that the tier serves: the least is that of 8.6, 8.9 and 12.0.
-constexpr int kSharedLimit = (NEVE_HOPPER ? 227 : 99) << 10;
 
 inline void check(cudaError_t status) {
   if (status == cudaSuccess) return;
@@ -53,8 +51,8 @@ class Launcher {
     return status != cudaStreamCaptureStatusNone;
   }
 
-  // From 9.0 the kernel may start before its predecessor ends, so it must call
-  // `await_previous_kernel` before it touches global memory.
+  // From 9.0 this is a programmatic dependent launch (PDL): the kernel may start before its predecessor ends, so it
+  // must call `await_previous_kernel` before it touches global memory.
   template <auto kKernel, int kSharedBytes = 0, class... Args>
   void launch(int64_t blocks, int threads, const Args&... args) const {
     launch_clusters<kKernel, kSharedBytes>(blocks, 1, threads, args...);
@@ -63,7 +61,7 @@ class Launcher {
   // Each run of `cluster` blocks shares its memory. More than one needs 9.0.
   template <auto kKernel, int kSharedBytes, class... Args>
   void launch_clusters(int64_t blocks, unsigned cluster, int threads, const Args&... args) const {
-    static_assert(kSharedBytes <= kSharedLimit);
+    static_assert(kSharedBytes <= tier::kSharedBytes, "some GPU of the tier has too little shared memory");
     require(blocks <= INT32_MAX, "the call needs more than 2^31 blocks");
     if constexpr (kSharedBytes > 48 << 10) {
       static thread_local int raised_on = -1;

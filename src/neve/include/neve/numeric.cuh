@@ -4,7 +4,6 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_fp8.h>
-
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -23,7 +22,7 @@ constexpr float kLn2 = 0.6931471805599453f;
 
 template <class To, class From>
 __device__ inline To bit_cast(const From& from) {
-  static_assert(sizeof(To) == sizeof(From));
+  static_assert(sizeof(To) == sizeof(From), "the two types must have one size");
   To to;
   memcpy(&to, &from, sizeof to);
   return to;

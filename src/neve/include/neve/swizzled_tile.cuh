@@ -14,7 +14,7 @@ template <int kRows, int kColumns>
 struct alignas(1024) SwizzledTile {
   static constexpr int kWidth = kColumns == 32 ? 32 : kSlabColumns;
   static constexpr int kSlabs = kColumns / kWidth, kSlabBytes = kRows * kWidth * 2;
-  static_assert(kRows % 8 == 0 && kColumns % kWidth == 0);
+  static_assert(kRows % 8 == 0 && kColumns % kWidth == 0, "the swizzle repeats every 8 rows, in whole slabs");
 
   char bytes[kSlabs * kSlabBytes];
 
@@ -37,7 +37,7 @@ struct alignas(1024) SwizzledTile {
 
  private:
   __device__ uint64_t describe(uint32_t row, uint32_t column, uint32_t leading_bytes) const {
-    static_assert(kWidth == kSlabColumns);
+    static_assert(kWidth == kSlabColumns, "a transposed descriptor needs the 128-byte swizzle");
     constexpr uint64_t kSwizzle128 = uint64_t{1} << 62, kEightRows = uint64_t{1024 / 16} << 32;
     const uint32_t start = (shared_address(bytes) / 16 & 0x3FFF) + row * 8;
     return kSwizzle128 | kEightRows | (start + offset(0, column) / 16 + (leading_bytes / 16 << 16));

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cuda.h>
-
 #include <neve/launch.cuh>
 #include <neve/swizzled_tile.cuh>
 
@@ -30,10 +29,9 @@ inline CUtensorMap slab_map(const void* data, const int64_t (&sizes)[4], const i
   const cuuint32_t steps[4] = {1, 1, 1, 1};
   const auto swizzle = slab_columns == kSlabColumns ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
   CUtensorMap map;
-  const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(data), extents, byte_strides, box, steps,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(data), extents,
+                                 byte_strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) fail("RuntimeError", "CUDA: cuTensorMapEncodeTiled gave error %d", status);
   // Drivers up to 13.1 set a bit that is wrong for a tensor under 128 KiB.
   if (driver <= 13010 && span * 2 < 128 << 10) map.opaque[1] &= ~(uint64_t{1} << 21);

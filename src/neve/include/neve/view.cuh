@@ -2,7 +2,6 @@
 #pragma once
 
 #include <neve/ffi.h>
-
 #include <neve/numeric.cuh>
 #include <neve/ptx/math.cuh>
 
@@ -26,7 +25,8 @@ struct Rows {
   // At index 0 of the first axis.
   __device__ Rows<T, kAxes - 1> inner() const {
     Rows<T, kAxes - 1> inner;
-    inner.data = data, inner.width = width;
+    inner.data = data;
+    inner.width = width;
 #pragma unroll
     for (int axis = 1; axis < kAxes; ++axis) inner.strides[axis - 1] = strides[axis];
     return inner;
@@ -35,7 +35,7 @@ struct Rows {
   // Indices are below 2^32, which spares a multiplication each.
   template <class... Index>
   __device__ T* row(Index... index) const {
-    static_assert(sizeof...(Index) == kAxes);
+    static_assert(sizeof...(Index) == kAxes, "give an index for each axis but the last");
     T* at = data;
     int axis = 0;
     ((at += static_cast<uint32_t>(index) * strides[axis++]), ...);
@@ -107,7 +107,10 @@ struct GlobalScale {
   GlobalScale(Tensor scale, Tensor codes) : data(scale ? scale.data<const float>() : nullptr) {
     if (!scale || scale.rank() == 0) return;
     matrix_stride = scale.stride(0);
-    if (scale.rank() == 2) half_stride = scale.stride(1), half_rows = codes.size(codes.rank() - 2) / 2;
+    if (scale.rank() == 2) {
+      half_stride = scale.stride(1);
+      half_rows = codes.size(codes.rank() - 2) / 2;
+    }
   }
 
   __device__ bool varies_by_row() const { return half_stride != 0; }

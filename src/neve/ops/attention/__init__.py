@@ -1,1 +1,1 @@
-"""Attention, and the KV cache that it reads."""
+"""Dense, ragged (varlen), paged and latent attention. Each kernel has a folder, with its sources and its steps."""

@@ -1,107 +1,179 @@
-"""Dense and ragged attention as a functional op, which torch differentiates."""
+"""Connects dense and ragged attention to autograd."""
 
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from neve.build.errors import UnsupportedError
-from neve.ops.attention import launch, reference
-from neve.ops.attention.call import Constants, Inputs
-from neve.runtime import shortcuts
+from neve.ops.attention import reference
+from neve.ops.attention.backward.steps import Forward, Gradients, add_backward
+from neve.ops.attention.call import DIFFERENTIABLE, Attention, Inputs, Options, settle_constants
+from neve.ops.attention.views import for_kernels
+from neve.runtime.arrays import Allocation, Array
+from neve.runtime.checks import Outputs
 from neve.runtime.library import define_functional_op
+from neve.runtime.operator import OPERATORS, Operator, Results
+from neve.runtime.records import A, Output, Record, Rows, Strided
+from neve.runtime.steps import Steps
+from neve.runtime.torch_private import is_eager
 
-# The ops take only the first fields of the inputs and of the constants.
-_TENSORS, _CONSTANTS = Inputs._fields.index("page_table"), Constants._fields.index("k_scale")
-_ARGUMENTS = (
-    f"Tensor q, Tensor k, Tensor v, {', '.join(f'Tensor? {name}' for name in Inputs._fields[3:_TENSORS])}, "
-    "float? scale, float softcap, SymInt left, SymInt right, bool batch_invariant, bool deterministic"
-)
-
-
-def attend_differentiably(
-    x: Inputs[Tensor], c: Constants, deterministic: bool, prepared: launch.Prepared | None = None
-) -> tuple[Tensor, Tensor]:
-    if prepared:
-        out, lse = _Eager.apply(*x[:_TENSORS], *c[:_CONSTANTS], deterministic, prepared)  # type: ignore[no-untyped-call]
-        return out, lse
-    others = [name for name in Inputs._fields[_TENSORS:] if getattr(x, name) is not None]
-    if others or c.k_scale != 1 or c.v_scale != 1 or c.rope_theta:
-        raise UnsupportedError("attention has no gradient under a KV scale, a packed mask or its own RoPE")
-    out, lse = _FORWARD(*x[:_TENSORS], *c[:_CONSTANTS], deterministic)
-    return out, lse
+_INPUTS = len(Inputs._fields)
+_DIFFERENTIATED_SLOTS = [Inputs._fields.index(name) for name in DIFFERENTIABLE]
 
 
-def _unpack(arguments: tuple[Any, ...]) -> tuple[Inputs[Tensor], Constants]:
-    return Inputs(*arguments[:_TENSORS]).with_all_axes(), Constants(*arguments[_TENSORS : _TENSORS + _CONSTANTS])
+class Backward(NamedTuple, Generic[A]):
+    x: Inputs[A]
+    options: Options
+    out: Rows[A]
+    lse: Strided[A]
+    d_out: Strided[A]
+    d_lse: Strided[A] | None
+    dq: Output[A] = None
+    dk: Output[A] = None
+    dv: Output[A] = None
+    d_sinks: Output[A] = None
 
 
-def _allocate_results(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return q.new_empty((*q.shape[:-1], v.shape[-1])), q.new_empty(q.shape[:-1], dtype=torch.float32)
+def _check(call: Backward[Array], on_gpu: bool) -> Outputs:
+    x = call.x
+    gradients = {"dq": x.q, "dk": x.k, "dv": x.v, "d_sinks": x.sinks}
+    return {name: Allocation(array.shape, array.dtype) for name, array in gradients.items() if array is not None}
 
 
-def _attend(*arguments: Any) -> tuple[Tensor, Tensor]:
-    out, lse = _allocate_results(*arguments)
-    (launch.attend if out.is_cuda else reference.attend)(*_unpack(arguments), out, lse)
-    return out, lse
+def _reference(call: Backward[Tensor]) -> None:
+    constants = settle_constants(call.options, call.x.q.shape[-1])
+    found = reference.differentiate(call.x, constants, call.d_out, call.d_lse)
+    for gradient, values in zip((call.dq, call.dk, call.dv, call.d_sinks), found, strict=True):
+        if gradient is not None:
+            gradient.copy_(values)
 
 
-def _zero_gradients(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, *_: Any) -> launch.Gradients:
-    d_sinks = q.new_zeros(0) if sinks is None else sinks.new_zeros(sinks.shape)
-    return q.new_zeros(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape), d_sinks
+def _steps(call: Backward[Array], steps: Steps) -> None:
+    if call.out.size == 0:
+        for gradient in filter(None, (call.dq, call.dk, call.dv, call.d_sinks)):
+            steps.run(Tensor.zero_, gradient)
+        return
+    x, constants = for_kernels(call.x, steps), settle_constants(call.options, call.x.q.shape[-1])
+    d_out = steps.in_vectors(call.d_out) if call.d_out.strides[-1] == 1 else steps.copied(call.d_out)
+    forward = Forward(call.out, call.lse, d_out, call.d_lse and steps.contiguous(call.d_lse))
+    found, stats = add_backward(x, constants, forward, Gradients(call.dq, call.dk, call.dv), steps)
+    for gradient, parts in ((call.dk, found.dk), (call.dv, found.dv)):
+        if parts is not gradient:
+            steps.run(_sum_heads, parts, gradient)
+    if x.sinks is not None:
+        steps.run(_differentiate_sinks, x.sinks, call.lse, stats, call.d_sinks)
 
 
-def _differentiate(*arguments: Any) -> launch.Gradients:
-    deterministic, out, lse, d_out, d_lse = arguments[-5:]
-    if out.numel() == 0:
-        return _zero_gradients(*arguments)
-    if not out.is_cuda:
-        return reference.differentiate(*_unpack(arguments), d_out, d_lse)
-    # Read as it runs, so that a compiled graph follows it too.
-    deterministic |= torch.are_deterministic_algorithms_enabled()
-    return launch.differentiate(*_unpack(arguments), out, lse, d_out, d_lse, deterministic)
+def _sum_heads(parts: Tensor, out: Tensor) -> None:
+    torch.sum(parts.unflatten(-2, (out.shape[-2], -1)), -2, out=out)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:_TENSORS], *output)
-    ctx.constants = inputs[_TENSORS:]
+def _differentiate_sinks(sinks: Tensor, lse: Tensor, stats: Tensor, out: Tensor) -> None:
+    weights = torch.exp(sinks.float() - lse).masked_fill(lse.isneginf(), 0)
+    out.copy_(-(weights * stats[..., 1]).flatten(0, -2).sum(0))
+
+
+_BACKWARD = Operator("attention_gradients", Backward, check=_check, reference=_reference, steps=_steps)
+
+
+def _backward_call(x: Inputs[Tensor], options: Options, *results: Any) -> Backward[Tensor]:
+    # The mode is read as the pass runs, so that a compiled graph follows it too.
+    if torch.are_deterministic_algorithms_enabled():
+        options = options._replace(deterministic=True)
+    return Backward(x, options, *results)
+
+
+# torch.compile, export and selective checkpointing want ops that return their results.
+
+
+class _Differentiable(NamedTuple, Generic[A]):
+    x: Inputs[A]
+    options: Options
+
+
+_RECORD: Record[_Differentiable[Tensor]] = Record(_Differentiable)
+_FIELD_COUNT = len(_RECORD.fields)
+
+
+def _attend(*values: Any) -> tuple[Tensor, ...]:
+    x, options = _RECORD.build(values)
+    operator = OPERATORS["attention" if x.layout == "dense" else "ragged_attention"]
+    return tuple(operator.run_below_autograd(Attention(x, options, return_lse=True)))
+
+
+def _allocate_results(*values: Any) -> tuple[Tensor, Tensor]:
+    x = _RECORD.build(values).x
+    return x.q.new_empty(x.out_shape()), x.q.new_empty(x.q.shape[:-1], dtype=torch.float32)
+
+
+def _differentiate(*values: Any) -> tuple[Tensor, ...]:
+    x, options = _RECORD.build(values[:_FIELD_COUNT])
+    gradients = _BACKWARD.run_below_autograd(_backward_call(x, options, *values[_FIELD_COUNT:]))
+    return tuple(x.q.new_empty(0) if gradient is None else gradient for gradient in gradients)
+
+
+def _allocate_gradients(*values: Any) -> tuple[Tensor, ...]:
+    inputs = [values[slot] for slot in _DIFFERENTIATED_SLOTS]
+    return tuple(inputs[0].new_empty(0) if tensor is None else tensor.new_empty(tensor.shape) for tensor in inputs)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
+    ctx.save_for_backward(*inputs[:_INPUTS], *output)
+    ctx.options = Options(*inputs[_INPUTS:])
     ctx.set_materialize_grads(False)
 
 
-def _backward(
-    ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, directly: bool = False
-) -> tuple[Tensor | None, ...]:
-    *tensors, out, lse = ctx.saved_tensors
-    d_out = torch.zeros_like(out) if d_out is None else d_out
-    gradients = (_differentiate if directly else _BACKWARD)(*tensors, *ctx.constants, out, lse, d_out, d_lse)
-    return tuple(gradients[i] if needed else None for i, needed in enumerate(ctx.needs_input_grad))
+def _find_gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, directly: bool) -> Results:
+    *inputs, out, lse = ctx.saved_tensors
+    results = out, lse, torch.zeros_like(out) if d_out is None else d_out, d_lse
+    if directly:
+        return _BACKWARD(_backward_call(Inputs(*inputs), ctx.options, *results))
+    return _BACKWARD_OP(*inputs, *ctx.options, *results)
 
 
-class _Eager(torch.autograd.Function):
-    """The two ops without the dispatcher, which takes longer than a short sequence's kernels."""
-
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        results = arguments[-1].attend(Inputs(*arguments[:_TENSORS]).with_all_axes(), None, True)
-        _save(ctx, arguments[:-1], results)
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, *given: Any) -> Any:
-        directly = shortcuts.is_eager() and not torch.is_grad_enabled() and shortcuts.are_plain(given)
-        return _backward(ctx, given[0], given[1], directly)
+def _backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+    gradients = dict(zip(_DIFFERENTIATED_SLOTS, _find_gradients(ctx, d_out, d_lse, False), strict=True))
+    return tuple(gradients[slot] if needed else None for slot, needed in enumerate(ctx.needs_input_grad))
 
 
 def _refuse_second_order(ctx: Any, *gradients: Tensor) -> NoReturn:
     raise UnsupportedError("attention's gradients cannot be differentiated again")
 
 
-_FORWARD = define_functional_op(
-    f"differentiable_attention({_ARGUMENTS}) -> (Tensor, Tensor)",
+_FORWARD_OP = define_functional_op(
+    f"differentiable_attention({_RECORD.schema_arguments()}) -> (Tensor, Tensor)",
     run=_attend, fake=_allocate_results, backward=_backward, save=_save,
 )  # fmt: skip
-_BACKWARD = define_functional_op(
-    f"attention_backward({_ARGUMENTS}, Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse)"
+_BACKWARD_OP = define_functional_op(
+    f"attention_backward({_RECORD.schema_arguments()}, Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse)"
     " -> (Tensor, Tensor, Tensor, Tensor)",
-    run=_differentiate, fake=_zero_gradients, backward=_refuse_second_order,
+    run=_differentiate, fake=_allocate_gradients, backward=_refuse_second_order,
 )  # fmt: skip
+
+
+class _Eager(torch.autograd.Function):
+    """The two ops without the dispatcher, which takes longer than a short sequence's kernels."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Attention[Tensor], attend: Callable[[], Results], *differentiated: Any) -> Any:
+        _save(ctx, (*call.x, *call.options), results := tuple(attend()))
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *given: Any) -> Any:
+        gradients = _find_gradients(ctx, given[0], given[1], is_eager() and not torch.is_grad_enabled())
+        return (
+            None,
+            None,
+            *(x if needed else None for x, needed in zip(gradients, ctx.needs_input_grad[2:], strict=True)),
+        )
+
+
+def attend_differentiably(call: Attention[Tensor], attend: Callable[[], Results] | None) -> Results:
+    x = call.x
+    if attend is None:
+        return _FORWARD_OP(*x, *call.options)
+    results: Results = _Eager.apply(call, attend, x.q, x.k, x.v, x.sinks)  # type: ignore[no-untyped-call]
+    return results

@@ -3,9 +3,8 @@
 from pathlib import Path
 
 from neve.build.kernel import Kernel, Variant
-from neve.build.own import HALF, SERVED_FLOATS, own_kernel
+from neve.build.own import FP8, HALF, SERVED_FLOATS, own_kernel
 
-FP8 = ("float8_e4m3fn", "float8_e5m2")
 DECODE_DIMS = (64, 128, 192, 256)
 WIDEST_HEAD, WIDEST_DIFFERENTIATED_HEAD = 512, 256
 LATENT_DIM, ROPE_DIM = 512, 64
@@ -19,15 +18,15 @@ _HERE = Path(__file__).parent
 _CACHE_FORMATS: list[Variant] = [{"dtype": dtype, "cache_dtype": cache} for dtype in HALF for cache in (dtype, *FP8)]
 
 PAGED_ATTENTION = own_kernel(
-    _HERE / "paged_attention.cu",
+    _HERE / "decode/paged_attention.cu",
     [{**formats, "head_dim": width} for formats in _CACHE_FORMATS for width in DECODE_DIMS],
 )
 PREFILL_ATTENTION = own_kernel(
-    _HERE / "prefill_attention.cu",
+    _HERE / "prefill/prefill_attention.cu",
     [{"dtype": dtype, "qk_dim": qk, "v_dim": v} for dtype in HALF for qk, v in PREFILL_DIMS],
 )
 ATTENTION_BACKWARD = own_kernel(
-    _HERE / "attention_backward.cu",
+    _HERE / "backward/attention_backward.cu",
     [
         {"dtype": dtype, "qk_dim": qk, "v_dim": v, "extras": extras}
         for dtype in HALF
@@ -36,9 +35,7 @@ ATTENTION_BACKWARD = own_kernel(
         for extras in (0, 1)
     ],
 )
-APPEND_KV = own_kernel(_HERE / "append_kv.cu", _CACHE_FORMATS)
 MERGE_ATTENTION = own_kernel(_HERE / "merge_attention.cu", [{"dtype": dtype} for dtype in SERVED_FLOATS])
-LIGHTNING_ATTENTION = own_kernel(_HERE / "lightning_attention.cu", [{"dtype": dtype} for dtype in SERVED_FLOATS])
 
 SAMPLES: tuple[tuple[Kernel, Variant], ...] = (
     (PAGED_ATTENTION, {"dtype": "bfloat16", "cache_dtype": "bfloat16", "head_dim": 128}),
@@ -47,7 +44,5 @@ SAMPLES: tuple[tuple[Kernel, Variant], ...] = (
     (PREFILL_ATTENTION, {"dtype": "bfloat16", "qk_dim": 128, "v_dim": 128}),
     (PREFILL_ATTENTION, {"dtype": "float16", "qk_dim": LATENT_DIM + ROPE_DIM, "v_dim": LATENT_DIM}),
     (ATTENTION_BACKWARD, {"dtype": "bfloat16", "qk_dim": 128, "v_dim": 128, "extras": 0}),
-    (APPEND_KV, {"dtype": "bfloat16", "cache_dtype": "float8_e4m3fn"}),
     (MERGE_ATTENTION, {"dtype": "float16"}),
-    (LIGHTNING_ATTENTION, {"dtype": "bfloat16"}),
 )

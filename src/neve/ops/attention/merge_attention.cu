@@ -1,11 +1,10 @@
 // Merges attention over two sets of keys: lse = log(e^lse_a + e^lse_b), out = e^(lse_a - lse) a + e^(lse_b - lse) b.
 // One thread takes 8 columns of a row. Memory bounds it.
+#include <neve/attention/softmax.cuh>
 #include <neve/integer.cuh>
 #include <neve/launch.cuh>
 #include <neve/ptx/grid.cuh>
 #include <neve/view.cuh>
-
-#include "softmax.cuh"
 
 namespace neve::merge {
 
@@ -52,12 +51,8 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__
 }
 
 void merge_attention(Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b, Tensor out, Tensor lse) {
-  const Problem p{{out_a, lse_a},
-                  {out_b, lse_b},
-                  {out, lse},
-                  static_cast<int>(out.elements() / 8),
-                  Divisor(out.size(1)),
-                  Divisor(out.size(2) / 8)};
+  const Problem p{{out_a, lse_a},       {out_b, lse_b},          {out, lse}, static_cast<int>(out.elements() / 8),
+                  Divisor(out.size(1)), Divisor(out.size(2) / 8)};
   Launcher(out).launch<merge_kernel>(ceil_div<int64_t>(p.vectors, kThreads), kThreads, p);
 }
 

@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from neve.runtime.rules import VECTOR
+from neve.runtime.arrays import VECTOR
 
 
 def pad_head_dim(x: Tensor) -> Tensor:

@@ -6,12 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from neve.ops.attention.call import Constants, Inputs
-from neve.ops.attention.kv_scale import KvScale
-from neve.ops.attention.rules import LOWEST_BIAS
+from neve.ops.attention.call import LOWEST_BIAS, Constants, Inputs
+from neve.ops.kv_cache.scales import scale_of_heads
 from neve.ops.quant.formats import E2M1
 from neve.ops.quant.reference import decode
-from neve.ops.rope.reference import rotate
+from neve.ops.rows.rotation import rotate
 
 _LOGITS_AT_ONCE = 2**24
 
@@ -28,7 +27,9 @@ class _Request(NamedTuple):
 
 
 def attend(x: Inputs[Tensor], c: Constants, out: Tensor, lse: Tensor | None) -> None:
-    all_out, all_lse = torch.zeros_like(out), torch.full(x.q.shape[:-1], -torch.inf, device=x.q.device)
+    if x.rope_cache is not None:  # MLA's caches get an axis for their one head.
+        x = x._replace(k=x.k[:, :, None], v=x.v[:, :, None], rope_cache=x.rope_cache[:, :, None])
+    all_out, all_lse = torch.zeros_like(out), x.q.new_full(x.q.shape[:-1], -torch.inf, dtype=torch.float32)
     for request in _requests(x, c):
         q, k, v = _operands(x, c, request)
         for rows, weights, own_lse, _ in _weigh(x, c, request, q, k):
@@ -44,7 +45,7 @@ def differentiate(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The gradients of q, k, v and the sinks."""
     dtype, kv_heads = torch.promote_types(x.q.dtype, torch.float32), x.k.shape[-2]
-    dq, dk, dv = (own.new_zeros(own.shape, dtype=dtype) for own in (x.q, x.k, x.v))
+    dq, dk, dv = (tensor.new_zeros(tensor.shape, dtype=dtype) for tensor in (x.q, x.k, x.v))
     d_sinks = dq.new_zeros(dq.shape[-2])
     for request in _requests(x, c):
         q, k, v = _operands(x, c, request)
@@ -60,8 +61,7 @@ def differentiate(
             dk[request.places] += _by_queries(d_scores, q[rows], kv_heads)
             dv[request.places] += _by_queries(weights[..., :-1], own_d_out, kv_heads)
             d_sinks += d_logits[..., -1].sum(0)
-    d_sinks = x.q.new_empty(0) if x.sinks is None else d_sinks.to(x.sinks.dtype)
-    return dq.to(x.q.dtype), dk.to(x.q.dtype), dv.to(x.q.dtype), d_sinks
+    return dq, dk, dv, d_sinks
 
 
 def _by_columns(rows: Tensor, keys: Tensor) -> Tensor:
@@ -80,10 +80,10 @@ def _operands(x: Inputs[Tensor], c: Constants, request: _Request) -> tuple[Tenso
     """A request's queries, keys and values, as [tokens, heads, head dim]."""
     dtype = torch.promote_types(x.q.dtype, torch.float32)
     q = x.q[request.rows].to(dtype)
-    k = _read(x.k, x.k_block_scales, request, dtype) * KvScale(x.k_scales, c.k_scale).per_head(dtype, q.device)
-    v = _read(x.v, x.v_block_scales, request, dtype) * KvScale(x.v_scales, c.v_scale).per_head(dtype, q.device)
-    if x.q_tail is not None and x.k_tail is not None:
-        q, k = torch.cat([q, x.q_tail[request.rows]], -1), torch.cat([k, x.k_tail[request.places]], -1)
+    k = _read(x.k, x.k_block_scales, request, dtype) * scale_of_heads(x.k_scales, c.k_scale, q)
+    v = _read(x.v, x.v_block_scales, request, dtype) * scale_of_heads(x.v_scales, c.v_scale, q)
+    if x.q_rope is not None and x.rope_cache is not None:
+        q, k = torch.cat([q, x.q_rope[request.rows]], -1), torch.cat([k, x.rope_cache[request.places]], -1)
     if c.rope_theta:
         positions = torch.arange(request.length - len(q), request.length, device=q.device)
         q, k = _rotate(c, q, positions), _rotate(c, k, request.keys)
@@ -95,7 +95,7 @@ def _weigh(
 ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor | float]]:
     """For each run of queries: its weights, as [rows, heads, keys and then the sink]; its LSE; and the derivative of
     its logits by q . k."""
-    (queries, heads, _), scale = q.shape, c.logit_scale(x.q.shape[-1])
+    (queries, heads, _), scale = q.shape, c.scale
     sink = q.new_full([heads], -torch.inf) if x.sinks is None else x.sinks.to(q.dtype)
     block = max(1, _LOGITS_AT_ONCE // (heads * max(len(k), 1)))
     for first in range(0, queries, block):
@@ -130,10 +130,10 @@ def _requests(x: Inputs[Tensor], c: Constants) -> Iterator[_Request]:
         # The others are never read: they may hold anything.
         return torch.arange(min(max(length - queries - c.left, 0), length), length, device=x.q.device)
 
-    if x.is_dense():
+    if x.layout == "dense":
         for number in range(len(x.q)):
             keys = seen_keys(x.q.shape[1], x.k.shape[1])
-            if x.mask is not None and x.mask.dtype == torch.bool and x.mask.shape[1:3] == (1, 1):
+            if x.mask is not None and x.mask.dtype == torch.bool and x.mask.shape[-3:-1].numel() == 1:
                 keys = keys[x.mask.expand(len(x.q), 1, 1, x.k.shape[1])[number, 0, 0, keys]]
             yield _Request(number, number, x.k.shape[1], keys, (number, keys))
         return
@@ -143,11 +143,12 @@ def _requests(x: Inputs[Tensor], c: Constants) -> Iterator[_Request]:
     starts = q_offsets.clamp(0, tokens).cummax(0).values.tolist()
     # Ragged keys are pages of one key, listed in order.
     table, page_size = (torch.arange(pages), 1) if x.page_table is None else (x.page_table, page_size)
+    page_offsets = x.kv_offsets if x.page_table is None else x.page_offsets
     for number in range(len(starts) - 1):
-        if x.page_offsets is None:
+        if page_offsets is None:
             own_pages = table[number]
         else:
-            first, end = x.page_offsets[number : number + 2].clamp(min=0).tolist()
+            first, end = page_offsets[number : number + 2].clamp(min=0).tolist()
             own_pages = table[first:end]
         length = len(own_pages) * page_size
         if x.kv_lens is not None:
@@ -176,15 +177,14 @@ def _rotate(c: Constants, x: Tensor, positions: Tensor) -> Tensor:
 
 def _mask(x: Inputs[Tensor], request: _Request, rows: Tensor, queries: int) -> Tensor | None:
     """The caller's mask for these rows, as [rows, heads or 1, keys]. Where it has no entry it hides nothing."""
-    if x.mask is None or x.mask.numel() == 0:
-        return None
-    if x.is_dense():
+    if x.mask is not None and x.mask.numel() > 0:
         dense = x.mask.expand(len(x.q), x.q.shape[2], queries, request.length)
         return dense[request.number][:, rows[:, None], request.keys].transpose(0, 1)
-    if x.mask_offsets is None:
-        column, width = request.keys - (request.length - queries), x.mask.shape[1]
-        entries = x.mask[request.rows][rows[:, None], column.clamp(0, width - 1)]
+    if x.tree_mask is not None and x.tree_mask.numel() > 0:
+        column, width = request.keys - (request.length - queries), x.tree_mask.shape[1]
+        entries = x.tree_mask[request.rows][rows[:, None], column.clamp(0, width - 1)]
         return (entries | (column < 0) | (column >= width))[:, None]
-    size = len(x.mask)
+    if x.packed_mask is None or x.mask_offsets is None or (size := len(x.packed_mask)) == 0:
+        return None
     bit = 8 * min(max(int(x.mask_offsets[request.number]), 0), size) + rows[:, None] * request.length + request.keys
-    return ((x.mask[(bit // 8).clamp(max=size - 1)] >> (bit % 8) & 1).bool() | (bit >= 8 * size))[:, None]
+    return ((x.packed_mask[(bit // 8).clamp(max=size - 1)] >> (bit % 8) & 1).bool() | (bit >= 8 * size))[:, None]

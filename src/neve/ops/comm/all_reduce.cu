@@ -24,9 +24,13 @@ struct Reduction {
 };
 
 template <class T>
-__device__ inline auto widen(Run run) { return to_floats<T>(bit_cast<Words<16>>(run)); }
+__device__ inline auto widen(Run run) {
+  return to_floats<T>(bit_cast<Words<16>>(run));
+}
 template <class T, int kCount>
-__device__ inline Run narrow(const Vector<float, kCount>& values) { return bit_cast<Run>(from_floats<T>(values)); }
+__device__ inline Run narrow(const Vector<float, kCount>& values) {
+  return bit_cast<Run>(from_floats<T>(values));
+}
 
 // Of a run from each rank, `stride` apart.
 template <class T>
@@ -87,13 +91,13 @@ __global__ void __launch_bounds__(kThreads, 2)
       }
     };
     for_peers([&](Run& run, int peer) { run = r.x[first + start_of(peer) + i]; });
-    for_peers([&](Run& run, int peer) { rounds.outbox<Run>(peer)[own_slot + i] = run; });
+    for_peers([&](Run& run, int peer) { rounds.store_buffer<Run>(peer)[own_slot + i] = run; });
   }
   rounds.meet();
   if (r.two_shots) {
     for (int i = threadIdx.x; i < min(r.slice, count - start_of(team.rank)) && rounds.is_sound(); i += kThreads) {
       const Run run = sum(rounds.received<Run>(), i);
-      for (int turn = 0; turn < team.size; ++turn) rounds.outbox<Run>(team.peer(turn))[own_slot + i] = run;
+      for (int turn = 0; turn < team.size; ++turn) rounds.store_buffer<Run>(team.peer(turn))[own_slot + i] = run;
     }
     rounds.meet();
   }
@@ -121,8 +125,15 @@ void all_reduce(Tensor x, Tensor weight, Tensor residual, Tensor out, Tensor sta
   const Team team(launcher, state, addresses, failures, rank, inbox_bytes, digest, timeout);
   const int per_run = 128 / x.dtype().bits;
   Reduction r{x.data<Run>(), weight.data<Run>(), residual.data<Run>(), out.data<Run>()};
-  r.runs = x.elements() / per_run, r.chunk = chunk, r.slice = slice, r.two_shots = slice < chunk;
-  if (residual) r.row_runs = weight.elements() / per_run, r.wide_weight = weight.dtype().bits == 32, r.eps = eps;
+  r.runs = x.elements() / per_run;
+  r.chunk = chunk;
+  r.slice = slice;
+  r.two_shots = slice < chunk;
+  if (residual) {
+    r.row_runs = weight.elements() / per_run;
+    r.wide_weight = weight.dtype().bits == 32;
+    r.eps = eps;
+  }
   const int blocks = ceil_div(r.runs, r.chunk);
   require(blocks <= kMaxBlocks && blocks * team.size * slice * 16 <= inbox_bytes, "the message does not fit");
 

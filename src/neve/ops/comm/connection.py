@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from neve.ops.comm import peer_memory, plan
+from neve.ops.comm import messages, peer_memory
 from neve.ops.comm.roll_call import RollCall
 from neve.ops.comm.window import Window, load_kernels
 
@@ -35,8 +35,8 @@ class Connection:
         if len(set(limits)) > 1:
             raise ValueError(f"max_bytes must be the same on every rank, not {list(limits)}")
         try:
-            if not 2 <= len(members) <= plan.MOST_RANKS:
-                raise _Refused(f"the kernels take 2 to {plan.MOST_RANKS} ranks, not {len(members)}")
+            if not 2 <= len(members) <= messages.MOST_RANKS:
+                raise _Refused(f"the kernels take 2 to {messages.MOST_RANKS} ranks, not {len(members)}")
             if len(set(hosts)) > 1:
                 raise _Refused("the ranks are on several hosts")
             if not all(gpus):
@@ -67,7 +67,7 @@ class Connection:
     def _connect(self, max_bytes: int, timeout: float) -> None:
         def offer() -> str:
             load_kernels()
-            self._own = peer_memory.allocate(plan.window_bytes(max_bytes))
+            self._own = peer_memory.allocate(messages.window_bytes(max_bytes))
             return peer_memory.export(self._own)
 
         def attach() -> None:
@@ -94,7 +94,7 @@ class Connection:
         except RuntimeError as error:
             answer = {"error": str(error)}
         answers = self._roll.hold(topic, answer)
-        for rank, own in enumerate(answers):
-            if "error" in own:
-                raise _Refused(f"rank {rank} could not {topic}: {own['error']}")
-        return [own["result"] for own in answers]
+        for rank, reply in enumerate(answers):
+            if "error" in reply:
+                raise _Refused(f"rank {rank} could not {topic}: {reply['error']}")
+        return [reply["result"] for reply in answers]

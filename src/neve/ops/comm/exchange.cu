@@ -49,9 +49,9 @@ __global__ void __launch_bounds__(kThreads, 2)
   for (int turn = 0; turn < team.size && rounds.is_sound(); ++turn) {
     const int peer = team.peer(turn);
     const Piece& piece = e.sent[peer];
-    Unit* slot = rounds.outbox<Unit>(peer) + team.rank * e.slot;
-    copy_own_part(e.chunk, piece.count, [&](int i) { return x[piece.place(i)]; },
-                  [&](int i, Unit unit) { slot[i] = unit; });
+    Unit* slot = rounds.store_buffer<Unit>(peer) + team.rank * e.slot;
+    copy_own_part(
+        e.chunk, piece.count, [&](int i) { return x[piece.place(i)]; }, [&](int i, Unit unit) { slot[i] = unit; });
   }
   rounds.meet();
   admit_next_kernel();
@@ -60,8 +60,9 @@ __global__ void __launch_bounds__(kThreads, 2)
   for (int peer = 0; peer < team.size; ++peer) {
     const Piece& piece = e.received[peer];
     const Unit* slot = rounds.received<Unit>() + peer * e.slot;
-    copy_own_part(e.chunk, piece.count, [&](int i) { return rounds.is_sound() ? slot[i] : nans; },
-                  [&](int i, Unit unit) { out[piece.place(i)] = unit; });
+    copy_own_part(
+        e.chunk, piece.count, [&](int i) { return rounds.is_sound() ? slot[i] : nans; },
+        [&](int i, Unit unit) { out[piece.place(i)] = unit; });
   }
 }
 
@@ -81,11 +82,14 @@ void exchange(Tensor x, Tensor out, Tensor pieces, Tensor state, Tensor addresse
   const auto launch = [&]<class Unit>(Unit) {
     constexpr int kBytes = sizeof(Unit);
     Exchange e;
-    e.chunk = chunk / kBytes, e.slot = blocks * e.chunk;
+    e.chunk = chunk / kBytes;
+    e.slot = blocks * e.chunk;
     for (int i = 0; i < 2 * team.size; ++i) {
       const auto [start, stride, run, count] = pieces.data<PieceBytes>()[i];
       Piece& piece = (i < team.size ? e.sent : e.received)[i % team.size];
-      piece.start = start / kBytes, piece.stride = stride / kBytes, piece.count = count / kBytes;
+      piece.start = start / kBytes;
+      piece.stride = stride / kBytes;
+      piece.count = count / kBytes;
       piece.run = Divisor(count ? run / kBytes : 1);
     }
     launcher.launch<exchange_kernel<Unit>>(blocks, kThreads, team, e, x.data<const Unit>(), out.data<Unit>());

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from neve.ops.comm.plan import Exchange
+from neve.ops.comm.messages import Exchange
 from neve.ops.comm.roll_call import RollCall
 
 

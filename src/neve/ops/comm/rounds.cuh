@@ -15,8 +15,8 @@
 // Flags              A flag holds its round's number, so none is ever reset, and a digest of the call, which shows
 //                    ranks that disagree. The count is on the device, so a graph can be replayed.
 // Failure            A block that gives up tells the host, and stops all later blocks and calls of this rank before
-//                    they write to a peer. A late peer thus finds whole data or no flag. In a CUDA graph no host code runs
-//                    that could raise the failure before the results are used, so there the kernel asserts.
+//                    they write to a peer. A late peer thus finds whole data or no flag. In a CUDA graph no host code
+//                    runs that could raise the failure before the results are used, so there the kernel asserts.
 #pragma once
 
 #include <cassert>
@@ -55,13 +55,8 @@ struct Team {
   // `addresses` and `failures` are on the host.
   Team(const Launcher& launcher, Tensor state, Tensor addresses, Tensor failures, int64_t rank, int64_t inbox_bytes,
        int64_t digest, double timeout)
-      : rank(rank),
-        size(addresses.size(0)),
-        inbox_bytes(inbox_bytes),
-        state(state.data<State>()),
-        failures(failures.data<int>()),
-        digest(digest % (1 << kDigestBits)),
-        patience(fmin(timeout * 1e9, 1e18)),
+      : rank(rank), size(addresses.size(0)), inbox_bytes(inbox_bytes), state(state.data<State>()),
+        failures(failures.data<int>()), digest(digest % (1 << kDigestBits)), patience(fmin(timeout * 1e9, 1e18)),
         in_graph(launcher.is_capturing()) {
     require(size <= kMaxRanks && state.elements() * 8 >= sizeof(State), "too many ranks, or too little state");
     for (int peer = 0; peer < size; ++peer) windows[peer] = addresses.data<char*>()[peer];
@@ -94,10 +89,14 @@ class Rounds {
   __device__ bool is_sound() const { return sound_; }
 
   template <class T>
-  __device__ T* outbox(int peer) const { return reinterpret_cast<T*>(inbox(peer, round_)); }
+  __device__ T* store_buffer(int peer) const {
+    return reinterpret_cast<T*>(inbox(peer, round_));
+  }
   // What the last `meet` brought.
   template <class T>
-  __device__ const T* received() const { return reinterpret_cast<T*>(inbox(team_.rank, round_ - 1)); }
+  __device__ const T* received() const {
+    return reinterpret_cast<T*>(inbox(team_.rank, round_ - 1));
+  }
 
   __device__ void meet() {
     __syncthreads();

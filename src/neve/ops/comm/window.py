@@ -8,17 +8,18 @@ import torch
 from torch import Tensor
 
 from neve.build.own import SERVED_FLOATS
-from neve.ops.comm import peer_memory, plan
+from neve.ops.comm import messages, peer_memory
 from neve.ops.comm.kernels import ALL_REDUCE, EXCHANGE
 from neve.ops.comm.roll_call import name_ranks
-from neve.runtime.launch import find_launch
-from neve.runtime.tensors import dtype_name
+from neve.runtime.exports import in_order, load_launcher
+from neve.runtime.tensors import DTYPE_NAMES, find_gpu
 
 _TIMEOUT, _MISMATCH = 1, 2
 
 
 def load_kernels() -> list[Any]:
-    return [find_launch(kernel, torch.cuda.current_device()).function for kernel in (ALL_REDUCE, EXCHANGE)]
+    gpu = find_gpu(torch.device("cuda", torch.cuda.current_device()))
+    return [load_launcher(kernel, gpu) for kernel in (ALL_REDUCE, EXCHANGE)]
 
 
 class Window:
@@ -28,10 +29,13 @@ class Window:
         self.max_bytes, self.timeout = max_bytes, timeout
         self._rank, self._ranks, self._own = rank, len(addresses), addresses[rank]
         self._all_reduce, self._exchange = load_kernels()
-        state = torch.zeros(plan.STATE_WORDS, dtype=torch.int64, device="cuda")
+        state = torch.zeros(messages.STATE_WORDS, dtype=torch.int64, device="cuda")
         failures = torch.zeros(len(addresses), dtype=torch.int32, device="cpu", pin_memory=True)
         self.device, self._failures = state.device, failures
-        self._team = state, torch.tensor(addresses, device="cpu"), failures, rank, plan.inbox_bytes(max_bytes)
+        self._shared_arguments = {
+            "state": state, "addresses": torch.tensor(addresses, device="cpu"), "failures": failures, "rank": rank,
+            "inbox_bytes": messages.inbox_bytes(max_bytes),
+        }  # fmt: skip
         torch.cuda.current_stream().synchronize()
 
     def raise_failure(self) -> None:
@@ -46,50 +50,53 @@ class Window:
     def retire(self) -> None:
         """Waits for the calls, and leaves no flag that a later window in the same memory could take for its own."""
         with torch.cuda.device(self.device):
-            peer_memory.clear(self._own, plan.FLAG_BYTES)
+            peer_memory.clear(self._own, messages.FLAG_BYTES)
 
     def all_reduce(self, x: Tensor, out: Tensor) -> bool:
-        size = x.nbytes + -x.nbytes % plan.RUN_BYTES
+        size = x.nbytes + -x.nbytes % messages.RUN_BYTES
         if not (reduction := self._plan(x, size, None)):
             return False
         if _in_runs(x) and _in_runs(out):
             self._reduce(x, None, None, out, reduction, 0.0)
         else:
             padded = x.new_zeros(size // x.itemsize)
-            own = padded[: x.numel()].view(x.shape).copy_(x)
+            padded_x = padded[: x.numel()].view(x.shape).copy_(x)
             self._reduce(padded, None, None, padded, reduction, 0.0)
-            out.copy_(own)
+            out.copy_(padded_x)
         return True
 
     def all_reduce_add_rms_norm_(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, out: Tensor) -> bool:
         row = x.shape[-1] * x.itemsize
-        fuses = row % plan.RUN_BYTES == 0 and residual.dtype == x.dtype
+        fuses = row % messages.RUN_BYTES == 0 and residual.dtype == x.dtype
         if not fuses or not (reduction := self._plan(x, x.nbytes, row)):
             return False
-        given = x, weight, residual, out
+        given = x, weight if weight.dtype == x.dtype else weight.float(), residual, out
         x, weight, *written = (
-            own if _in_runs(own) else own.clone(memory_format=torch.contiguous_format) for own in given
+            tensor if _in_runs(tensor) else tensor.clone(memory_format=torch.contiguous_format) for tensor in given
         )
         self._reduce(x, weight, written[0], written[1], reduction, eps)
-        for wanted, own in zip((residual, out), written, strict=True):
-            if own is not wanted:
-                wanted.copy_(own)
+        for wanted, tensor in zip((residual, out), written, strict=True):
+            if tensor is not wanted:
+                wanted.copy_(tensor)
         return True
 
-    def exchange(self, x: Tensor, out: Tensor, exchange: plan.Exchange) -> bool:
+    def exchange(self, x: Tensor, out: Tensor, exchange: messages.Exchange) -> bool:
         if exchange.largest_piece() * x.itemsize * self._ranks > self.max_bytes:
             return False
         pieces, digest, chunk, blocks = _plan_exchange(exchange, self._rank, x.dtype)
-        # One block may write while another has yet to read.
-        is_apart = out.untyped_storage().data_ptr() != x.untyped_storage().data_ptr()
-        written = out if is_apart and out.is_contiguous() else out.new_empty(out.shape)
-        self._exchange(x.contiguous(), written, pieces, *self._team, digest, self.timeout, chunk, blocks)
+        written = out if out.is_contiguous() else out.new_empty(out.shape)
+        arguments = {"x": x.contiguous(), "out": written, "pieces": pieces, "chunk": chunk, "blocks": blocks}
+        self._exchange(*in_order(EXCHANGE, self._with_shared(arguments, digest)))
         if written is not out:
             out.copy_(written)
         return True
 
-    def _plan(self, x: Tensor, size: int, row: int | None) -> plan.Reduction | None:
-        return plan.plan_reduction(size, row, self._ranks, self.max_bytes) if dtype_name(x) in SERVED_FLOATS else None
+    def _plan(self, x: Tensor, size: int, row: int | None) -> messages.Reduction | None:
+        return (
+            messages.plan_reduction(size, row, self._ranks, self.max_bytes)
+            if DTYPE_NAMES[x.dtype] in SERVED_FLOATS
+            else None
+        )
 
     def _reduce(
         self,
@@ -97,21 +104,25 @@ class Window:
         weight: Tensor | None,
         residual: Tensor | None,
         out: Tensor,
-        reduction: plan.Reduction,
+        reduction: messages.Reduction,
         eps: float,
     ) -> None:
-        digest = plan.digest(x.dtype, x.numel(), reduction, residual is None)
-        self._all_reduce(x, weight, residual, out, *self._team, digest, self.timeout, *reduction, eps)
+        digest = messages.digest(x.dtype, x.numel(), reduction, residual is None)
+        arguments = {"x": x, "weight": weight, "residual": residual, "out": out, "eps": eps, **reduction._asdict()}
+        self._all_reduce(*in_order(ALL_REDUCE, self._with_shared(arguments, digest)))
+
+    def _with_shared(self, arguments: dict[str, Any], digest: int) -> dict[str, Any]:
+        return {**arguments, **self._shared_arguments, "digest": digest, "timeout": self.timeout}
 
 
 def _in_runs(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() and (tensor.data_ptr() | tensor.nbytes) % plan.RUN_BYTES == 0
+    return tensor.is_contiguous() and (tensor.data_ptr() | tensor.nbytes) % messages.RUN_BYTES == 0
 
 
 @functools.lru_cache(maxsize=256)
-def _plan_exchange(exchange: plan.Exchange, rank: int, dtype: torch.dtype) -> tuple[Tensor, int, int, int]:
+def _plan_exchange(exchange: messages.Exchange, rank: int, dtype: torch.dtype) -> tuple[Tensor, int, int, int]:
     return (
         torch.tensor(exchange.pieces(rank, dtype.itemsize), device="cpu"),
-        plan.digest(dtype, exchange.piece_shape(0, 0), *exchange[1:]),
-        *plan.plan_exchange(exchange.largest_piece() * dtype.itemsize),
+        messages.digest(dtype, exchange.piece_shape(0, 0), *exchange[1:]),
+        *messages.plan_exchange(exchange.largest_piece() * dtype.itemsize),
     )

@@ -1,4 +1,4 @@
-// The consumer warps' loop over K, in the two ways that a stage is added to the totals.
+// The GEMMs' mainloop over K. A stage either accumulates straight into the totals, or is scaled first (promotion).
 #pragma once
 
 #include <neve/ptx/registers.cuh>
@@ -19,23 +19,23 @@ class Consumer {
   __device__ Consumer(const Operands& p, typename Tile::Shared& shared, int warp, int rank, int partners,
                       bool fences = false)
       : p_(p), shared_(shared), row_(16 * warp), fences_(fences), stages_(shared.stage_barriers), held_(stages_) {
-    // Or the compiler would work these out again in each stage, between the products.
+    // `forget` keeps the compiler from working these out again in each stage, between the products.
     lane_ = threadIdx.x % 32;
     forget(lane_);
-    if constexpr (NEVE_HOPPER) {
+    if constexpr (tier::kClusters) {
       empty_ = lane_ <= partners ? mapa(shared.stage_barriers.empty, (rank & ~partners) + lane_) : 0;
       forget(empty_);
     }
   }
 
-  // Only the first `kColumns` of each part, unless that is 0.
+  // Multiplies only the first `kColumns` of each part, or all of them if that is 0.
   template <int kColumns = 0>
   __device__ void multiply(Totals& totals, const Work& work) {
     constexpr int kFragments = (kColumns ? kColumns : Tile::kPartColumns) / 8;
 #pragma unroll 1
     for (int k = work.first_k; k < work.end_k; k += Tile::kDepth) {
       if (!next_is_full_) stages_.await_full();
-      if (NEVE_HOPPER && Tile::kGrouped && fences_) fence_proxy_async();
+      if (tier::kWgmma && Tile::kGrouped && fences_) fence_proxy_async();
       if constexpr (kPromotes) promote_stage<kFragments>(totals, k + Tile::kDepth < work.end_k);
       else accumulate_stage<kFragments>(totals, k > work.first_k);
     }
@@ -44,14 +44,14 @@ class Consumer {
 
  private:
   static constexpr int kSlabs = Tile::ColumnTile::kSlabs, kParts = Tile::kParts;
-  // The wait for the next stage, and its fence, are then behind the products.
-  static constexpr bool kRunsOn = NEVE_HOPPER && Tile::kGrouped && Tile::kTokens > 32 && !kWidens && !kPromotes;
-  static_assert(kParts <= 2 && (!kScaleSpan || Tile::kDepth % kBlock == 0));
-  using Rows = std::conditional_t<NEVE_HOPPER && !kWidens, SharedRows, RegisterRows>;
+  // Whether a stage's last products run on into the next stage, which hides that stage's wait and fence.
+  static constexpr bool kRunsOn = tier::kWgmma && Tile::kGrouped && Tile::kTokens > 32 && !kWidens && !kPromotes;
+  static_assert(kParts <= 2 && (!kScaleSpan || Tile::kDepth % kBlock == 0), "a stage must hold whole blocks of scales");
+  using Rows = std::conditional_t<kWidens, RegisterRows, PlainRows>;
 
   __device__ void release() {
     Ring<Tile::kStages>& ring = kRunsOn ? held_ : stages_;
-    if constexpr (NEVE_HOPPER) ring.release_at(empty_);
+    if constexpr (tier::kClusters) ring.release_at(empty_);
     else ring.release();
   }
 
@@ -105,7 +105,7 @@ class Consumer {
     const int stage = stages_.stage();
     const typename Tile::StageScales& scales = shared_.scales[stage];
     const int g = lane_ / 4, q = lane_ % 4;
-    // Read first, as the compiler would put them between the products.
+    // The scales are read first, or the compiler would put their loads between the products.
     constexpr int kRuns = kScaleSpan && !Tile::kSwapped ? Tile::kPartColumns / Tile::kColumnsPerScale : 1;
     float row_scales[kSlabs * kParts][2][kRuns];
 #pragma unroll
@@ -138,11 +138,11 @@ class Consumer {
       }
       if constexpr (Tile::kSwapped && kScaleSpan > 0) pin(factors);
       // A release does not wait for loads, and TMA would overtake those that queue behind another block's.
-      if (NEVE_HOPPER && kScaleSpan > 0 && last) fence_proxy_async();
+      if (tier::kTma && kScaleSpan > 0 && last) fence_proxy_async();
       await_products<0>();
       pin(sums);
       if (last) release();
-      // The answer comes while the sums are scaled.
+      // The next stage's barrier answers while the sums are scaled.
       if (last) next_is_full_ = more && stages_.try_full();
 #pragma unroll
       for (int e = 0; e < 4 * kFragments; ++e) {

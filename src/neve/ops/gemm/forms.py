@@ -1,96 +1,151 @@
-"""The forms in which two operands meet in a kernel."""
+"""The forms in which two operands meet in a GEMM kernel: W8A8 as they are, and any other pair with x in 16 bits."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from neve.build.kernel import Kernel
-from neve.ops.gemm import plan
-from neve.ops.gemm.operand import Operand
-from neve.ops.gemm.rules import PLAIN
+from neve.ops.quant.encoded import PLAIN, Encoded, dequantized, in_8_bits
 from neve.ops.quant.formats import CODES, E2M1, E4M3, E5M2, FP6, INT4, INT8
-from neve.runtime import tensors
-from neve.runtime.launch import find_card, find_launch
-from neve.runtime.operator import Function
+from neve.runtime.arrays import Array, round_up
+from neve.runtime.steps import Steps
 
 BLOCK = 128
-_ALIGNMENT = 16
+"""The columns of K under one scale, where the tensor cores take 8-bit codes."""
+_ROW_ALIGNMENT = 16
+_SCALES_PER_WORD = 4
+_FP8_CODES = (E4M3, E5M2, FP6)
 # Past this, sums of INT8 could overflow, and so are taken a block at a time.
 _DEEPEST_INT8 = 2**17 - 1
 
 
-class Forms:
-    """For operands of one signature."""
+class Variant(NamedTuple):
+    x_type: str
+    w_type: str
+    scale_span: int
 
-    def __init__(self, x: Operand, w: Operand, out_dtype: torch.dtype) -> None:
-        self._device, self.native, self.dtype = x.data.get_device(), is_native(x, w), _common_dtype(x, w, out_dtype)
-        self.card, widening = find_card(self._device), _widening(w)
-        self._reads_weights = self.native or widening is not None
-        self._x_in_blocks, self._w_in_blocks = self.native and x.scales_blocks, self._reads_weights and w.scales_blocks
-        if self.native:
-            in_blocks = x.scales_blocks or w.scales_blocks or (w.code == INT8 and w.depth > _DEEPEST_INT8)
-            self.variant = plan.Variant(_code_type(x), _code_type(w), BLOCK * in_blocks)
-        else:
-            name = tensors.DTYPE_NAMES[self.dtype]
-            self.variant = plan.Variant(name, *(widening or (name, 0)))
+    @property
+    def x_bits(self) -> int:
+        return _bits(self.x_type)
 
-    def load(self, kernel: Kernel) -> Function:
-        return find_launch(kernel, self._device, **self.variant._asdict()).function
-
-    def bring(self, x: Operand, w: Operand) -> tuple[Operand, Operand]:
-        """Into the forms of the variant."""
-        x = x.in_8_bits() if self.native else x.widened(self.dtype)
-        return x, w.in_8_bits().with_scale_words() if self._reads_weights else w.widened(self.dtype)
-
-    def arguments(self, x: Operand, w: Operand) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        """A kernel's first tensors and first constants, for what `bring` returned."""
-        return (
-            (_aligned(x.data), x.scale, x.global_scale, _aligned(w.data), w.scale, w.global_scale),
-            (x.rows, x.columns * self._x_in_blocks, w.rows, w.columns * self._w_in_blocks, w.swizzled, w.packed),
-        )
+    @property
+    def w_bits(self) -> int:
+        return _bits(self.w_type)
 
 
-def is_native(x: Operand, w: Operand) -> bool:
+class Forms(NamedTuple):
+    variant: Variant
+    is_native: bool
     """Whether the tensor cores take both sides' codes as they are."""
-    is_fp8 = [side.code in (E4M3, E5M2, FP6) for side in (x, w)]
-    return (all(is_fp8) or x.code == w.code == INT8) and not any(
-        side.has_byte_scales or (side.scales_blocks and side.columns % BLOCK != 0) for side in (x, w)
+    dtype: str
+    """Otherwise, the 16-bit type in which they meet."""
+    reads_weights: bool
+    """Whether the kernel reads the weights' codes. Otherwise they are dequantised to scratch first."""
+
+
+def _bits(type_name: str) -> int:
+    return 16 if type_name.endswith("16") else 4 if type_name.endswith("4") else 8
+
+
+def choose_forms(x: Encoded[Array], w: Encoded[Array], out_dtype: str) -> Forms:
+    dtype = _common_dtype(x, w, out_dtype)
+    if is_native(x, w):
+        in_blocks = x.has_block_scales or w.has_block_scales or (w.code == INT8 and w.width > _DEEPEST_INT8)
+        return Forms(Variant(_code_type(x), _code_type(w), BLOCK if in_blocks else 0), True, dtype, True)
+    in_registers = _dequantized_in_registers(w)
+    return Forms(Variant(dtype, *(in_registers or (dtype, 0))), False, dtype, in_registers is not None)
+
+
+def is_native(x: Encoded[Any], w: Encoded[Any]) -> bool:
+    if not ((x.code in _FP8_CODES and w.code in _FP8_CODES) or x.code == w.code == INT8):
+        return False
+    for side in (x, w):
+        if side.has_byte_scales or (side.block_columns % BLOCK != 0 and side.has_block_scales):
+            return False
+    return True
+
+
+def bring_to_forms(
+    forms: Forms, x: Encoded[Array], w: Encoded[Array], steps: Steps
+) -> tuple[Encoded[Array], Encoded[Array]]:
+    x = in_8_bits(x, steps) if forms.is_native else _in_16_bits(x, forms.dtype, steps)
+    return x, _with_scale_words(in_8_bits(w, steps), steps) if forms.reads_weights else _in_16_bits(
+        w, forms.dtype, steps
     )
 
 
-def _common_dtype(x: Operand, w: Operand, out_dtype: torch.dtype) -> torch.dtype:
+def operand_arguments(x: Encoded[Array], w: Encoded[Array], steps: Steps) -> dict[str, Any]:
+    """What both launchers take, for operands in their forms. A block of 0 columns is a whole row."""
+    return {
+        "x": x.data if is_aligned(x.data) else steps.copied(x.data),
+        "x_scale": x.scale,
+        "x_global_scale": x.global_scale,
+        "x_block_rows": x.block_rows,
+        "x_block_columns": x.block_columns if x.has_block_scales else 0,
+        "w": w.data if is_aligned(w.data) else steps.copied(w.data),
+        "w_scale": w.scale,
+        "w_global_scale": w.global_scale,
+        "w_block_rows": w.block_rows,
+        "w_block_columns": w.block_columns if w.has_block_scales else 0,
+        "swizzled": w.swizzled,
+        "packed": w.packed,
+    }
+
+
+def is_aligned(rows: Array) -> bool:
+    return rows.shape[-1] * rows.itemsize % _ROW_ALIGNMENT == 0 and rows.rows_start_on(_ROW_ALIGNMENT)
+
+
+def _common_dtype(x: Encoded[Array], w: Encoded[Array], out_dtype: str) -> str:
     """bfloat16 holds any code under an MX or NVFP4 scale exactly. Under others float16 rounds less."""
-    if plain := [side.data.dtype for side in (x, w) if side.code == PLAIN]:
-        return plain[0]
-    rounds = any(side.scales_blocks and not side.has_byte_scales for side in (x, w))
-    return torch.float16 if rounds and out_dtype == torch.float16 else torch.bfloat16
+    if x.code == PLAIN or w.code == PLAIN:
+        return (x if x.code == PLAIN else w).data.dtype
+    if out_dtype == "float16" and any(side.has_block_scales and not side.has_byte_scales for side in (x, w)):
+        return "float16"
+    return "bfloat16"
 
 
-def _widening(w: Operand) -> tuple[str, int] | None:
-    """The variant's name and span for weights that the kernel widens, if it does."""
+def _dequantized_in_registers(w: Encoded[Array]) -> tuple[str, int] | None:
+    """The variant's weight type and scale span, if the kernel can dequantise such weights itself."""
+    if w.code == PLAIN:
+        return None
     if w.code == E2M1:
-        return ("nvfp4", 64) if w.columns == 16 else ("mxfp4", BLOCK)
+        return ("nvfp4", 64) if w.block_columns == 16 else ("mxfp4", BLOCK)
     if w.has_byte_scales:
         return "mxfp8", BLOCK
-    span = BLOCK if w.columns >= w.depth else math.gcd(w.columns, BLOCK)
+    span = BLOCK if w.block_columns >= w.width else math.gcd(w.block_columns, BLOCK)
     if w.code == INT4:
         return None if w.zeros is not None or span < 32 else ("int4", BLOCK if span == BLOCK else 32)
-    return None if w.code == PLAIN or span < BLOCK else (_code_type(w), BLOCK)
+    return None if span < BLOCK else (_code_type(w), BLOCK)
 
 
-def _code_type(side: Operand) -> str:
+def _code_type(side: Encoded[Array]) -> str:
     return CODES[E4M3 if side.code == FP6 else side.code].dtype
 
 
-def is_aligned(rows: Tensor) -> bool:
-    offsets = rows.data_ptr() | rows.shape[-1] * rows.itemsize
-    if not rows.is_contiguous():
-        for size, stride in zip(rows.shape[:-1], rows.stride()[:-1], strict=True):
-            offsets |= stride * rows.itemsize if size > 1 else 0
-    return offsets % _ALIGNMENT == 0
+def _in_16_bits(x: Encoded[Array], dtype: str, steps: Steps) -> Encoded[Array]:
+    """Only scales that vary along K are applied. The epilogue has the others, and the bare codes are exact."""
+    if x.code == PLAIN:
+        return x
+    if x.has_block_scales:
+        return dequantized(x._replace(global_scale=None), dtype, steps)._replace(global_scale=x.global_scale)
+    codes = dequantized(x._replace(scale=None, global_scale=None), dtype, steps)
+    return codes._replace(scale=x.scale, global_scale=x.global_scale, block_rows=x.block_rows)
 
 
-def _aligned(rows: Tensor) -> Tensor:
-    return rows if is_aligned(rows) else rows.clone(memory_format=torch.contiguous_format)
+def _with_scale_words(w: Encoded[Array], steps: Steps) -> Encoded[Array]:
+    """The kernel copies scales as `[..., rows, words]`."""
+    scale = w.scale
+    assert scale is not None
+    if w.packed and w.code == INT4:
+        return w._replace(scale=steps.transposed(scale))
+    if not w.has_byte_scales or (scale.is_contiguous() and (scale.address | scale.shape[-1]) % _SCALES_PER_WORD == 0):
+        return w
+    padded = steps.empty((*scale.shape[:-1], round_up(scale.shape[-1], _SCALES_PER_WORD)), "uint8")
+    steps.run(_pad_scales, scale, padded)
+    return w._replace(scale=padded)
+
+
+def _pad_scales(scale: Tensor, out: Tensor) -> None:
+    out.zero_()[..., : scale.shape[-1]].copy_(scale.view(torch.uint8))

@@ -1,14 +1,14 @@
-"""The matrix products and their variants. Each holds all its tiles, so no shape needs a compile of its own."""
+"""The GEMM kernels and their variants. Each holds all its tiles, so no shape needs a compile of its own."""
 
 from pathlib import Path
 
 from neve.build.kernel import Kernel, Variant
-from neve.build.own import HALF, own_kernel
+from neve.build.own import FP8, HALF, own_kernel
 
-_FP8 = ("float8_e4m3fn", "float8_e5m2")
-_NATIVE = [*((x, w) for x in _FP8 for w in _FP8), ("int8", "int8")]
-# With the columns under one word of their scales.
-_WIDENED = [*((w, 128) for w in (*_FP8, "int8", "mxfp8", "mxfp4", "int4")), ("nvfp4", 64), ("int4", 32)]
+_HERE = Path(__file__).parent
+_NATIVE = [*((x, w) for x in FP8 for w in FP8), ("int8", "int8")]
+# Weights that are dequantised in registers (W8A16 and W4A16), each with the columns under one word of its scales.
+_WIDENED = [*((w, 128) for w in (*FP8, "int8", "mxfp8", "mxfp4", "int4")), ("nvfp4", 64), ("int4", 32)]
 
 
 def _variant(x: str, w: str, span: int) -> Variant:
@@ -20,8 +20,8 @@ _VARIANTS = [
     *(_variant(x, w, span) for x, w in _NATIVE for span in (0, 128)),
     *(_variant(x, w, span) for x in HALF for w, span in _WIDENED),
 ]
-LINEAR = own_kernel(Path(__file__).with_name("linear.cu"), _VARIANTS)
-GROUPED_LINEAR = own_kernel(Path(__file__).with_name("grouped_linear.cu"), _VARIANTS)
+LINEAR = own_kernel(_HERE / "dense/linear.cu", _VARIANTS)
+GROUPED_LINEAR = own_kernel(_HERE / "grouped/grouped_linear.cu", _VARIANTS)
 
 SAMPLES: tuple[tuple[Kernel, Variant], ...] = (
     (LINEAR, _variant("float8_e4m3fn", "float8_e4m3fn", 128)),

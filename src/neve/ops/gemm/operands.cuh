@@ -1,4 +1,4 @@
-// A product's tensors, as the kernels see them.
+// A GEMM's tensors, as the kernels see them.
 #pragma once
 
 #include <neve/integer.cuh>
@@ -16,7 +16,7 @@ struct Span {
   int matrix, first, count;  // The count is 0 or less for one that lies past the end.
 };
 
-// What a block does in one turn. The pipeline knows no more of the schedule.
+// A work tile, which is what a block does in one turn. The pipeline knows nothing else of the schedule.
 struct Work {
   Span tokens, features;
   int first_k, end_k;
@@ -43,10 +43,16 @@ struct ScaleWords {
     if (!tensor) return;
     const int per_word = 32 / tensor.dtype().bits;
     words = tensor.data<const uint32_t>();
-    matrix_stride = stride_from_end(tensor, 2) / per_word, row_stride = stride_from_end(tensor, 1) / per_word;
+    matrix_stride = stride_from_end(tensor, 2) / per_word;
+    row_stride = stride_from_end(tensor, 1) / per_word;
     column_stride = stride_from_end(tensor, 0);
-    rows = Divisor(block_rows), columns = Divisor(std::max<int64_t>(block_columns, 1) * per_word);
-    if (swizzled) rows = Divisor(128), row_stride *= 128, column_stride = 128;
+    rows = Divisor(block_rows);
+    columns = Divisor(std::max<int64_t>(block_columns, 1) * per_word);
+    if (swizzled) {
+      rows = Divisor(128);
+      row_stride *= 128;
+      column_stride = 128;
+    }
   }
 
   __host__ __device__ explicit operator bool() const { return words; }
@@ -70,19 +76,14 @@ struct Operand {
       : bytes(data), batched(size_from_end(data, 2) > 1), global_scale(global, data) {
     require(data.rows_aligned(16), "x and w: every row must start and end on a multiple of 16 bytes");
     const int element = data.dtype().bits / 8;
-    bytes.width *= element, bytes.strides[0] *= element, bytes.strides[1] *= element;
+    bytes.width *= element;
+    bytes.strides[0] *= element;
+    bytes.strides[1] *= element;
     (block_columns ? block_scales : row_scales) = ScaleWords(scale, block_rows, block_columns, swizzled);
   }
 
   __device__ float row_scale(int matrix, int row) const {
     return row_scales ? __uint_as_float(*row_scales.row(matrix, row)) : 1;
-  }
-
-  // A box takes every `step`th row, from the one that its last coordinate names.
-  void describe_to_tma(Tensor data, int box_rows, int slab_columns, int step = 1) {
-    const int64_t row = bytes.strides[1] / 2;
-    map = slab_map(bytes.data, {bytes.width / 2, size_from_end(data, 1) / step, size_from_end(data, 2), step},
-                   {step * row, bytes.strides[0] / 2, row}, box_rows, slab_columns);
   }
 };
 
@@ -123,7 +124,7 @@ struct Operands {
   Output out;
   bool packed;
 
-  // If not, the weights' one scale goes with the tokens', and the result needs less work.
+  // If features have no scales of their own, the weights' one scale joins the tokens', and the epilogue is shorter.
   __device__ bool scales_features() const { return w.row_scales.row_stride != 0 || w.global_scale.varies_by_row(); }
 
   __device__ float common_scale(int matrix) const {

@@ -1,27 +1,32 @@
-// A block's share of the result, its warps and its shared memory.
+// A GEMM's tile: the part of the result that a block makes, the block's warps and its shared memory.
 #pragma once
 
+#include <neve/facts.h>
 #include <algorithm>
 #include <neve/pipeline.cuh>
 #include <neve/reduce.cuh>
 #include <neve/swizzled_tile.cuh>
+#include <neve/tier.cuh>
 #include <numeric>
 
 #include "formats.cuh"
 
 namespace neve::gemm {
 
-constexpr int kGroupRows = 64;  // Of a product, for four warps.
-constexpr int kProducerRegisters = 56, kConsumerRegisters = 224;  // Where they are moved.
+constexpr int kGroupRows = 64;  // The rows of the A operand that a warpgroup multiplies.
+constexpr int kProducerRegisters = 56, kConsumerRegisters = 224;  // In the tiers that move registers.
 
-// linear.cu describes the first two, and grouped_linear.cu the third, which is swapped too.
-enum class Stance { kUpright, kSwapped, kGrouped };
+constexpr int kSteps = 4;  // A slab is multiplied in so many steps, of 16 of its columns each.
+using RegisterRows = uint32_t[kSteps][4];
+
+// Whether A and B are swapped, which dense/linear.cu explains. A grouped tile is swapped too.
+enum class TileKind { kUnswapped, kSwapped, kGrouped };
 
 // The tensor cores multiply `kRows` of one operand by `kColumns` of the other, in one or two parts, and a stage holds
 // `kDepth` of K. Registers and shared memory are cut so that an SM holds `kResident` blocks.
-template <Stance kStance, int kTileFeatures, int kTileTokens, int kTileDepth, int kResidentBlocks>
+template <TileKind kKind, int kTileFeatures, int kTileTokens, int kTileDepth, int kResidentBlocks>
 struct Tile {
-  static constexpr bool kSwapped = kStance != Stance::kUpright, kGrouped = kStance == Stance::kGrouped;
+  static constexpr bool kSwapped = kKind != TileKind::kUnswapped, kGrouped = kKind == TileKind::kGrouped;
   static constexpr int kFeatures = kTileFeatures, kTokens = kTileTokens, kDepth = kTileDepth;
   static constexpr int kResident = kResidentBlocks;
 
@@ -36,13 +41,13 @@ struct Tile {
   using Totals = Total[kParts][kPartColumns / 8][4];
 
   // Only a whole warpgroup can hand its registers over.
-  static constexpr bool kMovesRegisters = NEVE_HOPPER && kResident == 1 && kPartRows > kGroupRows;
+  static constexpr bool kMovesRegisters = tier::kMovesRegisters && kResident == 1 && kPartRows > kGroupRows;
   static constexpr int kConsumerWarps = kPartRows / 16;
-  static constexpr int kProducerWarps = NEVE_HOPPER && !kMovesRegisters && !kGrouped ? 2 : 4;
+  static constexpr int kProducerWarps = tier::kTma && !kMovesRegisters && !kGrouped ? 2 : 4;
   static constexpr int kThreads = 32 * (kConsumerWarps + kProducerWarps);
 
   // Swizzled tiles count in 16-bit columns.
-  using RowTile = SwizzledTile<kRows, kDepth * (kSwapped ? kWeightBits : kXBits) / 16>;
+  using RowTile = SwizzledTile<kRows, kDepth*(kSwapped ? kWeightBits : kXBits) / 16>;
   using ColumnTile = SwizzledTile<kColumns, kDepth * kXBits / 16>;
   struct Stage {
     RowTile rows;
@@ -56,29 +61,45 @@ struct Tile {
     uint32_t columns[kScaleWords][kScaleSpan && kPromotes ? kColumns / kColumnsPerScale : 1];
   };
 
-  // What is applied once, to the finished sums.
-  struct alignas(16) Terms {
+  // What the epilogue applies to the finished sums.
+  struct alignas(16) Factors {
     float token_scales[kTokens], feature_scales[kFeatures], biases[kFeatures];
   };
 
-  static constexpr int kBudget = NEVE_HOPPER ? (228 << 10) / kResident - 1024 : 99 << 10;
+  static constexpr int kBudget =
+      (tier::kSharedBytes + 1024) / kResident - 1024;  // The driver keeps 1 KB for each block.
 
   static constexpr int bytes_of(int rows, int columns) {
     return rows * (sizeof(RowTile) / kRows) + columns * (sizeof(ColumnTile) / kColumns);
   }
 
-  // As many as fit beside so many other bytes.
+  // The number of stages that fit beside so many other bytes.
   static constexpr int stages_beside(int bytes) {
-    return std::min<int>((kBudget - bytes - sizeof(Terms) - 16) / (sizeof(Stage) + sizeof(StageScales) + 16), 16);
+    return std::min<int>((kBudget - bytes - sizeof(Factors) - 16) / (sizeof(Stage) + sizeof(StageScales) + 16), 16);
   }
 };
 
 template <class Tile>
 __device__ inline typename Tile::Shared& shared_memory() {
-  static_assert(sizeof(typename Tile::Shared) <= Tile::kBudget && Tile::kStages >= 2);
+  static_assert(sizeof(typename Tile::Shared) <= Tile::kBudget && Tile::kStages >= 2, "two stages must fit");
   extern __shared__ __align__(1024) char memory[];
-  // By way of a shuffle, or the address would be found anew for each stage, from a slow special register.
+  // The address passes through a shuffle, or it would be found anew for each stage from a slow special register.
   return *static_cast<typename Tile::Shared*>(__cvta_shared_to_generic(uniform(shared_address(memory))));
+}
+
+template <class Tile>
+void list_tile(Facts& facts, int most_splits) {
+  facts.add_line({{"features", Tile::kFeatures},
+                  {"tokens", Tile::kTokens},
+                  {"swap_ab", Tile::kSwapped},
+                  {"resident", Tile::kResident},
+                  {"stages", Tile::kStages},
+                  {"depth", Tile::kDepth},
+                  {"most_splits", most_splits}});
+}
+
+[[noreturn]] inline void fail_for_tile(const char* problem, int features, int tokens) {
+  fail("RuntimeError", "a fault in neve: the tile of %d features and %d tokens %s", features, tokens, problem);
 }
 
 }  // namespace neve::gemm

@@ -1,4 +1,4 @@
-// Turns narrow weights and their scales into fragments of x's type, in registers. With g = lane / 4 and q = lane % 4,
+// Dequantises W4A16 and W8A16 weights to fragments of x's type, in registers. With g = lane / 4 and q = lane % 4,
 // a thread needs columns 8 j + 2 q + {0, 1} of the rows g and g + 8.
 #pragma once
 
@@ -32,8 +32,9 @@ __device__ inline float scale_in(uint32_t word, int column) {
 
 // Of 32 codes in their natural order, the thread's eight as a packed weight has them (ops/quant/pack_weight.py).
 __device__ inline uint32_t packed_word(uint4 codes, int q) {
-  const uint32_t own = 0x40 + 0x11 * q;
-  const uint32_t bytes = __byte_perm(__byte_perm(codes.x, codes.y, own), __byte_perm(codes.z, codes.w, own), 0x5410);
+  const uint32_t selector = 0x40 + 0x11 * q;
+  const uint32_t bytes =
+      __byte_perm(__byte_perm(codes.x, codes.y, selector), __byte_perm(codes.z, codes.w, selector), 0x5410);
   const uint32_t swapped = (bytes >> 12 ^ bytes) & 0xF0F0;
   return bytes ^ swapped ^ swapped << 12;
 }
@@ -86,7 +87,9 @@ class NarrowRows {
   // 4-bit codes and all scales are read at once, so that their latency is paid once.
   __device__ void read(typename Tile::RowTile& tile, const typename Tile::StageScales& scales, int row, bool packed) {
     const int lane = threadIdx.x % 32;
-    tile_ = &tile, row_ = row + lane / 4, packed_ = packed;
+    tile_ = &tile;
+    row_ = row + lane / 4;
+    packed_ = packed;
 #pragma unroll
     for (int i = 0; i < 2 * Tile::kScaleWords; ++i) scales_[i / 2][i % 2] = scales.rows[i / 2][row_ + i % 2 * 8];
     if constexpr (kWeightBits == 4) {

@@ -1,29 +1,38 @@
 """A layer of experts."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import torch
 from torch import Tensor
 
-from neve.ops.activation.activation import reference as activate
-from neve.ops.gemm import operand
+from neve.build.own import HALF
+from neve.ops.gemm import checks
 from neve.ops.gemm.forms import is_native
-from neve.ops.gemm.grouped_launch import HALVES, INTERLEAVED, Finish, GroupedProduct, Rows
-from neve.ops.gemm.operand import Operand
-from neve.ops.moe import rules
+from neve.ops.gemm.grouped.steps import GATINGS, Epilogue, Segments, add_grouped_linear
+from neve.ops.gemm.reference import multiply_by_matrix
+from neve.ops.moe.choices import check_choices, choice_ranges, local_experts, sorted_by_expert
 from neve.ops.moe.kernels import MOE_SUM
-from neve.ops.moe.moe_sort import local_experts, sort_on_gpu
+from neve.ops.quant import formats
 from neve.ops.quant import reference as quant_reference
-from neve.ops.quant.formats import CODES
-from neve.ops.quant.output import find_quantizer
+from neve.ops.quant.encoded import Encoded, encoded, values_of
+from neve.ops.quant.operand import Operand, operand_of
 from neve.ops.quant.quantized import Quantized
-from neve.runtime import tensors
-from neve.runtime.launch import find_launch
-from neve.runtime.operator import Function, Operator
-from neve.runtime.rules import ceil_div
-
-_SIDES = ("x", "w_up", "w_down")
+from neve.ops.quant.result import Result, quantize_into
+from neve.ops.rows.activation import KINDS, activate, check_limit
+from neve.runtime.arrays import Allocation, Array
+from neve.runtime.checks import (
+    Outputs,
+    as_choice,
+    as_positive,
+    check_axes,
+    check_float,
+    check_served_dtype,
+    check_shape,
+)
+from neve.runtime.operator import Operator
+from neve.runtime.records import A, Output, Strided
+from neve.runtime.steps import Steps
 
 
 def moe(
@@ -53,105 +62,124 @@ def moe(
         up_bias, down_bias: `[experts, rows]`.
         expert_map: for each id its place in the weights, or -1.
         batch_invariant: holds in any case: a token's bits do not depend on the others.
+        out: where to write.
+
+    Returns:
+        `[tokens, hidden]`, in x's dtype; if x is quantised, in that of `out` or else bfloat16.
+
+    Raises:
+        ValueError, TypeError: if the tensors do not fit each other.
+        UnsupportedError: on a GPU, for float32, more than 1,024 experts, or widths that `linear` does not take.
     """
-    parts, encodings = operand.parts_of(x, w_up, w_down)
-    given = [*parts, weights, ids, up_bias, down_bias, expert_map, out]
-    result: Tensor = _OPERATOR.run(given, (encodings, activation, interleaved, limit))[-1]
+    call = Moe(
+        operand_of(x), operand_of(w_up), operand_of(w_down), weights, ids, up_bias, down_bias, expert_map, out,
+        activation, interleaved, limit,
+    )  # fmt: skip
+    result: Tensor = _OPERATOR(call)[0]
     return result
 
 
-class _Call(NamedTuple):
-    x: Operand
-    up: Operand
-    down: Operand
-    weights: Tensor
-    ids: Tensor
-    up_bias: Tensor | None
-    down_bias: Tensor | None
-    expert_map: Tensor | None
-    out: Tensor
-    kind: int
+class Moe(NamedTuple, Generic[A]):
+    x: Operand[A]
+    w_up: Operand[A]
+    w_down: Operand[A]
+    weights: Strided[A]
+    ids: Strided[A]
+    up_bias: Strided[A] | None
+    down_bias: Strided[A] | None
+    expert_map: Strided[A] | None
+    out: Output[A]
+    activation: str
     interleaved: bool
-    limit: float
-
-    @classmethod
-    def of(cls, arguments: tuple[Any, ...]) -> "_Call":
-        return cls(*operand.split_arguments(arguments, len(_SIDES), 6))
-
-    @property
-    def hidden_block(self) -> int | None:
-        """If x is in 8 bits that `w_down` meets as they are, so is the activation: in blocks so wide."""
-        if not is_native(self.x, self.down):
-            return None
-        return min(self.x.columns, self.down.depth) if self.x.scales_blocks else self.down.depth
+    limit: float | None
 
 
-def _reference(*arguments: Any) -> None:
-    call = _Call.of(arguments)
+def _check(call: Moe[Array], on_gpu: bool) -> Outputs:
+    (x, up, down), plain_dtype = checks.check_operands((call.x, call.w_up, call.w_down), on_gpu)
+    check_axes(x, "tokens", "hidden")
+    check_axes(up, "experts", "2 * intermediate", "hidden")
+    check_axes(down, "experts", "hidden", "intermediate")
+    (tokens, hidden), (experts, _, width), ids = x.shape, down.shape, call.ids
+    check_shape(up, [experts, 2 * width, hidden], "a gate and an up for each column of w_down, and the width of x")
+    if call.interleaved and (scale := call.w_up.global_scale) is not None and scale.shape[1:] == (2,):
+        raise ValueError("w_up.global_scale has one for each half of the rows, so the rows cannot be interleaved")
+    check_axes(ids, "tokens", "top_k")
+    check_shape(ids, [tokens, as_positive("the width of ids", ids.shape[1])], "a row for each token of x")
+    check_float(call.weights, on_gpu)
+    check_shape(call.weights, ids.shape, "that of ids")
+    check_choices(ids, call.expert_map, "the number of experts in w_up", experts, ids.size, on_gpu)
+    checks.check_weight(up, call.w_up.format, call.up_bias, on_gpu)
+    checks.check_weight(down, call.w_down.format, call.down_bias, on_gpu)
+    as_choice("activation", call.activation, KINDS)
+    check_limit(call.limit)
+
+    out = Array("out", (tokens, down.shape[1]), plain_dtype or ("bfloat16" if call.out is None else call.out.dtype), ())
+    check_float(out, on_gpu)
+    if on_gpu:
+        check_served_dtype(out, HALF)
+    return {"out": Allocation(out.shape, out.dtype)}
+
+
+def _activation_block(x: Encoded[Any], down: Encoded[Any]) -> int | None:
+    """If x is in 8 bits that `w_down` meets as they are, so is the activation: in blocks so wide."""
+    if not is_native(x, down):
+        return None
+    return min(x.block_columns, down.width) if x.has_block_scales else down.width
+
+
+def _reference(call: Moe[Tensor]) -> None:
+    x, up, down = encoded(call.x), encoded(call.w_up), encoded(call.w_down)
     dtype, exact = call.out.dtype, torch.promote_types(call.out.dtype, torch.float32)
-    x, local = call.x.values(exact), local_experts(call.ids, call.expert_map, len(call.up.data))
-    results = torch.zeros(*local.shape, call.out.shape[1], dtype=exact)
+    rows, local = values_of(x, exact), local_experts(call.ids, call.expert_map, len(up.data))
+    results = rows.new_zeros(*local.shape, call.out.shape[1])
     for expert in local[local >= 0].unique().tolist():
         token, choice = torch.where(local == expert)
-        sums = operand.multiply(x[token], call.up, expert, call.up_bias)
-        hidden = activate(sums, None, call.kind, True, call.interleaved, call.limit).to(dtype)
-        if block := call.hidden_block:
-            codes, scales, _ = quant_reference.quantize(
-                hidden, None, call.x.code, 1, block, torch.float32, False, False
-            )
-            hidden = Operand(codes, scales, code=call.x.code, columns=block).values(exact)
-        own = operand.multiply(hidden.to(exact), call.down, expert, call.down_bias).to(dtype)
-        results[token, choice] = own.to(exact) * call.weights[token, choice, None].to(exact)
+        sums = multiply_by_matrix(rows[token], up, expert, call.up_bias)
+        hidden = activate(sums, call.activation, True, call.interleaved, call.limit).to(dtype)
+        if block := _activation_block(x, down):
+            codes, scales, _ = quant_reference.quantize(hidden, None, x.code, 1, block, torch.float32, False, False)
+            hidden = values_of(Encoded(codes, scales, code=x.code, block_columns=block), exact)
+        projected = multiply_by_matrix(hidden.to(exact), down, expert, call.down_bias).to(dtype)
+        results[token, choice] = projected.to(exact) * call.weights[token, choice, None].to(exact)
     call.out.copy_(functools.reduce(torch.add, results.unbind(1)))
 
 
-def _quantized(hidden: Tensor, code: int, block: int) -> Operand:
-    rows, width = hidden.shape
-    codes = hidden.new_empty((rows, width * CODES[code].bits // 8), dtype=getattr(torch, CODES[code].dtype))
-    scales = hidden.new_empty((ceil_div(width, block), 4 * ceil_div(rows, 4)), dtype=torch.float32).T[:rows]
-    find_quantizer(hidden, False, scales, None, 1)(hidden, None, codes, scales, None, code, 1, block, False, False, 0.0)
-    return Operand(codes, scales, code=code, columns=block)
+def _steps(call: Moe[Array], steps: Steps) -> None:
+    if (out := call.out).size == 0:
+        return
+    x, up, down = encoded(call.x), encoded(call.w_up), encoded(call.w_down)
+    (tokens, top_k), experts = call.ids.shape, up.data.shape[0]
+    if tokens == 1 and call.expert_map is None:  # One token's choices are segments as they stand.
+        segments = Segments(weight_ids=steps.view(call.ids, (top_k,), call.ids.strides[1:]))
+    else:
+        order, offsets = sorted_by_expert(call.ids, call.expert_map, experts, steps)
+        segments = Segments(offsets, order=order)
+
+    hidden, gating = (
+        steps.empty((tokens * top_k, down.width), out.dtype),
+        "interleaved" if call.interleaved else "halves",
+    )
+    epilogue = Epilogue(gating=GATINGS.index(gating), activation=KINDS.index(call.activation), limit=call.limit or 0.0)
+    add_grouped_linear(x, up, call.up_bias, hidden, segments._replace(slots_per_token=top_k), epilogue, steps)
+    block = _activation_block(x, down)
+    activated = _quantized(hidden, str(call.x.format), block, steps) if block else Encoded(hidden)
+    results = steps.empty((tokens, top_k, out.shape[1]), out.dtype)
+    rows = steps.flattened(results, 2)
+    add_grouped_linear(activated, down, call.down_bias, rows, segments, Epilogue(scatters=True), steps)
+    steps.launch(
+        MOE_SUM, {"dtype": out.dtype}, results=results, weights=call.weights, ids=call.ids, expert_map=call.expert_map,
+        out=out, experts=experts,
+    )  # fmt: skip
 
 
-def _find(*arguments: Any) -> Function:
-    call = _Call.of(arguments)
-    if call.out.numel() == 0:
-        return lambda *_: None
-    (tokens, top_k), experts, width = call.ids.shape, len(call.up.data), call.down.depth
-    dtype, block, slots = call.out.dtype, call.hidden_block, tokens * top_k
-    like_hidden = Operand(call.out.new_empty(0, width))
-    if block:
-        codes = call.x.data.new_empty(0, width * CODES[call.x.code].bits // 8)
-        like_hidden = Operand(codes, code=call.x.code, columns=block)
-    first = GroupedProduct(call.x, call.up, dtype, slots, experts, gating=INTERLEAVED if call.interleaved else HALVES)
-    second = GroupedProduct(like_hidden, call.down, dtype, slots, experts)
-    add_up = find_launch(MOE_SUM, call.out.get_device(), dtype=tensors.dtype_name(call.out)).function
-    gating = Finish(activation=call.kind, limit=call.limit)
-
-    def run(*arguments: Any) -> None:
-        x, up, down, weights, ids, up_bias, down_bias, expert_map, out, *_ = _Call.of(arguments)
-        if tokens == 1 and expert_map is None:  # Its choices are segments as they stand.
-            rows = Rows(weight_ids=ids[0])
-        else:
-            order, offsets = sort_on_gpu(ids, expert_map, experts)
-            rows = Rows(offsets, order=order)
-        hidden, results = out.new_empty(slots, width), out.new_empty(tokens, top_k, out.shape[1])
-        first(x, up, up_bias, hidden, rows._replace(slots_per_token=top_k), gating)
-        activated = _quantized(hidden, x.code, block) if block else Operand(hidden)
-        second(activated, down, down_bias, results.view(slots, -1), rows, Finish(scatters=True))
-        add_up(results, weights, ids, expert_map, out, experts)
-
-    return run
+def _quantized(hidden: Array, format: str, block: int, steps: Steps) -> Encoded[Array]:
+    codes = steps.empty(*formats.data_layout("the activation", hidden.shape, format))
+    scales = steps.empty(*formats.scale_layout_of(hidden.shape, format, (1, block), "column"))
+    quantize_into(Result(codes, scales, format=format, block_rows=1, block_columns=block), hidden, steps)
+    return Encoded(codes, scales, code=formats.FORMATS[format].code, block_columns=block)
 
 
 _OPERATOR = Operator(
-    "moe",
-    inputs=(*operand.tensor_names(*_SIDES), "weights", "ids", "up_bias", "down_bias", "expert_map"),
-    outputs=("out",),
-    required=(*_SIDES, "weights", "ids"),
-    strided=(*(f"{side}.scale" for side in _SIDES), "weights", "ids", "up_bias", "down_bias", "expert_map"),
-    constants=f"{operand.schema(*_SIDES)}, int kind, bool interleaved, float limit",
-    plan=rules.plan_moe,
-    reference=_reference,
-    find=_find,
-)
+    "moe", Moe, check=_check, reference=_reference, steps=_steps, names=checks.operand_names("x", "w_up", "w_down"),
+    ranges=lambda call: choice_ranges("ids", call.ids, call.expert_map, len(call.w_up.data)),
+)  # fmt: skip

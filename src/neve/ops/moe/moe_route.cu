@@ -32,14 +32,17 @@ __device__ inline float value_of(uint32_t key) { return __uint_as_float(key >> 3
 // Takes the largest key out, the first if several are equal. A lane has the experts lane + 32 i.
 template <int kHeld>
 __device__ inline int take_best(uint32_t (&keys)[kHeld], uint32_t& best) {
-  uint32_t own = 0;
+  uint32_t lane_best = 0;
   int expert = 0;
 #pragma unroll
   for (int i = kHeld - 1; i >= 0; --i) {
-    if (keys[i] >= own) own = keys[i], expert = threadIdx.x % 32 + 32 * i;
+    if (keys[i] >= lane_best) {
+      lane_best = keys[i];
+      expert = threadIdx.x % 32 + 32 * i;
+    }
   }
-  best = __reduce_max_sync(kAllLanes, own);
-  expert = __reduce_min_sync(kAllLanes, own == best ? expert : kMostExperts);
+  best = __reduce_max_sync(kAllLanes, lane_best);
+  expert = __reduce_min_sync(kAllLanes, lane_best == best ? expert : kMostExperts);
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) keys[i] = threadIdx.x % 32 + 32 * i == expert ? 0 : keys[i];
   return expert;
@@ -56,8 +59,10 @@ __device__ inline void keep_best_groups(const Routing& p, uint32_t (&keys)[kHeld
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) members[i] = group_of(i) == group ? keys[i] : 0;
     take_best(members, best);
-    if (p.bias.data && p.group_size.value > 1)
-      take_best(members, second), best = key_of(value_of(best) + value_of(second));
+    if (p.bias.data && p.group_size.value > 1) {
+      take_best(members, second);
+      best = key_of(value_of(best) + value_of(second));
+    }
     if (lane == group) of_group[0] = best;
   }
   uint32_t kept = 0;
@@ -96,22 +101,26 @@ __global__ void __launch_bounds__(32 * kWarps) route_kernel(const __grid_constan
   }
   if (p.top_groups < p.groups) keep_best_groups(p, keys);
 
-  int own = 0;
+  int chosen = 0;
   for (int choice = 0; choice < p.ids.width; ++choice) {
     const int expert = take_best(keys, best);
-    if (lane == choice) own = expert;
+    if (lane == choice) chosen = expert;
   }
-  float weight = lane < p.ids.width ? score(p.logits.at(token, own)) : 0;
+  float weight = lane < p.ids.width ? score(p.logits.at(token, chosen)) : 0;
   if (p.renormalizes) weight /= warp_reduce(weight, Sum()) + 1e-20f;
-  if (lane < p.ids.width) p.weights.row(token)[lane] = weight * p.scale, p.ids.row(token)[lane] = own;
+  if (lane < p.ids.width) {
+    p.weights.row(token)[lane] = weight * p.scale;
+    p.ids.row(token)[lane] = chosen;
+  }
 }
 
 void moe_route(Tensor logits, Tensor bias, Tensor weights, Tensor ids, bool sigmoid, bool renormalize, int64_t groups,
                int64_t top_groups, double scale) {
   if (!ids) return;
   const int tokens = logits.size(0), experts = logits.size(1), blocks = ceil_div(tokens, kWarps);
-  const Routing p{PerHead(logits, 0), PerHead(bias, 0), Rows<float, 1>(weights), Rows<int, 1>(ids), tokens, experts,
-                  int(groups), int(top_groups), Divisor(experts / groups), sigmoid, renormalize, float(scale)};
+  const Routing p{
+      PerHead(logits, 0), PerHead(bias, 0), Rows<float, 1>(weights),   Rows<int, 1>(ids), tokens,      experts,
+      int(groups),        int(top_groups),  Divisor(experts / groups), sigmoid,           renormalize, float(scale)};
   const Launcher launcher(ids);
   if (experts <= 128) launcher.launch<route_kernel<4>>(blocks, 32 * kWarps, p);
   else if (experts <= 384) launcher.launch<route_kernel<12>>(blocks, 32 * kWarps, p);

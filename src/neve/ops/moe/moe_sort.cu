@@ -17,7 +17,7 @@ struct Sorting {
   Divisor per_token;
   int slots, share, align, room;
   int *order, *offsets;
-  int* counts;  // Of each block and expert.
+  int* counts;                 // Of each block and expert.
   int *run_ids, runs, *total;  // If wanted: the id of each `align` places of `order`, and the places in use.
 
   __device__ int expert_of(int slot) const {
@@ -63,8 +63,9 @@ __global__ void __launch_bounds__(kThreads) sort_kernel(const __grid_constant__ 
   } else if (thread < p.choices.experts) {
 #pragma unroll 16
     for (int block = 0; block < gridDim.x; ++block) {
-      const int own = p.counts[block * p.choices.experts + thread];
-      count += own, earlier += block < blockIdx.x ? own : 0;
+      const int in_block = p.counts[block * p.choices.experts + thread];
+      count += in_block;
+      earlier += block < blockIdx.x ? in_block : 0;
     }
   }
   const int padded = ceil_div(count, p.align) * p.align;
@@ -96,7 +97,10 @@ __global__ void __launch_bounds__(kThreads) sort_kernel(const __grid_constant__ 
       if (place < p.room) p.order[place] = slot;
     }
     __syncthreads();
-    if (leads) atomicAdd(next + expert, __popc(alike)), of_warp[warp][expert] = 0;
+    if (leads) {
+      atomicAdd(next + expert, __popc(alike));
+      of_warp[warp][expert] = 0;
+    }
     __syncwarp();
   }
 }
@@ -109,9 +113,16 @@ void moe_sort(Tensor ids, Tensor expert_map, Tensor order, Tensor offsets, Tenso
   choices.lowest_id = lowest_id;
   const Sorting p{choices,
                   Divisor(std::max<int64_t>(ids.size(ids.rank() - 1), 1)),
-                  slots, ceil_div(slots, blocks), int(align), int(order.size(0)),
-                  order.data<int>(), offsets.data<int>(), counts.data<int>(),
-                  run_ids.data<int>(), int(run_ids ? run_ids.size(0) : 0), total.data<int>()};
+                  slots,
+                  ceil_div(slots, blocks),
+                  int(align),
+                  int(order.size(0)),
+                  order.data<int>(),
+                  offsets.data<int>(),
+                  counts.data<int>(),
+                  run_ids.data<int>(),
+                  int(run_ids ? run_ids.size(0) : 0),
+                  total.data<int>()};
   const Launcher launcher(offsets);
   if (blocks > 1) launcher.launch<count_kernel>(blocks, kThreads, p);
   launcher.launch<sort_kernel>(blocks, kThreads, p);

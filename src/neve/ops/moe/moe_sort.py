@@ -1,75 +1,66 @@
 """Groups the tokens' choices by expert."""
 
-import torch
+from typing import Generic, NamedTuple
+
 from torch import Tensor
 
-from neve.ops.moe import rules
-from neve.ops.moe.kernels import MOE_SORT
-from neve.runtime.launch import find_launch
+from neve.ops.moe.choices import check_choices, choice_ranges, sort_into, sort_reference
+from neve.runtime.arrays import Allocation, Array
+from neve.runtime.checks import Outputs, as_positive, check_axes
 from neve.runtime.operator import Operator
-from neve.runtime.rules import ceil_div
-
-_SLOTS_AT_ONCE, _MOST_BLOCKS = 1024, 64
-_FEW_TURNS = 2  # Which take one block less time than a second kernel would.
+from neve.runtime.records import A, Output, Strided
+from neve.runtime.steps import Steps
 
 
 def moe_sort(
     ids: Tensor, num_experts: int, *, align: int = 1, expert_map: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """`order` and `offsets`: expert e has `order[offsets[e] : offsets[e + 1]]`, rising indices of the flat ids.
+    """Sorts the places of the flattened `ids` by the expert that they name.
 
     Args:
         ids: `[tokens, top_k]` or `[tokens]`. Those out of range are left out.
-        align: pad each expert's indices to a multiple of this. Padding, and the rest of `order`, is `ids.numel()`.
+        num_experts: how many there are here.
+        align: pad each expert's places to a multiple of this. Padding, and the rest of `order`, is `ids.numel()`.
         expert_map: for each id its expert here, or -1.
+
+    Returns:
+        `order` and `offsets`, in int32. Expert e has `order[offsets[e] : offsets[e + 1]]`, rising.
+
+    Raises:
+        ValueError, TypeError: for ids that are not integers, or counts below 1.
+        UnsupportedError: on a GPU, for more than 1,024 experts.
     """
-    order, offsets = _OPERATOR.run([ids, expert_map, None, None], (num_experts, align))[-2:]
+    order, offsets = _OPERATOR(MoeSort(ids, expert_map, num_experts, align))
     return order, offsets
 
 
-def sort_on_gpu(ids: Tensor, expert_map: Tensor | None, experts: int) -> tuple[Tensor, Tensor]:
-    """For other ops, which have checked the arguments."""
-    order, offsets = ids.new_empty(ids.numel(), dtype=torch.int32), ids.new_empty(experts + 1, dtype=torch.int32)
-    launch_sort(ids, expert_map, order, offsets, 1)
-    return order, offsets
+class MoeSort(NamedTuple, Generic[A]):
+    ids: Strided[A]
+    expert_map: Strided[A] | None
+    num_experts: int
+    align: int
+    order: Output[A] = None
+    offsets: Output[A] = None
 
 
-def launch_sort(
-    ids: Tensor, expert_map: Tensor | None, order: Tensor, offsets: Tensor, align: int, run_ids: Tensor | None = None,
-    total: Tensor | None = None, lowest_id: int = 0,
-) -> None:  # fmt: skip
-    blocks = min(ceil_div(ids.numel(), _SLOTS_AT_ONCE), _MOST_BLOCKS)
-    counts = order.new_empty(blocks, len(offsets) - 1) if blocks > _FEW_TURNS else None
-    function = find_launch(MOE_SORT, ids.get_device()).function
-    function(ids, expert_map, order, offsets, run_ids, total, counts, align, lowest_id)
+def check_sort(call: MoeSort[Array], on_gpu: bool) -> Outputs:
+    if call.ids.ndim != 1:
+        check_axes(call.ids, "tokens", "top_k")
+    experts, align = as_positive("num_experts", call.num_experts), as_positive("align", call.align)
+    room = call.ids.size + experts * (align - 1)
+    check_choices(call.ids, call.expert_map, "num_experts", experts, room, on_gpu)
+    return {"order": Allocation((room,), "int32"), "offsets": Allocation((experts + 1,), "int32")}
 
 
-def local_experts(ids: Tensor, expert_map: Tensor | None, experts: int) -> Tensor:
-    """-1 for one that is not here."""
-    ids = ids.long()
-    if expert_map is not None:
-        ids = expert_map[ids.clamp(0, len(expert_map) - 1)].long().masked_fill((ids < 0) | (ids >= len(expert_map)), -1)
-    return ids.masked_fill((ids < 0) | (ids >= experts), -1)
+def _reference(call: MoeSort[Tensor]) -> None:
+    sort_reference(call.ids, call.expert_map, call.order, call.offsets, call.align)
 
 
-def sort_reference(ids: Tensor, expert_map: Tensor | None, order: Tensor, offsets: Tensor, align: int) -> None:
-    local = local_experts(ids, expert_map, len(offsets) - 1).flatten()
-    order.fill_(len(local))
-    offsets[0] = start = 0
-    for expert in range(len(offsets) - 1):
-        (slots,) = torch.where(local == expert)
-        order[start : start + len(slots)] = slots
-        offsets[expert + 1] = start = start + len(slots) + -len(slots) % align
+def _steps(call: MoeSort[Array], steps: Steps) -> None:
+    sort_into(call.order, call.offsets, call.ids, call.expert_map, steps, align=call.align)
 
 
 _OPERATOR = Operator(
-    "moe_sort",
-    inputs=("ids", "expert_map"),
-    outputs=("order", "offsets"),
-    required=("ids",),
-    strided=("ids", "expert_map"),
-    constants="int align",
-    plan=rules.plan_sort,
-    reference=sort_reference,
-    find=lambda *_: launch_sort,
-)
+    "moe_sort", MoeSort, check=check_sort, reference=_reference, steps=_steps,
+    ranges=lambda call: choice_ranges("ids", call.ids, call.expert_map, call.num_experts),
+)  # fmt: skip

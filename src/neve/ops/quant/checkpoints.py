@@ -13,7 +13,8 @@ from neve.ops.quant.pack_weight import pack_weight
 from neve.ops.quant.quantized import Quantized
 from neve.ops.quant.reference import join_nibbles
 from neve.runtime import tensors
-from neve.runtime.rules import INDICES, Arrays, as_choice, as_count, ceil_div, check_axes, check_dtype, check_shape
+from neve.runtime.arrays import Array, ceil_div
+from neve.runtime.checks import INDICES, as_choice, as_count, check_axes, check_dtype, check_shape
 
 AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)
 """Column j of a word's eight is this nibble."""
@@ -54,7 +55,9 @@ def read_layer(
 ) -> Quantized:  # fmt: skip
     as_choice("layout", layout, [*_LAYOUTS, *_FP4_LAYOUTS])
     optional = {"zeros": zeros, "g_idx": g_idx, "global_scale": global_scale}
-    arrays = tensors.describe({"weight": weight, "scale": scale}, optional)
+    given = {"weight": weight, "scale": scale} | {name: x for name, x in optional.items() if x is not None}
+    arrays = {name: tensors.describe(name, tensor) for name, tensor in given.items()}
+    tensors.check_same_device(given)
     if (global_scale is None) == layout.endswith("nvfp4"):
         raise ValueError(f"global_scale must be given for NVFP4 and for nothing else, and the layout is {layout}")
     stored_shape = None if shape is None else [int(size) for size in shape]
@@ -73,7 +76,7 @@ def read_layer(
 
 
 def _read_integers(
-    layout: str, arrays: Arrays, weight: Tensor, scale: Tensor, zeros: Tensor | None, group_size: int | None,
+    layout: str, arrays: dict[str, Array], weight: Tensor, scale: Tensor, zeros: Tensor | None, group_size: int | None,
     g_idx: Tensor | None, shape: list[int] | None,
 ) -> Quantized:  # fmt: skip
     axes, nibbles, zero_offset = _LAYOUTS[layout]

@@ -40,7 +40,10 @@ struct Source {
     for (int i = 0; i < kHeld; ++i) {
       values[i] = decode(code, codes[i]);
       if (code == Code::kInt4) {
-        if (packed) zero[i] = stored[i], stored[i] &= ~15;
+        if (packed) {
+          zero[i] = stored[i];
+          stored[i] &= ~15;
+        }
 #pragma unroll
         for (float& value : values[i].values) value -= zero[i] & 15;
       }
@@ -58,9 +61,14 @@ struct Source {
 void dequantize(Tensor data, Tensor scale, Tensor zeros, Tensor global_scale, Tensor out, int64_t code,
                 int64_t block_rows, int64_t block_columns, bool swizzled, bool packed) {
   const Shape shape(out, out.size(out.rank() - 1));
-  const Source source{Operand<const uint8_t>(data), Scales(scale, swizzled), Blocks(block_rows, block_columns),
-                      GlobalScale(global_scale, data), static_cast<Code>(code), packed,
-                      zeros ? zeros.data<const uint8_t>() : nullptr, Strides(zeros)};
+  const Source source{Operand<const uint8_t>(data),
+                      Scales(scale, swizzled),
+                      Blocks(block_rows, block_columns),
+                      GlobalScale(global_scale, data),
+                      static_cast<Code>(code),
+                      packed,
+                      zeros ? zeros.data<const uint8_t>() : nullptr,
+                      Strides(zeros)};
   launch_rows<sizeof(Element) == 4>(Launcher(out), shape, source, PlainOutput<Element>(out),
                                     is_aligned(source.code, data, packed ? 32 : kRun));
 }

@@ -1,54 +1,62 @@
 """From codes and scales to a tensor."""
 
-from typing import Any
+from typing import Generic, NamedTuple
 
 import torch
 from torch import Tensor
 
-from neve.ops.quant import reference, rules
-from neve.ops.quant.formats import INT4
-from neve.ops.quant.kernels import DEQUANTIZE
+from neve.ops.quant.encoded import dequantize_into, encoded, values_of
+from neve.ops.quant.operand import Operand, check_quantized, operand_of
 from neve.ops.quant.quantized import Quantized
-from neve.runtime import tensors
-from neve.runtime.launch import find_launch
-from neve.runtime.operator import Function, Operator
+from neve.runtime.arrays import Allocation, Array
+from neve.runtime.checks import Outputs, check_float
+from neve.runtime.operator import Operator
+from neve.runtime.records import A, Output
+from neve.runtime.steps import Steps
+from neve.runtime.tensors import DTYPE_NAMES
 
 
 def dequantize(x: Quantized, *, dtype: torch.dtype = torch.bfloat16, out: Tensor | None = None) -> Tensor:
-    """Each code times its scale, in `dtype`, at whose largest finite value it saturates."""
+    """Multiplies each code by its scale.
+
+    Args:
+        x: in any format and layout, packed or not.
+        dtype: of the result, at whose largest finite value it saturates.
+        out: where to write.
+
+    Returns:
+        The tensor that x stands for.
+
+    Raises:
+        ValueError, TypeError: if x's tensors do not fit its format and block.
+        UnsupportedError: on a GPU, for float64 or a block that is neither a multiple of 16 wide nor the whole row.
+    """
     if not isinstance(x, Quantized):
         raise TypeError(f"x must be a Quantized, not {type(x).__name__}")
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
-    options = x.encoding, tensors.DTYPE_NAMES[dtype]
-    result: Tensor = _OPERATOR.run([x.data, x.scale, x.zeros, x.global_scale, out], options)[-1]
+    result: Tensor = _OPERATOR(Dequantize(operand_of(x), out, DTYPE_NAMES[dtype]))[0]
     return result
 
 
-def _reference(data: Tensor, scale: Tensor, zeros: Any, global_scale: Any, out: Tensor, *constants: Any) -> None:
-    out.copy_(reference.dequantize(data, scale, zeros, global_scale, out.dtype, *constants))
+class Dequantize(NamedTuple, Generic[A]):
+    x: Operand[A]
+    out: Output[A]
+    dtype: str
 
 
-def find_dequantizer(device: int, dtype: str, code: int, packed: bool) -> Function:
-    """It takes the op's arguments."""
-    function = find_launch(DEQUANTIZE, device, dtype=dtype).function
-    if packed and code == INT4:
-        return lambda data, scale, *rest: function(data, scale.mT, *rest)
-    return function
+def _check(call: Dequantize[Array], on_gpu: bool) -> Outputs:
+    shape = check_quantized(call.x, "x", on_gpu)
+    check_float(Array("dtype", shape, call.dtype, ()), on_gpu)
+    return {"out": Allocation(shape, call.dtype)}
 
 
-def _find(data: Tensor, scale: Tensor, zeros: Any, global_scale: Any, out: Tensor, *constants: Any) -> Function:
-    return find_dequantizer(out.get_device(), tensors.dtype_name(out), constants[0], constants[-1])
+def _reference(call: Dequantize[Tensor]) -> None:
+    call.out.copy_(values_of(encoded(call.x), call.out.dtype))
 
 
-_OPERATOR = Operator(
-    "dequantize",
-    inputs=("x.data", "x.scale", "x.zeros", "x.global_scale"),
-    outputs=("out",),
-    required=("x.data", "x.scale"),
-    strided=("x.scale",),
-    constants=rules.operand_schema("x"),
-    plan=rules.plan_dequantize,
-    reference=_reference,
-    find=_find,
-)
+def _steps(call: Dequantize[Array], steps: Steps) -> None:
+    dequantize_into(call.out, encoded(call.x), steps)
+
+
+_OPERATOR = Operator("dequantize", Dequantize, check=_check, reference=_reference, steps=_steps)

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from neve.build.errors import UnsupportedError
-from neve.runtime.rules import Allocation, as_choice, ceil_div, round_up
+from neve.runtime.arrays import Allocation, ceil_div, round_up
+from neve.runtime.checks import as_choice
 
 Block = tuple[int, int]
 _INTEGERS = (int, numbers.Integral)
@@ -19,7 +20,7 @@ class Code(NamedTuple):
     largest: float
 
 
-# In the order of `Code` in rows/codes.cuh.
+# In the order of `Code` in rows/codes.cuh, which a test compares.
 E4M3, E5M2, INT8, FP6, E2M1, INT4 = range(6)
 CODES = (
     Code(8, "float8_e4m3fn", 448.0),
@@ -75,16 +76,16 @@ class Encoding(NamedTuple):
 
 def as_block(name: str, block: Any, format: str) -> Block | None:
     """None stands for the format's own block, and without one for the whole tensor."""
-    own = FORMATS[format].block
+    native = FORMATS[format].block
     if block is None:
-        return own
+        return native
     if not isinstance(block, (tuple, list)) or len(block) != 2 or not all(isinstance(x, _INTEGERS) for x in block):
         raise TypeError(f"{name} must be two integers, (rows, columns), not {block!r}")
     rows, columns = operator.index(block[0]), operator.index(block[1])
     if any(side < 1 and side != -1 for side in (rows, columns)):
         raise ValueError(f"each side of {name} must be at least 1, or -1 for all, not {block}")
-    if own is not None and (rows, columns) != own:
-        raise ValueError(f"{name} must be {own} in {format}, not {block}")
+    if native is not None and (rows, columns) != native:
+        raise ValueError(f"{name} must be {native} in {format}, not {block}")
     return rows, columns
 
 
@@ -101,21 +102,21 @@ def check_packing(packing: Any, format: str, block: Block | None, layout: str) -
         raise ValueError(f"packing must be 0 in {format}, as only 4-bit formats are packed")
     if packing and format == "int4" and (block is None or block[0] != 1):
         raise ValueError(f"block must be one row high in packed int4, not {block}")
-    if packing and layout != (own := "row" if format == "int4" else "swizzled"):
-        raise ValueError(f"scale_layout must be {own!r} in packed {format}, not {layout!r}")
+    if packing and layout != (native := "row" if format == "int4" else "swizzled"):
+        raise ValueError(f"scale_layout must be {native!r} in packed {format}, not {layout!r}")
 
 
-def block_sides(shape: Sequence[int], block: Block | None, kernel: bool) -> Block:
+def block_sides(shape: Sequence[int], block: Block | None, on_gpu: bool) -> Block:
     """A block's rows and columns as numbers, of which a kernel is told."""
     rows, columns = block or (-1, -1)
-    if kernel and columns != -1 and columns % UNIT != 0 and columns < shape[-1]:
+    if on_gpu and columns != -1 and columns % UNIT != 0 and columns < shape[-1]:
         raise UnsupportedError(f"a block is {columns} wide; on a GPU it must be a multiple of {UNIT} or the whole row")
     height = max(shape[-2], 1) if len(shape) > 1 else 1
     # A small side stands as it is, so that compiled code does not depend on how it compares with the shape.
     return (height if not 0 < rows < 2**30 else rows), (shape[-1] if not 0 < columns < 2**30 else columns)
 
 
-def plan_data(name: str, shape: Sequence[int], format: str) -> Allocation:
+def data_layout(name: str, shape: Sequence[int], format: str) -> Allocation:
     code = CODES[FORMATS[format].code]
     multiple = {8: 1, 6: 8, 4: 2}[code.bits]
     if shape[-1] % multiple != 0:
@@ -123,7 +124,7 @@ def plan_data(name: str, shape: Sequence[int], format: str) -> Allocation:
     return Allocation((*shape[:-1], shape[-1] * code.bits // 8), code.dtype)
 
 
-def plan_scales(shape: Sequence[int], format: str, block: Block | None, layout: str) -> Allocation:
+def scale_layout_of(shape: Sequence[int], format: str, block: Block | None, layout: str) -> Allocation:
     dtype = FORMATS[format].scale_dtype
     if block is None:
         return Allocation((), dtype)

@@ -9,49 +9,71 @@ Users store the result, so version 1 stays as it is:
 """
 
 import dataclasses
+from typing import Generic, NamedTuple
 
 import torch
 from torch import Tensor
 
-from neve.ops.quant import reference, rules
-from neve.ops.quant.formats import CODES, MIDDLE_ZERO, PACKING
+from neve.ops.quant import formats, reference
+from neve.ops.quant.encoded import encoded
+from neve.ops.quant.formats import CODES, MIDDLE_ZERO, PACKING, Block
+from neve.ops.quant.operand import Operand, check_quantized, operand_of, packed_scale_layout
 from neve.ops.quant.quantized import Quantized
+from neve.runtime.arrays import Array
+from neve.runtime.checks import Outputs
 from neve.runtime.operator import Operator
+from neve.runtime.records import A, Output
 
 
 def pack_weight(w: Quantized) -> Quantized:
-    """The same weight `[..., N, K]` in the kernel's own order, on any GPU. One that has it already is returned."""
+    """Reorders a 4-bit weight for the GEMM kernels. The order is the same on every GPU.
+
+    Args:
+        w: `[..., N, K]`. One that is packed already, or has more than 4 bits, is returned as it is.
+
+    Returns:
+        A weight with the same values and shape.
+
+    Raises:
+        ValueError, TypeError: if K is no multiple of 32, or w's tensors do not fit its format.
+    """
     if not isinstance(w, Quantized):
         raise TypeError(f"w must be a Quantized, not {type(w).__name__}")
     if w.packing or CODES[w.encoding.code].bits != 4:
         return w
-    data, scale = _OPERATOR.run([w.data, w.scale, w.zeros, None, None], (w.encoding,))[-2:]
-    layout = "row" if w.format == "int4" else "swizzled"
-    block = rules.packed_block(w.block)
+    zeros = w.zeros.contiguous() if isinstance(w.zeros, Tensor) else w.zeros
+    data, scale = _OPERATOR(PackWeight(operand_of(w)._replace(zeros=zeros)))
+    layout, block = "row" if w.format == "int4" else "swizzled", _packed_block(w.block)
     return dataclasses.replace(w, data=data, scale=scale, zeros=None, block=block, scale_layout=layout, packing=PACKING)
 
 
-def _pack(
-    data: Tensor, scale: Tensor, zeros: Tensor | None, out: Tensor, out_scale: Tensor, block_rows: int, swizzled: bool
-) -> None:
-    out.copy_(reference.pack_codes(data))
-    if scale.dtype != torch.float32:
-        out_scale.copy_(scale if swizzled else reference.swizzle(scale))
+class PackWeight(NamedTuple, Generic[A]):
+    w: Operand[A]
+    data: Output[A] = None
+    scale: Output[A] = None
+
+
+def _packed_block(block: Block | None) -> Block:
+    return 1, (-1 if block is None else block[1])
+
+
+def _check(call: PackWeight[Array], on_gpu: bool) -> Outputs:
+    shape, format = check_quantized(call.w, "w", on_gpu), str(call.w.format)
+    scale = packed_scale_layout("w", shape, format, _packed_block(call.w.block))
+    return {"data": formats.data_layout("w", shape, format), "scale": scale}
+
+
+def _reference(call: PackWeight[Tensor]) -> None:
+    w = encoded(call.w)
+    assert w.scale is not None
+    call.data.copy_(reference.pack_codes(w.data))
+    if w.scale.dtype != torch.float32:
+        call.scale.copy_(w.scale if w.swizzled else reference.swizzle(w.scale))
         return
-    words = torch.atleast_2d(scale.view(torch.int32) & ~15 | (MIDDLE_ZERO if zeros is None else zeros & 15))
-    block_of_row = torch.arange(data.shape[-2], device=data.device) // block_rows
-    out_scale.view(torch.int32).copy_(words[..., block_of_row, :].mT)
+    words = torch.atleast_2d(w.scale.view(torch.int32) & ~15 | (MIDDLE_ZERO if w.zeros is None else w.zeros & 15))
+    block_of_row = torch.arange(w.data.shape[-2], device=w.data.device) // w.block_rows
+    call.scale.view(torch.int32).copy_(words[..., block_of_row, :].mT)
 
 
 # It runs once for a weight, so torch's own kernels serve on a GPU too.
-_OPERATOR = Operator(
-    "pack_weight",
-    inputs=("w.data", "w.scale", "w.zeros"),
-    outputs=("out", "out.scale"),
-    required=("w.data", "w.scale"),
-    strided=("w.scale", "w.zeros"),
-    constants="SymInt block_rows, bool swizzled",
-    plan=rules.plan_pack_weight,
-    reference=_pack,
-    find=lambda *_: _pack,
-)
+_OPERATOR = Operator("pack_weight", PackWeight, check=_check, reference=_reference, steps=None)

@@ -41,7 +41,8 @@ struct Tile {
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         const auto [row, unit] = units.divide(min(first + i * step, total - 1));
-        places[i] = shape.place(first_row + row), columns[i] = first_column + unit * kUnit;
+        places[i] = shape.place(first_row + row);
+        columns[i] = first_column + unit * kUnit;
         counts[i] = first + i * step < total ? shape.width - columns[i] : 0;
         loaded[i] = load_run<kUnit, kAligned>(source.x.row(places[i]) + columns[i], counts[i]);
       }
@@ -110,15 +111,15 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 // `magnitudes` is scratch, which says that the tensor's one scale must be found.
-void quantize(Tensor x, Tensor given_scale, Tensor out, Tensor scale, Tensor global_scale, Tensor magnitudes,
+void quantize(Tensor x, Tensor given_scale, Tensor out, Tensor out_scale, Tensor global_scale, Tensor magnitudes,
               int64_t code, int64_t block_rows, int64_t block_columns, bool swizzled, bool pow2,
               double given_constant) {
   const Shape shape(x, x.size(x.rank() - 1));
   const Source source{Operand<const Element>(x)};
   const bool aligned = in_whole_runs({x}) && shape.width % kUnit == 0;
-  if (magnitudes) given_scale = global_scale ? global_scale : scale;
-  const OutputArguments arguments{given_scale, out,           scale,    global_scale, code,
-                                  block_rows,  block_columns, swizzled, pow2,         given_constant};
+  if (magnitudes) given_scale = global_scale ? global_scale : out_scale;
+  const OutputArguments arguments{given_scale, out,           out_scale, global_scale, code,
+                                  block_rows,  block_columns, swizzled,  pow2,         given_constant};
   const Output output(arguments, shape);
   const Launcher launcher(x);
   if (magnitudes) {
@@ -130,8 +131,7 @@ void quantize(Tensor x, Tensor given_scale, Tensor out, Tensor scale, Tensor glo
     else launcher.launch<magnitude_kernel<false>>(blocks, kThreads, shape, source, tensor, magnitudes.data<float>());
     const float largest = largest_of(static_cast<Code>(code)) * (global_scale ? largest_of(Code::kE4m3) : 1);
     launcher.launch<scale_kernel>(1, kThreads, magnitudes.data<const float>(), blocks, largest,
-                                  dropped_bits(static_cast<Code>(code), pow2),
-                                  given_scale.data<float>());
+                                  dropped_bits(static_cast<Code>(code), pow2), given_scale.data<float>());
   }
 
   const auto by_rows = [&](const auto& stage) {

@@ -1,14 +1,20 @@
 """From a tensor to codes and scales."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Generic, NamedTuple
 
 from torch import Tensor
 
-from neve.ops.quant import reference, rules
-from neve.ops.quant.output import OUTPUTS, find_quantizer, run_quantized
+from neve.ops.quant import result
 from neve.ops.quant.quantized import Quantized
-from neve.runtime.operator import Function, Operator
+from neve.runtime.arrays import Array
+from neve.runtime.checks import Outputs
+from neve.runtime.operator import Operator
+from neve.runtime.records import A, Rows
+from neve.runtime.row_checks import check_float_rows
+from neve.runtime.steps import Steps
+
+_KEYWORDS = result.Keywords("format", "block", "scale")
 
 
 def quantize(
@@ -31,26 +37,34 @@ def quantize(
         scale_layout: the scales' order in memory: "row", "column" or "swizzled".
         pow2: round the scales up to powers of two.
         out: where to write; its scale layout is kept.
+
+    Returns:
+        The codes and their scales.
+
+    Raises:
+        ValueError, TypeError: for options that do not go together, or a width that the format cannot pack.
+        UnsupportedError: on a GPU, for float64 or a block that is neither a multiple of 16 wide nor the whole row.
     """
-    given = [x, scale if isinstance(scale, Tensor) else None]
-    return run_quantized(
-        _OPERATOR, given, (), ("format", "block", "scale"), format, block, scale, out, scale_layout, pow2
-    )
+    wanted = result.quantized_result(_KEYWORDS, format, block, scale, out, scale_layout, pow2)
+    return result.as_quantized(_OPERATOR(Quantize(wanted, x)), wanted, out, x.dtype)
 
 
-def _find(x: Tensor, given: Any, out: Tensor, scale: Tensor, global_scale: Any, *constants: Any) -> Function:
-    _, block_rows, *_, given_constant = constants
-    return find_quantizer(x, given is not None or given_constant != 0, scale, global_scale, block_rows)
+class Quantize(NamedTuple, Generic[A]):
+    out: result.Result[A]
+    x: Rows[A]
 
 
-_OPERATOR = Operator(
-    "quantize",
-    inputs=("x", "scale"),
-    outputs=OUTPUTS,
-    required=("x",),
-    strided=("scale", "out.scale"),
-    constants=rules.OUTPUT_CONSTANTS,
-    plan=rules.plan_quantize,
-    reference=reference.write_output,
-    find=_find,
-)
+def _check(call: Quantize[Array], on_gpu: bool) -> Outputs:
+    check_float_rows(call.x, on_gpu)
+    return result.check_result(call.out, call.x.shape, call.x.dtype, _KEYWORDS.scale, on_gpu)
+
+
+def _reference(call: Quantize[Tensor]) -> None:
+    result.write_result(call.out, call.x)
+
+
+def _steps(call: Quantize[Array], steps: Steps) -> None:
+    result.quantize_into(call.out, call.x, steps)
+
+
+_OPERATOR = Operator("quantize", Quantize, check=_check, reference=_reference, steps=_steps, names=_KEYWORDS.as_names())

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from neve.ops.quant import formats
-from neve.runtime.rules import as_choice
+from neve.runtime.checks import as_choice
 from neve.runtime.tensors import DTYPE_NAMES
 
 TENSORS = ("data", "scale", "zeros", "global_scale")
@@ -115,6 +115,14 @@ class Quantized:
 
         return checkpoints.read_layer(layout, weight, scale, zeros, group_size, g_idx, global_scale, shape)
 
+    @staticmethod
+    def _of_results(**fields: Any) -> "Quantized":
+        """For what an operator has just written, which needs none of the checks that would take most of its time."""
+        if torch.compiler.is_compiling():
+            return Quantized(**fields)
+        vars(result := object.__new__(Quantized)).update(fields)
+        return result
+
     @property
     def encoding(self) -> formats.Encoding:
         return formats.Encoding(self.format, self.block, self.scale_layout, self.packing)
@@ -137,7 +145,7 @@ def _shape_of(data: Tensor, format: str) -> torch.Size:
 
 def _with_usual_axes(scale: Tensor, shape: torch.Size, format: str, block: formats.Block | None) -> Tensor:
     """Checkpoints add and drop axes of size 1, as in `[N]` for a scale of each row."""
-    wanted = formats.plan_scales(shape, format, block, "row").shape
+    wanted = formats.scale_layout_of(shape, format, block, "row").shape
     fits = [size for size in scale.shape if size != 1] == [size for size in wanted if size != 1]
     return scale.view(wanted) if fits else scale
 

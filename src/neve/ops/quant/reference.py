@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from neve.ops.quant.formats import CODES, E2M1, E4M3, E5M2, FP6, INT4, INT8, MIDDLE_ZERO, SWIZZLE_TILE
-from neve.runtime.rules import SMALLEST_NORMAL, ceil_div
+from neve.runtime.arrays import ceil_div
+from neve.runtime.checks import SMALLEST_NORMAL
 
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
 _NAN_CODE = 0x7F
@@ -157,23 +158,6 @@ def unswizzle(scales: Tensor, rows: int, columns: int) -> Tensor:
     (tall, wide), (*outer, padded_rows, padded_columns) = SWIZZLE_TILE, scales.shape
     tiles = scales.view(torch.uint8).reshape(*outer, padded_rows // tall, padded_columns // wide, 32, tall // 32, wide)
     return tiles.transpose(-4, -2).reshape(scales.shape)[..., :rows, :columns].view(scales.dtype)
-
-
-def write_output(
-    values: Tensor, given: Tensor | None, out: Tensor, scale: Tensor | None, global_scale: Tensor | None, code: int,
-    rows: int, columns: int, swizzled: bool, pow2: bool, given_constant: float,
-) -> None:  # fmt: skip
-    """The output stage."""
-    if scale is None:
-        out.copy_(values)
-        return
-    if given is None and given_constant:
-        given = values.new_tensor(given_constant, dtype=torch.float32)
-    codes, scales, found = quantize(values, given, code, rows, columns, scale.dtype, scale.dim() == 0, pow2)
-    out.copy_(codes)
-    scale.copy_(swizzle(scales) if swizzled else scales)
-    if global_scale is not None and found is not None:
-        global_scale.copy_(found)
 
 
 def _in_blocks(x: Tensor, rows: int, columns: int) -> Tensor:

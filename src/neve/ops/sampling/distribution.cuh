@@ -49,8 +49,12 @@ __global__ void __launch_bounds__(Distribution<Out>::kThreads)
 template <class Out>
 void write_distribution(const Launcher& launcher, const Logits& logits, const Choice* choices, Tensor out, bool masks) {
   using Write = Distribution<Out>;
-  const Write p{logits, choices, Rows<Out, 1>(out), out.rows_aligned(kRun * sizeof(Out)),
-                masks, Divisor(ceil_div<int64_t>(out.size(1), Write::kColumns))};
+  const Write p{logits,
+                choices,
+                Rows<Out, 1>(out),
+                out.rows_aligned(kRun * sizeof(Out)),
+                masks,
+                Divisor(ceil_div<int64_t>(out.size(1), Write::kColumns))};
   launcher.launch<write_kernel<Out>>(out.size(0) * p.blocks.value, Write::kThreads, p);
 }
 

@@ -20,9 +20,9 @@ struct Proposals {
   // Returns the row's mass.
   __device__ Mass add_up(Scale scale, const Summary* summaries, int chunks) {
     const int first = threadIdx.x * own_chunks(chunks), end = min(first + own_chunks(chunks), chunks);
-    Mass own = 0;
-    for (int chunk = first; chunk < end; ++chunk) own += chunk_mass(scale, summaries[chunk]);
-    const auto scanned = block_scan(Tally{own}, search.of_warp, Sum());
+    Mass thread_mass = 0;
+    for (int chunk = first; chunk < end; ++chunk) thread_mass += chunk_mass(scale, summaries[chunk]);
+    const auto scanned = block_scan(Tally{thread_mass}, search.of_warp, Sum());
     before[threadIdx.x] = scanned.before.mass;
     return scanned.total.mass;
   }
@@ -43,12 +43,12 @@ struct Proposals {
     Run run[1];
     search.row.load(column, run);
     const Scale scale = Scale::from(search.summaries[chunk].top, search.scale.factor);
-    Mass masses[kRun], own = 0;
+    Mass masses[kRun], thread_mass = 0;
 #pragma unroll
-    for (int j = 0; j < kRun; ++j) own += masses[j] = mass_of(scale.weight(run[0][j]));
-    const Mass through = warp_scan(own, Sum());
+    for (int j = 0; j < kRun; ++j) thread_mass += masses[j] = mass_of(scale.weight(run[0][j]));
+    const Mass through = warp_scan(thread_mass, Sum());
     // It wraps around in the lanes after the token's.
-    target = share_of(__shfl_sync(kAllLanes, through, 31), bits.y) - (through - own);
+    target = share_of(__shfl_sync(kAllLanes, through, 31), bits.y) - (through - thread_mass);
 #pragma unroll
     for (int j = 0; j < kRun; target -= masses[j++]) {
       if (target < masses[j]) keys[threadIdx.x / 32] = search.row.key(run[0][j], column[0] + j);

@@ -1,15 +1,12 @@
 """Sampling in plain PyTorch. The kernels draw the same tokens, but where rounding decides."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from neve.ops.sampling.random import DIRECT_DRAW, Random
-from neve.ops.sampling.rules import CHUNK, LARGEST_DIRECT_K, ORDERS, PROPOSALS
-from neve.runtime.rules import SMALLEST_NORMAL
+from neve.ops.sampling.filters import CHUNK, LARGEST_DIRECT_K, SETTINGS, Filters
+from neve.ops.sampling.random import DIRECT_DRAW, PROPOSALS, Random
+from neve.runtime.checks import SMALLEST_NORMAL
 
 
 def invert(weights: Tensor, fractions: Tensor) -> Tensor:
@@ -18,22 +15,21 @@ def invert(weights: Tensor, fractions: Tensor) -> Tensor:
     return torch.searchsorted(sums, fractions * sums[..., -1:], right=True).clamp(max=weights.shape[-1] - 1)
 
 
-def per_row(tensors: tuple[Tensor | None, ...], constants: tuple[Any, ...], rows: int) -> list[Tensor]:
-    """The four filters, each as `[rows]`."""
-    dtypes = torch.float32, torch.int64, torch.float32, torch.float32
-    return [
-        torch.as_tensor(constant if tensor is None else tensor).to(dtype).expand(rows)
-        for tensor, constant, dtype in zip(tensors, constants, dtypes, strict=True)
-    ]
+def _settings_of_rows(filters: Filters[Tensor], requests: int, nodes: int) -> list[Tensor]:
+    settings = []
+    for name, constant in zip(SETTINGS, filters.constants(), strict=True):
+        dtype, tensor = torch.int64 if name == "top_k" else torch.float32, getattr(filters, name)
+        values = torch.tensor(constant, dtype=dtype) if tensor is None else tensor.to(dtype)
+        settings.append(values.expand(requests).repeat_interleave(nodes))
+    return settings
 
 
 class Filtered:
-    """What the filters keep of rows of logits or, if `probs`, of probabilities."""
+    """What the filters keep of rows of logits or probabilities. Each request has `nodes` adjacent rows."""
 
-    def __init__(
-        self, rows: Tensor, filters: Sequence[Tensor], order: int, probs: bool, keeps_ties: bool = False
-    ) -> None:
-        temperature, top_k, top_p, min_p = filters
+    def __init__(self, rows: Tensor, filters: Filters[Tensor], nodes: int = 1) -> None:
+        temperature, top_k, top_p, min_p = _settings_of_rows(filters, len(rows) // nodes, nodes)
+        probs = filters.from_probs
         values, width = rows.double(), rows.shape[-1]
         if not probs:  # A logit of +inf, which is what a float16 overflow leaves, counts as the largest finite one.
             values = values.clamp(max=torch.finfo(torch.promote_types(rows.dtype, torch.float32)).max)
@@ -46,12 +42,12 @@ class Filtered:
 
         values, self._ids = values.sort(descending=True, stable=True)
         weights, rank = self._weights.gather(-1, self._ids), torch.arange(width).expand(values.shape)
-        if keeps_ties:
+        if filters.keep_ties:
             rank = torch.searchsorted((-values).contiguous(), (-values).contiguous())
         k = top_k.where((top_k > 0) & (top_k < width), width).where(~greedy, 1)
         self._draws_directly = (k < width) & (k <= LARGEST_DIRECT_K)
         in_k, in_min_p = rank < k[:, None], ~(weights < min_p.clamp(max=1)[:, None])
-        counted = {"top_k_first": in_k, "min_p_first": in_k & in_min_p, "joint": rank >= 0}[ORDERS[order]]
+        counted = {"top_k_first": in_k, "min_p_first": in_k & in_min_p, "joint": rank >= 0}[filters.order]
         limit = top_p * (weights * counted).sum(-1).float()
         before = F.pad(weights.cumsum(-1), (1, -1)).gather(-1, rank)
         in_p = (before < limit[:, None]) | (rank == 0) | ~(top_p < 1)[:, None]

@@ -6,6 +6,7 @@
 //              above a proposal says whether top-p keeps it, where finding the cut takes two or three.
 //           3. If a whole distribution is wanted, every SM writes it (distribution.cuh).
 // Roofline  Memory: one read of the logits. For a few rows, the latency of the second kernel's dozen barriers.
+#include <neve/facts.h>
 #include <neve/index_output.cuh>
 #include <neve/launch.cuh>
 
@@ -46,22 +47,22 @@ struct Problem {
 
 struct Tops {
   float highest;  // Above FLT_MAX if any value is NaN, or an infinite probability.
-  float lowest;  // Of the chunks that have a token.
+  float lowest;   // Of the chunks that have a token.
 };
 
 __device__ inline Tops survey(const Summary* summaries, int chunks) {
   __shared__ Tops of_warp[kWarps];
-  const auto largest = [](float own) {
-    return value_of(Key{__reduce_max_sync(kAllLanes, static_cast<uint32_t>(floor_of(own) >> 32))} << 32);
+  const auto largest = [](float value) {
+    return value_of(Key{__reduce_max_sync(kAllLanes, static_cast<uint32_t>(floor_of(value) >> 32))} << 32);
   };
-  const auto in_warp = [&](Tops own) { return Tops{largest(own.highest), -largest(-own.lowest)}; };
-  Tops own{-kInfinity, kInfinity};
+  const auto in_warp = [&](Tops tops) { return Tops{largest(tops.highest), -largest(-tops.lowest)}; };
+  Tops tops{-kInfinity, kInfinity};
   for (int chunk = threadIdx.x; chunk < chunks; chunk += kThreads) {
     const float top = fminf(summaries[chunk].top, kInfinity);
-    if (top >= kLowest) own = {fmaxf(own.highest, top), fminf(own.lowest, top)};
+    if (top >= kLowest) tops = {fmaxf(tops.highest, top), fminf(tops.lowest, top)};
   }
-  own = in_warp(own);
-  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = own;
+  tops = in_warp(tops);
+  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = tops;
   __syncthreads();
   return in_warp(of_warp[threadIdx.x % kWarps]);
 }
@@ -72,11 +73,13 @@ struct Filter {
   bool has_k, has_p, has_min_p, proposes;
 
   __device__ Filter(const Problem& problem, int request, bool greedy)
-      : k(greedy ? 1 : problem.top_k ? problem.top_k[request] : problem.top_k_constant),
-        p(problem.top_p[request]),
-        min_p(problem.min_p[request]) {
+      : k(greedy          ? 1
+          : problem.top_k ? problem.top_k[request]
+                          : problem.top_k_constant),
+        p(problem.top_p[request]), min_p(problem.min_p[request]) {
     has_k = 0 < k && k < problem.summaries.logits.first.width;
-    has_p = p < 1 && !greedy, has_min_p = min_p > 0 && !greedy;
+    has_p = p < 1 && !greedy;
+    has_min_p = min_p > 0 && !greedy;
     proposes = problem.draws && !(has_k && k <= kMostHeld);
   }
 
@@ -104,8 +107,11 @@ __global__ void __launch_bounds__(kThreads, 1) choose_kernel(const __grid_consta
   const auto [top, lowest_top] = survey(summaries, chunks);
   if (top < kLowest || top > FLT_MAX) return p.write(invalid, NAN);
   if (threadIdx.x == 0) {
-    search.row = logits.row(source, node), search.scale = Scale::from(top, sharpness);
-    search.summaries = summaries, search.chunks = chunks, search.lowest_top = floor_of(lowest_top);
+    search.row = logits.row(source, node);
+    search.scale = Scale::from(top, sharpness);
+    search.summaries = summaries;
+    search.chunks = chunks;
+    search.lowest_top = floor_of(lowest_top);
     search.held_count = kMostHeld + 1;
   }
   const bool needs_total = filter.proposes || !filter.has_k || p.order == Order::kJoint;
@@ -118,8 +124,12 @@ __global__ void __launch_bounds__(kThreads, 1) choose_kernel(const __grid_consta
   Key floor = p.order == Order::kMinPFirst ? min_p_floor : floor_of(kLowest);
   const auto cut_at = [&](Tally goal) {
     const Cut cut = find_cut(floor, goal);
-    floor = cut.range.low, mass = cut.mass;
-    if (p.keeps_ties && cut.reached) floor = floor_of(value_of(token_in(cut.range))), mass = mass_from(floor);
+    floor = cut.range.low;
+    mass = cut.mass;
+    if (p.keeps_ties && cut.reached) {
+      floor = floor_of(value_of(token_in(cut.range)));
+      mass = mass_from(floor);
+    }
   };
   if (filter.has_k) cut_at({0, static_cast<uint32_t>(filter.k)});
   else if (filter.has_p && filter.has_min_p && p.order == Order::kMinPFirst) mass = mass_from(floor);
@@ -163,6 +173,7 @@ void sample(Tensor logits, Tensor rows, Tensor temperature, Tensor top_k, Tensor
       .logprob_stride = logprobs ? logprobs.stride(0) : 0,
       .choices = choices ? choices.data<Choice>() : nullptr,
   };
+  expect_at_least("the number of summaries", summaries.elements() * 4 / sizeof(Summary), count);
   const Launcher launcher(logits);
   constexpr int kBlockChunks = Summaries::kThreads / Summaries::kLanes;
   if (count) launcher.launch<summarize_kernel>(ceil_div(count, kBlockChunks), Summaries::kThreads, p.summaries);
@@ -171,6 +182,9 @@ void sample(Tensor logits, Tensor rows, Tensor temperature, Tensor top_k, Tensor
   else if (distribution) write_distribution<float>(launcher, all, p.choices, distribution, false);
 }
 
+void list_facts(Facts& facts) { facts.add_line({{"choice_words", sizeof(Choice) / 4}}); }
+
 }  // namespace neve::sampling
 
 NEVE_EXPORT(sample, neve::sampling::sample)
+NEVE_EXPORT_FACTS(neve::sampling::list_facts)

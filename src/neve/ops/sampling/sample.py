@@ -1,16 +1,22 @@
 """From logits to tokens."""
 
-from typing import Any, Literal, TypedDict, Unpack, overload
+from collections.abc import Iterator
+from typing import Generic, Literal, NamedTuple, TypedDict, Unpack, overload
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from neve.ops.sampling import rules
-from neve.ops.sampling.launch import draw_key, find_sampler, split_filters
-from neve.ops.sampling.random import SAMPLING, Random
-from neve.ops.sampling.reference import Filtered, per_row
-from neve.runtime.operator import Function, Operator
+from neve.ops.sampling.filters import FILTER_NAMES, Filters, check_filters, check_logits, filters_of
+from neve.ops.sampling.random import RANDOM_NAMES, SAMPLING, Random, Randomness, check_randomness, randomness_of
+from neve.ops.sampling.reference import Filtered
+from neve.ops.sampling.steps import add_sample
+from neve.runtime.arrays import Allocation, Array
+from neve.runtime.checks import INDICES, Outputs, check_axes, check_dtype, index_output
+from neve.runtime.operator import Operator
+from neve.runtime.ranges import Range
+from neve.runtime.records import A, Output, Rows, Strided, StridedOutput
+from neve.runtime.steps import Steps
 
 
 class Options(TypedDict, total=False):
@@ -23,6 +29,9 @@ class Options(TypedDict, total=False):
     position: int | Tensor | None
     generator: torch.Generator | None
     out: Tensor | None
+    rows: Tensor | None
+    from_probs: bool
+    keep_ties: bool
 
 
 @overload
@@ -42,71 +51,98 @@ def sample(
     generator: torch.Generator | None = None,
     return_logprob: bool = False,
     out: Tensor | None = None,
+    rows: Tensor | None = None,
+    from_probs: bool = False,
+    keep_ties: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Draws a token for each row of `logits` `[rows, vocabulary]`, from the distribution that `sampling_probs` gives.
+    """Draws a token for each row, from the distribution that `sampling_probs` gives.
 
     Args:
-        temperature, top_k, top_p, min_p: each a number or one for each row. A temperature of 0 is greedy.
+        logits: `[rows, vocabulary]`.
+        temperature: divides the logits; 0 is greedy. It and each filter is a number, or one for each row.
+        top_k: keeps so many of the likeliest tokens.
+        top_p: keeps each token that has less than this of the probability before it.
+        min_p: keeps the tokens that are at least this many times as likely as the likeliest.
         order: of the filters: "top_k_first", "min_p_first" or "joint".
-        seed, position: one for each row. A token then depends on these two and on its own row alone.
+        seed, position: a seed for each row, and a number that tells its draws apart: one for all rows or one for each.
+            The result then depends on these two and on its own row alone.
         generator: without seeds, in place of torch's default one.
         return_logprob: also return the log of the probability with which each token was drawn.
+        out: where to write the ids, in int32 or int64.
+        rows: `[results]`: draw once from each of these rows. The temperature then goes with the rows of `logits`, and
+            all else with the results. An index out of range gives what a row of NaN does.
+        from_probs: the rows are probabilities, which need not add up to 1. Those below 2^-126 count as masked.
+        keep_ties: a filter keeps all the ties of the last token that it keeps. Otherwise the lower ids win.
+
+    Returns:
+        The ids, in int64, or those and their float32 log-probabilities.
+
+    Raises:
+        ValueError, TypeError: for a setting out of range, a tensor of the wrong shape, or a seed without a position.
+        UnsupportedError: on a GPU, for float64, for probabilities that are not float32, or over 2^23 tokens.
     """
-    ids, logprobs = run_sample(
-        logits, None, False, temperature, top_k, top_p, min_p, order, seed, position, generator, return_logprob, out
-    )
+    filters = filters_of(logits, temperature, top_k, top_p, min_p, order, from_probs, keep_ties)
+    random = randomness_of(logits, temperature, seed, position, generator)
+    ids, logprobs = _OPERATOR(Sample(filters, random, logits, rows, return_logprob, out))
     return (ids, logprobs) if return_logprob else ids
 
 
-def run_sample(
-    logits: Tensor, rows: Tensor | None, probs: bool, temperature: Any = 1.0, top_k: Any = None, top_p: Any = None,
-    min_p: Any = None, order: str = "top_k_first", seed: Tensor | None = None, position: Any = None,
-    generator: torch.Generator | None = None, return_logprob: bool = False, out: Tensor | None = None,
-    keeps_ties: bool = False,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    filters, constants = split_filters(temperature, top_k, top_p, min_p)
-    (positions,), (position,) = split_filters(position)
-    given = [logits, rows, *filters, seed, positions, draw_key(logits, temperature, seed, generator), out, None]
-    *_, ids, logprobs = _OPERATOR.run(given, (probs, keeps_ties, bool(return_logprob), position, *constants, order))
-    return ids, logprobs
+class Sample(NamedTuple, Generic[A]):
+    filters: Filters[A]
+    random: Randomness[A]
+    logits: Rows[A]
+    rows: Strided[A] | None
+    return_logprob: bool
+    out: StridedOutput[A]
+    logprobs: Output[A] = None
 
 
-def _reference(logits: Tensor, rows: Tensor | None, *arguments: Any) -> None:
-    temperature, *filters, seed, position, key, out, logprobs = arguments[:9]
-    temperature_constant, *constants, order, position_constant, probs, keeps_ties = arguments[9:]
-    if rows is not None:
+def _check(call: Sample[Array], on_gpu: bool) -> Outputs:
+    check_logits(call.logits, call.filters.from_probs, on_gpu, "rows")
+    if call.rows is not None:
+        check_dtype(call.rows, INDICES)
+        check_axes(call.rows, "results")
+    results = (call.logits if call.rows is None else call.rows).shape[0]
+    check_filters(call.filters, call.logits.shape[0], results, on_gpu)
+    check_randomness(call.random, results)
+    outputs = {"out": index_output(call.out, [results])}
+    if call.return_logprob:
+        outputs["logprobs"] = Allocation([results], "float32")
+    return outputs
+
+
+def _reference(call: Sample[Tensor]) -> None:
+    logits, filters = call.logits, call.filters
+    if call.rows is not None:
         # A row out of range is one more, of NaN.
-        rows = rows.where((rows >= 0) & (rows < len(logits)), len(logits))
-        temperature = None if temperature is None else F.pad(temperature.expand(len(logits)), (0, 1))[rows]
+        rows = call.rows.where((call.rows >= 0) & (call.rows < len(logits)), len(logits))
+        if filters.temperature is not None:
+            filters = filters._replace(temperature=F.pad(filters.temperature.expand(len(logits)), (0, 1))[rows])
         logits = F.pad(logits, (0, 0, 0, 1), value=torch.nan)[rows]
-    settings = per_row((temperature, *filters), (temperature_constant, *constants), len(logits))
-    filtered = Filtered(logits, settings, order, probs, keeps_ties)
-    ids = filtered.draw(
-        Random.of_requests(len(logits), 1, (seed, position_constant if position is None else position, key), SAMPLING)
-    )
-    out.copy_(ids)
-    if logprobs is not None:
-        logprobs.copy_(filtered.probabilities().gather(-1, ids[:, None])[:, 0].log())
+    filtered = Filtered(logits, filters)
+    ids = filtered.draw(Random.of_requests(len(logits), 1, call.random, SAMPLING))
+    call.out.copy_(ids)
+    if call.logprobs is not None:
+        call.logprobs.copy_(filtered.probabilities().gather(-1, ids[:, None])[:, 0].log())
 
 
-def _find(logits: Tensor, *arguments: Any) -> Function:
-    sampler = find_sampler(logits, *arguments[-2:])
+def _steps(call: Sample[Array], steps: Steps) -> None:
+    add_sample(
+        call.logits, call.filters, steps, call.random, rows=call.rows, ids=call.out, logprobs=call.logprobs,
+        describes=call.return_logprob,
+    )  # fmt: skip
 
-    def launch(logits: Tensor, *arguments: Any) -> None:
-        ids, logprobs = arguments[8:10]
-        sampler(logits, arguments[:8], arguments[10:-2], ids=ids, logprobs=logprobs, describes=logprobs is not None)
 
-    return launch
+def _ranges(call: Sample[Tensor]) -> Iterator[Range]:
+    yield Range("rows", call.rows, 0, len(call.logits) - 1)
 
 
 _OPERATOR = Operator(
     "sample",
-    inputs=("logits", "rows", *rules.FILTERS, *rules.RANDOMNESS),
-    outputs=("out", "logprobs"),
-    required=("logits",),
-    strided=("rows", *rules.FILTERS, *rules.RANDOMNESS, "out"),
-    constants=f"{rules.FILTER_CONSTANTS}, bool keeps_ties",
-    plan=rules.plan_sample,
+    Sample,
+    check=_check,
     reference=_reference,
-    find=_find,
+    steps=_steps,
+    names=FILTER_NAMES | RANDOM_NAMES,
+    ranges=_ranges,
 )

@@ -1,14 +1,17 @@
 """From logits to the distribution that the filters leave."""
 
-from typing import Any
+from typing import Generic, NamedTuple
 
-import torch
 from torch import Tensor
 
-from neve.ops.sampling import rules
-from neve.ops.sampling.launch import find_sampler, new_choices, split_filters
-from neve.ops.sampling.reference import Filtered, per_row
-from neve.runtime.operator import Function, Operator
+from neve.ops.sampling.filters import FILTER_NAMES, Filters, check_filters, check_logits, filters_of
+from neve.ops.sampling.reference import Filtered
+from neve.ops.sampling.steps import add_sample, new_choices
+from neve.runtime.arrays import Allocation, Array
+from neve.runtime.checks import Outputs
+from neve.runtime.operator import Operator
+from neve.runtime.records import A, Output, Rows
+from neve.runtime.steps import Steps
 
 
 def sampling_probs(
@@ -20,52 +23,59 @@ def sampling_probs(
     min_p: float | Tensor | None = None,
     order: str = "top_k_first",
     out: Tensor | None = None,
+    from_probs: bool = False,
+    keep_ties: bool = False,
 ) -> Tensor:
-    """The float32 probabilities with which `sample` draws each token. Without filters, a softmax."""
-    return run_distribution(logits, False, False, temperature, top_k, top_p, min_p, order, out)
+    """The probabilities with which `sample` draws each token. Without filters, a softmax.
 
+    Args:
+        logits: `[rows, vocabulary]`.
+        temperature: divides the logits; 0 is greedy. It and each filter is a number, or one for each row.
+        top_k: keeps so many of the likeliest tokens.
+        top_p: keeps each token that has less than this of the probability before it.
+        min_p: keeps the tokens that are at least this many times as likely as the likeliest.
+        order: of the filters: "top_k_first", "min_p_first" or "joint".
+        out: where to write.
+        from_probs: the rows are probabilities, which need not add up to 1. Those below 2^-126 count as masked.
+        keep_ties: a filter keeps all the ties of the last token that it keeps. Otherwise the lower ids win.
 
-def run_distribution(
-    logits: Tensor, probs: bool, masks: bool, temperature: Any = 1.0, top_k: Any = None, top_p: Any = None,
-    min_p: Any = None, order: str = "top_k_first", out: Tensor | None = None, keeps_ties: bool = False,
-) -> Tensor:  # fmt: skip
-    filters, constants = split_filters(temperature, top_k, top_p, min_p)
-    result: Tensor = _OPERATOR.run([logits, *filters, out], (probs, keeps_ties, masks, *constants, order))[-1]
+    Returns:
+        `[rows, vocabulary]` in float32.
+
+    Raises:
+        ValueError, TypeError: for a setting out of range, or a tensor of the wrong shape.
+        UnsupportedError: on a GPU, for float64, for probabilities that are not float32, or over 2^23 tokens.
+    """
+    filters = filters_of(logits, temperature, top_k, top_p, min_p, order, from_probs, keep_ties)
+    result: Tensor = _OPERATOR(Distribution(filters, logits, out))[0]
     return result
 
 
-def _reference(logits: Tensor, *arguments: Any) -> None:
-    filters, out, constants, (order, _, *rules_of_order, masks) = (
-        arguments[:4],
-        arguments[4],
-        arguments[5:9],
-        arguments[9:],
-    )
-    filtered = Filtered(logits, per_row(filters, constants, len(logits)), order, *rules_of_order)
-    if masks:
-        out.copy_(logits.where(filtered.kept, -torch.inf).where(filtered.valid[:, None], torch.nan))
-    else:
-        out.copy_(filtered.probabilities())
+class Distribution(NamedTuple, Generic[A]):
+    filters: Filters[A]
+    logits: Rows[A]
+    out: Output[A] = None
 
 
-def _find(logits: Tensor, *arguments: Any) -> Function:
-    sampler = find_sampler(logits, *arguments[-3:-1])
+def check_distribution(call: Distribution[Array], on_gpu: bool) -> None:
+    check_logits(call.logits, call.filters.from_probs, on_gpu, "rows")
+    check_filters(call.filters, call.logits.shape[0], call.logits.shape[0], on_gpu)
 
-    def launch(logits: Tensor, *arguments: Any) -> None:
-        inputs, (out, *constants, _, _, masks) = (None, *arguments[:4], None, None, None), arguments[4:]
-        sampler(logits, inputs, constants, distribution=out, choices=new_choices(logits), masks=masks)
 
-    return launch
+def _check(call: Distribution[Array], on_gpu: bool) -> Outputs:
+    check_distribution(call, on_gpu)
+    return {"out": Allocation(call.logits.shape, "float64" if call.logits.dtype == "float64" else "float32")}
+
+
+def _reference(call: Distribution[Tensor]) -> None:
+    call.out.copy_(Filtered(call.logits, call.filters).probabilities())
+
+
+def _steps(call: Distribution[Array], steps: Steps) -> None:
+    choices = new_choices(call.logits, call.filters, steps)
+    add_sample(call.logits, call.filters, steps, distribution=call.out, choices=choices)
 
 
 _OPERATOR = Operator(
-    "sampling_probs",
-    inputs=("logits", *rules.FILTERS),
-    outputs=("out",),
-    required=("logits",),
-    strided=rules.FILTERS,
-    constants=f"{rules.FILTER_CONSTANTS}, bool keeps_ties, bool masks",
-    plan=rules.plan_distribution,
-    reference=_reference,
-    find=_find,
+    "sampling_probs", Distribution, check=_check, reference=_reference, steps=_steps, names=FILTER_NAMES
 )

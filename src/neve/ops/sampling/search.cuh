@@ -43,7 +43,7 @@ struct Range {
 
 struct Cut {
   Range range;  // Around the token that reaches the goal; if none does, all that was searched.
-  Mass mass;  // Of the tokens from `range.low` up.
+  Mass mass;    // Of the tokens from `range.low` up.
   bool reached;
 };
 
@@ -59,7 +59,7 @@ struct Histogram {
     if (high) atomicAdd(of(mass_highs), high);
   }
 
-  __device__ Tally own(int i) const {
+  __device__ Tally of_thread(int i) const {
     return {Mass{mass_highs[threadIdx.x][i]} << 32 | mass_lows[threadIdx.x][i], counts[threadIdx.x][i]};
   }
   __device__ void clear_own() { counts[threadIdx.x] = mass_lows[threadIdx.x] = mass_highs[threadIdx.x] = {}; }
@@ -71,13 +71,13 @@ struct Search {
   const Summary* summaries;
   int chunks;
   Key lowest_top;  // Of the chunks that have a token.
-  Mass total;  // From the summaries, so it differs from the sum over the tokens by rounding. 0 if not needed.
+  Mass total;      // From the summaries, so it differs from the sum over the tokens by rounding. 0 if not needed.
 
   Histogram histogram;
   Tally of_warp[kWarps];
   struct {
     uint32_t bin;
-    Tally before, own;
+    Tally before, within;
   } crossing;
 
   Key held[kMostHeld];
@@ -151,19 +151,19 @@ __device__ inline void visit_tops(Range range, Use use) {
 
 // Four lanes take a token.
 __device__ inline void rank_held() {
-  const int own = threadIdx.x / 4, count = search.held_count;
+  const int slot = threadIdx.x / 4, count = search.held_count;
   if (threadIdx.x < count)
     search.masses[threadIdx.x] = mass_of(search.scale.weight(value_of(search.held[threadIdx.x])));
   __syncthreads();
   if (threadIdx.x / 32 * 8 < count) {
-    const Key key = search.held[own];
+    const Key key = search.held[slot];
     Tally through = 0;
 #pragma unroll 4
     for (int other = threadIdx.x % 4; other < count; other += 4) {
       if (search.held[other] >= key) through = through + Tally{search.masses[other], 1};
     }
     through = {quad_reduce(through.mass, Sum()), quad_reduce(through.count, Sum())};
-    if (threadIdx.x % 4 == 0) search.through[own] = through;
+    if (threadIdx.x % 4 == 0) search.through[slot] = through;
   }
   if (threadIdx.x == 0) search.is_ranked = true;
   __syncthreads();
@@ -171,13 +171,15 @@ __device__ inline void rank_held() {
 
 // Among the ranked tokens, which start at the row's first.
 __device__ inline Cut cut_ranked(Key floor, Tally goal) {
-  const int own = threadIdx.x;
-  const Tally through = own < search.held_count ? search.through[own] : 0;
-  const bool counts = own < search.held_count && search.held[own] >= floor;
+  const int slot = threadIdx.x;
+  const Tally through = slot < search.held_count ? search.through[slot] : 0;
+  const bool counts = slot < search.held_count && search.held[slot] >= floor;
   const int passed = __syncthreads_count(counts && !through.reaches(goal));
   const int all = __syncthreads_count(counts);
-  if (counts && through.count == min(passed + 1, all))
-    search.found = search.held[own], search.found_mass = through.mass;
+  if (counts && through.count == min(passed + 1, all)) {
+    search.found = search.held[slot];
+    search.found_mass = through.mass;
+  }
   __syncthreads();
   return {passed < all ? Range{search.found, search.found} : search.from(floor), search.found_mass, passed < all};
 }
@@ -185,7 +187,11 @@ __device__ inline Cut cut_ranked(Key floor, Tally goal) {
 // Gives up as soon as there are too many.
 __device__ __noinline__ inline void try_to_hold(Range range) {
   __syncthreads();
-  if (threadIdx.x == 0) search.held_range = range, search.held_count = 0, search.is_ranked = false;
+  if (threadIdx.x == 0) {
+    search.held_range = range;
+    search.held_count = 0;
+    search.is_ranked = false;
+  }
   __syncthreads();
   const auto hold = [](Key key, float) {
     if (const int slot = atomicAdd(&search.held_count, 1); slot < kMostHeld) search.held[slot] = key;
@@ -199,39 +205,45 @@ __device__ __noinline__ inline void try_to_hold(Range range) {
 // or at first 0.
 template <class Visit>
 __device__ inline Cut narrow(Range range, Tally goal, uint32_t few, Visit visit) {
-  Tally before = 0, own = 0;
+  Tally before = 0, within = 0;
   do {
     const int shift = max(64 - __clzll(range.high - range.low) - kBinBits, 0);
     // Ties would otherwise queue at one bin.
     uint32_t last_bin = 0;
     Tally pending = 0;
-    visit(range, own.count, [&, scale = search.scale](Key key, float value) {
+    visit(range, within.count, [&, scale = search.scale](Key key, float value) {
       const uint32_t bin = (range.high - key) >> shift;
-      if (bin != last_bin && pending.count) search.histogram.add(last_bin, pending), pending = 0;
-      last_bin = bin, pending = pending + Tally{mass_of(scale.weight(value)), 1};
+      if (bin != last_bin && pending.count) {
+        search.histogram.add(last_bin, pending);
+        pending = 0;
+      }
+      last_bin = bin;
+      pending = pending + Tally{mass_of(scale.weight(value)), 1};
     });
     if (pending.count) search.histogram.add(last_bin, pending);
     __syncthreads();
 
-    own = 0;
+    within = 0;
 #pragma unroll
-    for (int i = 0; i < kOwnBins; ++i) own = own + search.histogram.own(i);
-    const auto scanned = block_scan(own, search.of_warp, Sum());
+    for (int i = 0; i < kOwnBins; ++i) within = within + search.histogram.of_thread(i);
+    const auto scanned = block_scan(within, search.of_warp, Sum());
     Tally earlier = before + scanned.before;
-    if (!earlier.reaches(goal) && (earlier + own).reaches(goal)) {
+    if (!earlier.reaches(goal) && (earlier + within).reaches(goal)) {
       int i = 0;
-      while (!(earlier + search.histogram.own(i)).reaches(goal)) earlier = earlier + search.histogram.own(i++);
-      search.crossing = {threadIdx.x * kOwnBins + i, earlier, search.histogram.own(i)};
+      while (!(earlier + search.histogram.of_thread(i)).reaches(goal))
+        earlier = earlier + search.histogram.of_thread(i++);
+      search.crossing = {threadIdx.x * kOwnBins + i, earlier, search.histogram.of_thread(i)};
     }
     search.histogram.clear_own();
     __syncthreads();
     if (!(before + scanned.total).reaches(goal)) return {range, scanned.total.mass, false};
 
-    before = search.crossing.before, own = search.crossing.own;
+    before = search.crossing.before;
+    within = search.crossing.within;
     range.high -= Key{search.crossing.bin} << shift;
     range.low = range.high - min(range.high - range.low, (Key{1} << shift) - 1);
-  } while (own.count > few);
-  return {range, before.mass + own.mass, true};
+  } while (within.count > few);
+  return {range, before.mass + within.mass, true};
 }
 
 // Among the tokens from `floor` up. The goal is a count if it has one, and otherwise a mass; not 0.

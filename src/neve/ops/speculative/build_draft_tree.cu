@@ -18,18 +18,20 @@ struct Problem {
 
 __global__ void __launch_bounds__(32 * kWarps) tree_kernel(const __grid_constant__ Problem p) {
   const int index = blockIdx.x * kWarps + threadIdx.x / 32, lane = threadIdx.x % 32;
-  const auto [request, own] = p.nodes.divide(index);
+  const auto [request, draft] = p.nodes.divide(index);
   admit_next_kernel();
   await_previous_kernel();
   if (index >= p.count) return;
 
   bool* sees = p.mask.row(index);
-  for (int node = lane; node < p.nodes.value; node += 32) sees[node] = node == own;
+  for (int node = lane; node < p.nodes.value; node += 32) sees[node] = node == draft;
   __syncwarp();
   if (lane != 0) return;
   int depth = 0;
-  for (int node = own, parent; (parent = p.parents.at(request, node)) >= 0 && parent < node; node = parent)
-    sees[parent] = true, ++depth;
+  for (int node = draft, parent; (parent = p.parents.at(request, node)) >= 0 && parent < node; node = parent) {
+    sees[parent] = true;
+    ++depth;
+  }
   p.positions.set(index, max(p.kv_lens[request], p.nodes.value) - p.nodes.value + depth);
 }
 

@@ -11,12 +11,8 @@ _HERE = Path(__file__).parent
 
 VERIFY_DRAFT = own_kernel(_HERE / "verify_draft.cu", _VARIANTS)
 BUILD_DRAFT_TREE = own_kernel(_HERE / "build_draft_tree.cu", [{}])
-EAGLE_TREE = own_kernel(_HERE / "eagle_tree.cu", [{}])
-EAGLE_VERIFY = own_kernel(_HERE / "eagle_verify.cu", [{}])
 
 SAMPLES: tuple[tuple[Kernel, Variant], ...] = (
     (VERIFY_DRAFT, {"dtype": "float32", "probs": 1}),
     (BUILD_DRAFT_TREE, {}),
-    (EAGLE_TREE, {}),
-    (EAGLE_VERIFY, {}),
 )

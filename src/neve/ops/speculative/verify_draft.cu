@@ -9,10 +9,9 @@
 #include <neve/index_output.cuh>
 #include <neve/launch.cuh>
 #include <neve/ptx/grid.cuh>
+#include <neve/sampling/block_draw.cuh>
 #include <neve/sampling/random.cuh>
 #include <neve/sampling/row.cuh>
-
-#include "block_draw.cuh"
 
 namespace neve::speculative {
 
@@ -37,8 +36,7 @@ struct Residual {
   float spent = 0;
 
   __device__ Residual(const Problem& p, int request, int node)
-      : row(p.logits.row(request, node)),
-        choice(p.choices[request * p.logits.nodes.value + node]),
+      : row(p.logits.row(request, node)), choice(p.choices[request * p.logits.nodes.value + node]),
         draft_probs(p.draft_probs.row(request, node)) {}
 
   __device__ float drafted(int id) const { return __saturatef(draft_probs[id]); }
@@ -54,7 +52,10 @@ __global__ void __launch_bounds__(kThreads) verify_kernel(const __grid_constant_
 
   int node = 0, accepted = 0;
   const auto emit = [&](int token) {
-    if (threadIdx.x == 0) p.tokens.set(request, accepted, token), p.accepted_nodes.set(request, accepted, node);
+    if (threadIdx.x == 0) {
+      p.tokens.set(request, accepted, token);
+      p.accepted_nodes.set(request, accepted, node);
+    }
   };
   Residual left(p, request, 0);
   for (int child = 1; child < nodes && left.choice.is_valid(); ++child) {
@@ -63,8 +64,8 @@ __global__ void __launch_bounds__(kThreads) verify_kernel(const __grid_constant_
     if (token < 0 || token >= width) continue;
     if (p.draft_probs.data) {
       const float total = left.spent ? weight_of(BlockDraw(width, left).total()) : 1;
-      const float coin = p.coins.data ? p.coins.row(request)[child - 1]
-                                      : (p.random.bits(request, child, kCoin).x >> 40) * 0x1p-24f;
+      const float coin =
+          p.coins.data ? p.coins.row(request)[child - 1] : (p.random.bits(request, child, kCoin).x >> 40) * 0x1p-24f;
       if (!(fmaxf(coin, 0) * left.drafted(token) * total < left(token))) {
         left.spent += total;
         continue;
@@ -73,7 +74,9 @@ __global__ void __launch_bounds__(kThreads) verify_kernel(const __grid_constant_
       continue;
     }
     emit(token);
-    ++accepted, node = child, left = Residual(p, request, child);
+    ++accepted;
+    node = child;
+    left = Residual(p, request, child);
   }
 
   int last = left.choice.token;
@@ -83,8 +86,10 @@ __global__ void __launch_bounds__(kThreads) verify_kernel(const __grid_constant_
   }
   emit(last);
   if (threadIdx.x == 0) p.num_accepted.set(request, accepted);
-  for (int i = accepted + 1 + threadIdx.x; i < nodes; i += blockDim.x)
-    p.tokens.set(request, i, -1), p.accepted_nodes.set(request, i, -1);
+  for (int i = accepted + 1 + threadIdx.x; i < nodes; i += blockDim.x) {
+    p.tokens.set(request, i, -1);
+    p.accepted_nodes.set(request, i, -1);
+  }
 }
 
 void verify_draft(Tensor logits, Tensor choices, Tensor draft_tokens, Tensor parents, Tensor draft_probs, Tensor coins,

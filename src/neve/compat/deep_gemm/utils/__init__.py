@@ -11,7 +11,7 @@ from neve.compat.deep_gemm.utils.layout import (
     get_tma_aligned_size,
 )
 from neve.compat.operands import GROUP, TILE
-from neve.runtime.rules import ceil_div
+from neve.runtime.arrays import ceil_div
 
 
 def per_token_cast_to_fp8(x: Tensor, use_ue8m0: bool = False) -> tuple[Tensor, Tensor]:

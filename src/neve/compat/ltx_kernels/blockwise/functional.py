@@ -12,7 +12,7 @@ from neve.compat.ltx_kernels.blockwise.triton_ops import (  # noqa: F401 (caller
     blockwise_quantize_triton,
     gated_attention_triton,
 )
-from neve.ops.quant import for_peers
+from neve.ops.extras.fp6 import pack_fp6, unpack_fp6
 
 
 def rms_norm_rope(
@@ -47,13 +47,13 @@ def _norm_rope(
 
 
 def fp6_pack(x: Tensor) -> Tensor:
-    return for_peers.pack_fp6(x)
+    return pack_fp6(x)
 
 
 def fp6_unpack(x: Tensor, original_n: int) -> Tensor:
     if 3 * original_n != 4 * x.shape[-1]:
         raise ValueError(f"rows of {x.shape[-1]} bytes hold {x.shape[-1] * 4 // 3} codes, not original_n, {original_n}")
-    return for_peers.unpack_fp6(x)
+    return unpack_fp6(x)
 
 
 fp6_pack_tensor, fp6_unpack_tensor = fp6_pack, fp6_unpack
@@ -67,7 +67,7 @@ def fp8_blockwise_quantize_weights_torch(x: Tensor, block_size: int = 128) -> Pa
 def fp6_blockwise_quantize_weights_torch(x: Tensor, block_size: int = 128) -> Pair:
     """The codes are FP8, and still to be packed."""
     result = neve.quantize(x.detach(), "fp6", block=(block_size, block_size))
-    return for_peers.unpack_fp6(result.data).view(torch.float8_e4m3fn), result.scale
+    return unpack_fp6(result.data).view(torch.float8_e4m3fn), result.scale
 
 
 def blockwise_dequantize(x: Pair) -> Tensor:

@@ -11,7 +11,7 @@ from neve.compat.ltx_kernels.blockwise.functional import fp6_unpack
 from neve.compat.ltx_kernels.blockwise.triton_ops import blockwise_quantize_triton
 from neve.compat.operands import GROUP, TILE, scaled
 from neve.compat.refusals import refuse
-from neve.ops.quant.formats import plan_data, plan_scales
+from neve.ops.quant.formats import data_layout, scale_layout_of
 
 
 def fp8_gemm_nt_sm90(
@@ -40,7 +40,10 @@ class BlockwiseFP8Linear(nn.Module):
         """`dtype` is not used, as in ltx-kernels: the bias and the scales are float32."""
         super().__init__()
         self.in_features, self.out_features, shape = in_features, out_features, (out_features, in_features)
-        codes, scales = plan_data("the weight", shape, self._format), plan_scales(shape, self._format, TILE, "row")
+        codes, scales = (
+            data_layout("the weight", shape, self._format),
+            scale_layout_of(shape, self._format, TILE, "row"),
+        )
         self.weight = _frozen(torch.empty(codes.shape, dtype=getattr(torch, codes.dtype), device=device))
         self.weight_scale = _frozen(torch.ones(scales.shape, dtype=torch.float32, device=device))
         offsets = _frozen(torch.zeros(out_features, dtype=torch.float32, device=device)) if bias else None

@@ -8,14 +8,14 @@ from torch import Tensor
 import neve
 from neve.compat.operands import GROUP, scaled
 from neve.compat.refusals import refuse
-from neve.ops.activation.activation import gate_heads
-from neve.ops.quant.formats import plan_scales
+from neve.ops.extras.gate_heads import gate_heads
+from neve.ops.quant.formats import scale_layout_of
 
 Pair = tuple[Tensor, Tensor]
 
 
 def _into_fp8(x: Tensor) -> dict[str, Any]:
-    shape, _, strides = plan_scales(x.shape, "fp8", GROUP, "column")
+    shape, _, strides = scale_layout_of(x.shape, "fp8", GROUP, "column")
     scales = torch.empty_strided(shape, strides or (1,), dtype=torch.float32, device=x.device)
     codes = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
     return {"quant": "fp8", "quant_block": GROUP, "out": scaled("out", codes, scales, GROUP)}

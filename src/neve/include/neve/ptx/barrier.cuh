@@ -8,7 +8,7 @@ namespace neve {
 // Barrier 0 belongs to __syncthreads.
 template <int kName, int kThreads>
 __device__ inline void bar_sync() {
-  static_assert(kName > 0 && kName < 16 && kThreads % 32 == 0);
+  static_assert(kName > 0 && kName < 16 && kThreads % 32 == 0, "barriers 1 to 15 are free, and count whole warps");
   asm volatile("bar.sync %0, %1;" ::"n"(kName), "n"(kThreads) : "memory");
 }
 
@@ -27,8 +27,7 @@ __device__ inline void mbarrier_init(uint64_t& barrier, int arrivals) {
 }
 
 __device__ inline void mbarrier_arrive(uint64_t& barrier) {
-  asm volatile("{.reg .b64 state; mbarrier.arrive.shared.b64 state, [%0];}" ::"r"(shared_address(&barrier))
-               : "memory");
+  asm volatile("{.reg .b64 state; mbarrier.arrive.shared.b64 state, [%0];}" ::"r"(shared_address(&barrier)) : "memory");
 }
 
 // Also holds the phase open until TMA has delivered so many more bytes. From 9.0.
@@ -50,16 +49,17 @@ __device__ inline void cp_async_mbarrier_arrive(uint64_t& barrier) {
 // Whether the phase of that parity has ended. From 9.0 the thread sleeps for a while before it says no.
 __device__ inline bool mbarrier_try_wait(uint64_t& barrier, uint32_t parity) {
   uint32_t ended;
-  asm volatile("{.reg .pred p; "
+  asm volatile(
+      "{.reg .pred p; "
 #if __CUDA_ARCH__ >= 900
-               "mbarrier.try_wait"
+      "mbarrier.try_wait"
 #else
-               "mbarrier.test_wait"
+      "mbarrier.test_wait"
 #endif
-               ".parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
-               : "=r"(ended)
-               : "r"(shared_address(&barrier)), "r"(parity)
-               : "memory");
+      ".parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+      : "=r"(ended)
+      : "r"(shared_address(&barrier)), "r"(parity)
+      : "memory");
   return ended;
 }
 

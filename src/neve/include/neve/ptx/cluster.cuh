@@ -15,10 +15,10 @@ __device__ inline void cluster_sync() {
 
 __device__ inline void fence_mbarrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-// Where the cluster's block of that rank has what this one has at `own`.
-__device__ inline uint32_t mapa(const void* own, int rank) {
+// Where the cluster's block of that rank has what this one has at `local`.
+__device__ inline uint32_t mapa(const void* local, int rank) {
   uint32_t address;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(own)), "r"(rank));
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(local)), "r"(rank));
   return address;
 }
 

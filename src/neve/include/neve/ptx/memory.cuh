@@ -32,10 +32,10 @@ __device__ inline void cp_async(uint32_t to, const void* from, bool wanted) {
 }
 
 // `to` must not be a sum with a warp-uniform term: ptxas then drops the policy, and the instruction faults.
-// The portable tier leaves the policy out, as that fault is also reported on GPUs where it is not tested.
+// A tier without TMA leaves the policy out, as that fault is also reported on GPUs where it is not tested.
 template <int kBytes>
 __device__ inline void cp_async(uint32_t to, const void* from, bool wanted, CachePolicy policy) {
-  if constexpr (NEVE_HOPPER && kBytes == 16) {
+  if constexpr (NEVE_TMA && kBytes == 16) {
     asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
                  "r"(wanted ? 16 : 0), "l"(policy.bits)
                  : "memory");

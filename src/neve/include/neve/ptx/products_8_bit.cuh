@@ -8,16 +8,16 @@
 
 namespace neve {
 
-#define NEVE_FOR_FP8_TYPES(EMIT, ...)                                                                   \
+#define NEVE_FOR_FP8_TYPES(EMIT, ...)                                                                     \
   if constexpr (std::is_same_v<A, float8_e4m3fn> && std::is_same_v<A, B>) EMIT("e4m3.e4m3", __VA_ARGS__); \
-  else if constexpr (std::is_same_v<A, float8_e4m3fn>) EMIT("e4m3.e5m2", __VA_ARGS__);                  \
-  else if constexpr (std::is_same_v<A, B>) EMIT("e5m2.e5m2", __VA_ARGS__);                              \
+  else if constexpr (std::is_same_v<A, float8_e4m3fn>) EMIT("e4m3.e5m2", __VA_ARGS__);                    \
+  else if constexpr (std::is_same_v<A, B>) EMIT("e5m2.e5m2", __VA_ARGS__);                                \
   else EMIT("e5m2.e4m3", __VA_ARGS__)
 
-#define NEVE_MMA_8_BIT(TYPES, SUM, AS)                                                                          \
-  asm("mma.sync.aligned.m16n8k32.row.col." SUM "." TYPES "." SUM                                                \
-      " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                                                  \
-      : AS(d[0]), AS(d[1]), AS(d[2]), AS(d[3])                                                                  \
+#define NEVE_MMA_8_BIT(TYPES, SUM, AS)                           \
+  asm("mma.sync.aligned.m16n8k32.row.col." SUM "." TYPES "." SUM \
+      " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"   \
+      : AS(d[0]), AS(d[1]), AS(d[2]), AS(d[3])                   \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
 template <class A, class B, class Sum>
@@ -45,11 +45,11 @@ __device__ inline void mma_m16n8k32(Sum (&d)[4], const uint32_t (&a)[4], uint32_
                : NEVE_BIND_##N(AS)                                                                                \
                : "r"(int{adds}), "l"(a.bits), "l"(b.bits))
 
-#define NEVE_DEFINE_WGMMA_8_BIT(N, I0, I1, I2, ...)                                                             \
-  template <class A, class B, class Sum>                                                                        \
-  __device__ inline void wgmma_8_bit(Sum (&d)[N / 8][4], Descriptor<false> a, Descriptor<false> b, bool adds) { \
+#define NEVE_DEFINE_WGMMA_8_BIT(N, I0, I1, I2, ...)                                                              \
+  template <class A, class B, class Sum>                                                                         \
+  __device__ inline void wgmma_8_bit(Sum(&d)[N / 8][4], Descriptor<false> a, Descriptor<false> b, bool adds) {   \
     if constexpr (std::is_same_v<A, int8_t>) NEVE_WGMMA_8_BIT("s8.s8", "s32", "+r", N, I0, I1 ", " I2 ", adds"); \
-    else NEVE_FOR_FP8_TYPES(NEVE_WGMMA_8_BIT, "f32", "+f", N, I0, I1 ", " I2 ", adds, 1, 1");                   \
+    else NEVE_FOR_FP8_TYPES(NEVE_WGMMA_8_BIT, "f32", "+f", N, I0, I1 ", " I2 ", adds, 1, 1");                    \
   }
 
 NEVE_WGMMA_WIDTHS(NEVE_DEFINE_WGMMA_8_BIT)

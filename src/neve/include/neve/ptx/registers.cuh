@@ -1,18 +1,18 @@
-// Moves registers between a block's warpgroups, on sm_90a alone. The kernel needs a register cap at its entry.
+// Moves registers between a block's warpgroups, in the tiers that can. The kernel needs a register cap at its entry.
 #pragma once
 
 namespace neve {
 
 template <int kRegisters>
 __device__ inline void setmaxnreg_dec() {
-#if NEVE_HOPPER
+#if NEVE_MOVES_REGISTERS
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 #endif
 }
 
 template <int kRegisters>
 __device__ inline void setmaxnreg_inc() {
-#if NEVE_HOPPER
+#if NEVE_MOVES_REGISTERS
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 #endif
 }

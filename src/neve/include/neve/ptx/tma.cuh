@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cuda.h>
-
 #include <neve/ptx/memory.cuh>
 
 namespace neve {

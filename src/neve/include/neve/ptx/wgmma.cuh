@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cuda_fp16.h>
-
 #include <cstdint>
 #include <neve/ptx/wgmma_operands.cuh>
 #include <type_traits>
@@ -34,30 +33,29 @@ __device__ inline void pin(T (&fragments)[kFragments][4]) {
   }
 }
 
-#define NEVE_WGMMA(N, TYPE, ADDS, OPERANDS, ...)                                                          \
-  asm volatile("{.reg .pred adds; setp.ne.b32 adds, " ADDS ", 0; wgmma.mma_async.sync.aligned.m64n" #N    \
-               "k16.f32." TYPE "." TYPE " {" NEVE_SUMS_##N "}, " OPERANDS ";}"                            \
-               : NEVE_BIND_##N("+f")                                                                      \
+#define NEVE_WGMMA_ASM(N, TYPE, ADDS, OPERANDS, ...)                                                                   \
+  asm volatile("{.reg .pred adds; setp.ne.b32 adds, " ADDS ", 0; wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE \
+               "." TYPE " {" NEVE_SUMS_##N "}, " OPERANDS ";}"                                                         \
+               : NEVE_BIND_##N("+f")                                                                                   \
                : "r"(int{adds}), __VA_ARGS__)
 
-#define NEVE_WGMMA_16_BIT(N, ADDS, OPERANDS, ...)                                               \
-  if constexpr (std::is_same_v<T, __half>) NEVE_WGMMA(N, "f16", ADDS, OPERANDS, __VA_ARGS__); \
-  else NEVE_WGMMA(N, "bf16", ADDS, OPERANDS, __VA_ARGS__)
+#define NEVE_WGMMA_16_BIT(N, ADDS, OPERANDS, ...)                                                 \
+  if constexpr (std::is_same_v<T, __half>) NEVE_WGMMA_ASM(N, "f16", ADDS, OPERANDS, __VA_ARGS__); \
+  else NEVE_WGMMA_ASM(N, "bf16", ADDS, OPERANDS, __VA_ARGS__)
 
 // d = a b, plus d if `adds`, for a of 64 x 16 and b of 16 x N. Warp w holds rows 16 w to 16 w + 15 of d, and of an
 // `a` in registers, as fragments of mma_m16n8k16.
-#define NEVE_DEFINE_WGMMA(N, I0, I1, I2, I3, I4, I5, I6)                                                          \
-  template <class T, bool kTransposedA, bool kTransposedB>                                                        \
-  __device__ inline void wgmma(float (&d)[N / 8][4], Descriptor<kTransposedA> a, Descriptor<kTransposedB> b,      \
-                               bool adds) {                                                                       \
-    NEVE_WGMMA_16_BIT(N, I0, I1 ", " I2 ", adds, 1, 1, " I3 ", " I4, "l"(a.bits), "l"(b.bits),                    \
-                      "n"(int{kTransposedA}), "n"(int{kTransposedB}));                                            \
-  }                                                                                                               \
-  template <class T, bool kTransposedB>                                                                           \
-  __device__ inline void wgmma(float (&d)[N / 8][4], const uint32_t (&a)[4], Descriptor<kTransposedB> b,          \
-                               bool adds) {                                                                       \
-    NEVE_WGMMA_16_BIT(N, I0, "{" I1 ", " I2 ", " I3 ", " I4 "}, " I5 ", adds, 1, 1, " I6, "r"(a[0]), "r"(a[1]),   \
-                      "r"(a[2]), "r"(a[3]), "l"(b.bits), "n"(int{kTransposedB}));                                 \
+#define NEVE_DEFINE_WGMMA(N, I0, I1, I2, I3, I4, I5, I6)                                                               \
+  template <class T, bool kTransposedA, bool kTransposedB>                                                             \
+  __device__ inline void wgmma(float (&d)[N / 8][4], Descriptor<kTransposedA> a, Descriptor<kTransposedB> b,           \
+                               bool adds) {                                                                            \
+    NEVE_WGMMA_16_BIT(N, I0, I1 ", " I2 ", adds, 1, 1, " I3 ", " I4, "l"(a.bits), "l"(b.bits), "n"(int{kTransposedA}), \
+                      "n"(int{kTransposedB}));                                                                         \
+  }                                                                                                                    \
+  template <class T, bool kTransposedB>                                                                                \
+  __device__ inline void wgmma(float (&d)[N / 8][4], const uint32_t (&a)[4], Descriptor<kTransposedB> b, bool adds) {  \
+    NEVE_WGMMA_16_BIT(N, I0, "{" I1 ", " I2 ", " I3 ", " I4 "}, " I5 ", adds, 1, 1, " I6, "r"(a[0]), "r"(a[1]),        \
+                      "r"(a[2]), "r"(a[3]), "l"(b.bits), "n"(int{kTransposedB}));                                      \
   }
 
 NEVE_WGMMA_WIDTHS(NEVE_DEFINE_WGMMA)

@@ -114,9 +114,11 @@ __device__ inline Words<16> encode_8_bit(Code code, const Unit& unit) {
       halves[i / 2].words[i % 2] = cvt_pack_sat_s8(four[0], four[1], four[2], four[3]);
     }
   } else if (code == Code::kE5m2) {
-    halves[0] = encode_fp8<float8_e5m2>(unit[0]), halves[1] = encode_fp8<float8_e5m2>(unit[1]);
+    halves[0] = encode_fp8<float8_e5m2>(unit[0]);
+    halves[1] = encode_fp8<float8_e5m2>(unit[1]);
   } else {
-    halves[0] = encode_fp8<float8_e4m3fn>(unit[0]), halves[1] = encode_fp8<float8_e4m3fn>(unit[1]);
+    halves[0] = encode_fp8<float8_e4m3fn>(unit[0]);
+    halves[1] = encode_fp8<float8_e4m3fn>(unit[1]);
   }
   return bit_cast<Words<16>>(halves);
 }
@@ -178,7 +180,8 @@ __device__ inline Run decode(Code code, Words<8> codes) {
 #pragma unroll
     for (int i = 0; i < kRun; i += 2) {
       const float2 pair = widen_fp4(codes.words[0] >> 4 * i);
-      values[i] = pair.x, values[i + 1] = pair.y;
+      values[i] = pair.x;
+      values[i + 1] = pair.y;
     }
   }
   return values;

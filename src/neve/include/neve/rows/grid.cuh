@@ -125,8 +125,9 @@ struct Shape {
 
   Shape(Tensor like, int64_t width) : width(width) {
     for (int axis = 0; axis < kAxes; ++axis) {
-      const int own = axis + like.rank() - 1 - kAxes, size = own < 0 ? 1 : like.size(own);
-      sizes[axis] = Divisor(std::max(size, 1)), rows *= size;
+      const int like_axis = axis + like.rank() - 1 - kAxes, size = like_axis < 0 ? 1 : like.size(like_axis);
+      sizes[axis] = Divisor(std::max(size, 1));
+      rows *= size;
     }
   }
 
@@ -137,22 +138,24 @@ struct Shape {
     Place place{row, rows != matrix_rows()};
     if (!place.nested) return place;
     const auto in_matrix = sizes[kAxes - 1].divide(row);
-    place.row = in_matrix.remainder, place.outer[kAxes - 2] = in_matrix.quotient;
+    place.row = in_matrix.remainder;
+    place.outer[kAxes - 2] = in_matrix.quotient;
 #pragma unroll
     for (int axis = kAxes - 2; axis > 0; --axis) {
-      const auto [outer, own] = sizes[axis].divide(place.outer[axis]);
-      place.outer[axis] = own, place.outer[axis - 1] = outer;
+      const auto [outer, inner] = sizes[axis].divide(place.outer[axis]);
+      place.outer[axis] = inner;
+      place.outer[axis - 1] = outer;
     }
     return place;
   }
 };
 
 struct Grid : Shape {
-  int team;          // A power of two up to 32, or whole warps, which are then a block.
+  int team;  // A power of two up to 32, or whole warps, which are then a block.
   int log_small_team;
   Divisor segments;  // Of a row, each with a team of its own.
   int rows_ahead;
-  int passes;        // That a team needs for its row, if it must take all of it and cannot hold it.
+  int passes;  // That a team needs for its row, if it must take all of it and cannot hold it.
 
   // A thread holds `held` runs.
   Grid(Shape shape, int held, bool whole_rows = false, int largest_team = 256, int fewest_lanes = 1) : Shape(shape) {
@@ -161,7 +164,8 @@ struct Grid : Shape {
     if (threads < 32) team = std::max<int>(std::bit_ceil<uint32_t>(threads), fewest_lanes);
     rows_ahead = team > 32 && elements_ahead ? ceil_div(elements_ahead, width) : rows;
     log_small_team = floor_log2(team);
-    segments = Divisor(whole_rows ? 1 : parts), passes = whole_rows ? parts : 1;
+    segments = Divisor(whole_rows ? 1 : parts);
+    passes = whole_rows ? parts : 1;
   }
 
   __host__ __device__ int block_threads() const { return team > 32 ? team : 128; }
@@ -196,8 +200,7 @@ struct Share {
     const uint32_t row =
         small ? (blockIdx.x << (7 - grid.log_small_team)) + (threadIdx.x >> grid.log_small_team) : block_row;
     place = grid.place(row < grid.rows ? row : 0);
-    first_column =
-        (small ? threadIdx.x & (grid.team - 1) : threadIdx.x) * kLaneColumns + segment * span;
+    first_column = (small ? threadIdx.x & (grid.team - 1) : threadIdx.x) * kLaneColumns + segment * span;
     width = row < grid.rows ? grid.width : 0;
   }
 

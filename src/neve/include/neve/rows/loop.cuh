@@ -23,7 +23,7 @@ template <class Source, class Output, bool kAligned, bool kLoops, int kLargestTe
 __global__ void __launch_bounds__(kLargestTeam, kLoops)
     row_kernel(const __grid_constant__ Grid grid, const __grid_constant__ Source source,
                const __grid_constant__ Output output) {
-  const Share<kHeld, kAligned, Output::kQuantizes> own(grid);
+  const Share<kHeld, kAligned, Output::kQuantizes> first_pass(grid);
   const int passes = kLoops ? grid.passes : 1;
   Run values[kHeld];
   admit_next_kernel();
@@ -32,15 +32,16 @@ __global__ void __launch_bounds__(kLargestTeam, kLoops)
   if constexpr (kAligned && (Source::kNormalizes || Output::kQuantizes)) {
     // Too few blocks fit an SM for their own loads to keep memory busy: this takes 14% off rms_norm on an H200.
     const uint32_t later_row = grid.segments.divide(blockIdx.x).quotient + grid.rows_ahead;
-    if (own.first_column == 0 && later_row < grid.rows) source.prefetch(grid.place(later_row), grid.width);
+    if (first_pass.first_column == 0 && later_row < grid.rows) source.prefetch(grid.place(later_row), grid.width);
   }
 
   float squares = 0, given, row_magnitude = 0;
-  if constexpr (Output::kQuantizes && !kLoops) given = output.given(own.place, own.column(0), own.count(0));
+  if constexpr (Output::kQuantizes && !kLoops)
+    given = output.given(first_pass.place, first_pass.column(0), first_pass.count(0));
   if constexpr (Source::kNormalizes) {
 #pragma unroll 1
     for (int pass = 0; pass < passes; ++pass)
-      squares += source.read(kLoops ? own.in_pass(pass) : own, values, passes == 1);
+      squares += source.read(kLoops ? first_pass.in_pass(pass) : first_pass, values, passes == 1);
     squares = grid.reduce(squares, Sum());
   }
 
@@ -49,7 +50,7 @@ __global__ void __launch_bounds__(kLargestTeam, kLoops)
   if constexpr (Output::kQuantizes) pass = output.source == Output::kTeam && passes > 1 ? -passes : 0;
 #pragma unroll 1
   for (; pass < passes; ++pass) {
-    const auto share = kLoops ? own.in_pass(pass < 0 ? pass + passes : pass) : own;
+    const auto share = kLoops ? first_pass.in_pass(pass < 0 ? pass + passes : pass) : first_pass;
     if (!Source::kNormalizes || passes > 1) source.read(share, values, pass >= 0);
     float factor = 1;
     if constexpr (Source::kNormalizes) factor = source.normalize(share, values, squares);

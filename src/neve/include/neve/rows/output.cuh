@@ -52,13 +52,8 @@ class QuantizedOutput {
   bool marks;
 
   QuantizedOutput(const OutputArguments& a, const Shape& shape)
-      : blocks(a.block_rows, a.block_columns),
-        out_(a.out),
-        scales_(a.scale, a.swizzled),
-        given_(a.given_scale, false),
-        code_(static_cast<Code>(a.code)),
-        largest_(largest_of(code_)),
-        inverse_largest_(1 / largest_),
+      : blocks(a.block_rows, a.block_columns), out_(a.out), scales_(a.scale, a.swizzled), given_(a.given_scale, false),
+        code_(static_cast<Code>(a.code)), largest_(largest_of(code_)), inverse_largest_(1 / largest_),
         given_constant_(a.given_constant),
         dropped_(dropped_bits(static_cast<Code>(a.code), a.pow2 || scales_.type() == Scales::kE8m0)) {
     const bool is_nvfp4 = a.global_scale.data(), is_scalar = a.scale.rank() == 0;
@@ -134,8 +129,8 @@ class QuantizedOutput {
       if constexpr (kFormats == Formats::kBytes) scale = exact_scale(magnitude);
       else scale = fmaxf(magnitude * inverse_largest_, kSmallestScale);
       scale = marked(scale, magnitude);
-      const auto [block, own] = blocks.columns.divide(column);
-      if (own == 0 && count > 0) scales_.float_at(place, block) = scale;
+      const auto [block, in_block] = blocks.columns.divide(column);
+      if (in_block == 0 && count > 0) scales_.float_at(place, block) = scale;
     }
     if constexpr (kFormats == Formats::kBytes) divide(unit, unit_magnitude, scale);
     else multiply(unit, min_nan(factor * rcp(scale), kLargestFloat));
@@ -150,7 +145,10 @@ class QuantizedOutput {
     if (scales_.type() == Scales::kE4m3) {
       stored = encode_fp8<float8_e4m3fn>(finite_or_nan(magnitude) / largest_ / given, 0);
       divisor = decode_e4m3(stored) * given;
-      if (divisor == 0) unit[0] = unit[1] = {}, divisor = 1;
+      if (divisor == 0) {
+        unit[0] = unit[1] = {};
+        divisor = 1;
+      }
     } else if (source != kGiven) {
       divisor = marked(is_static_ ? given : exact_scale(magnitude), magnitude);
       stored = __float_as_uint(divisor) >> (scales_.type() == Scales::kE8m0 ? 23 : 0);
@@ -168,10 +166,11 @@ class QuantizedOutput {
     const uint32_t below = (padded_.y - rows) * columns, padding = below + padded_.y * (padded_.x - columns);
     for (int64_t i = thread; i < int64_t{padding} * (shape.rows / rows); i += int64_t{gridDim.x} * blockDim.x) {
       const uint32_t matrix = static_cast<uint32_t>(i) / padding, entry = i - matrix * padding;
-      const uint32_t height = entry < below ? padded_.y - rows : padded_.y, own = entry < below ? entry : entry - below;
+      const uint32_t height = entry < below ? padded_.y - rows : padded_.y,
+                     in_part = entry < below ? entry : entry - below;
       Place place = shape.place(matrix * rows);
-      place.row = padded_.y - 1 - own % height;
-      scales_.store(scales_.offset(place, own / height + (entry < below ? 0 : columns)), 0);
+      place.row = padded_.y - 1 - in_part % height;
+      scales_.store(scales_.offset(place, in_part / height + (entry < below ? 0 : columns)), 0);
     }
   }
 

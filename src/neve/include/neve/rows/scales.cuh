@@ -34,7 +34,8 @@ __device__ inline float largest_magnitude(const Unit& unit) {
 // cannot spoil the others under that scale; with `marks`, it gives infinity instead.
 __device__ inline float searched_magnitude(const Unit& unit, float factor, bool marks) {
   const float magnitude = largest_magnitude(unit) * factor;
-  if (magnitude < kInfinity) [[likely]] return magnitude;
+  if (magnitude < kInfinity) [[likely]]
+    return magnitude;
   float largest = 0;
 #pragma unroll
   for (int i = 0; i < kUnit; ++i) largest = fmaxf(largest, finite_or_nan(fabsf(unit[i / kRun][i % kRun])));
@@ -132,7 +133,9 @@ struct BlockPlace {
 
   __device__ BlockPlace(const Blocks& blocks, Place row, int element) : place(row) {
     const auto down = blocks.rows.divide(row.row), across = blocks.columns.divide(element);
-    place.row = down.quotient, column = across.quotient, first = (down.remainder | across.remainder) == 0;
+    place.row = down.quotient;
+    column = across.quotient;
+    first = (down.remainder | across.remainder) == 0;
   }
 };
 

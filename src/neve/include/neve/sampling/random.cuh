@@ -12,7 +12,7 @@ enum Use { kDirectDraw = kProposals, kCoin, kResidualDraw };
 struct Random {
   Indices seeds, positions;
   int64_t position_constant;  // For all requests, without `positions`.
-  Indices key;  // Without seeds: one for all requests, whose numbers stand for their positions.
+  Indices key;                // Without seeds: one for all requests, whose numbers stand for their positions.
   uint32_t stream;
 
   // Two fractions of 2^64.
@@ -24,8 +24,12 @@ struct Random {
 #pragma unroll
     for (int round = 0; round < 10; ++round) {
       const uint64_t first = uint64_t{0xD2511F53} * a, second = uint64_t{0xCD9E8D57} * c;
-      a = second >> 32 ^ b ^ key_low, b = second, c = first >> 32 ^ d ^ key_high, d = first;
-      key_low += 0x9E3779B9, key_high += 0xBB67AE85;
+      a = second >> 32 ^ b ^ key_low;
+      b = second;
+      c = first >> 32 ^ d ^ key_high;
+      d = first;
+      key_low += 0x9E3779B9;
+      key_high += 0xBB67AE85;
     }
     return {uint64_t{a} << 32 | b, uint64_t{c} << 32 | d};
   }

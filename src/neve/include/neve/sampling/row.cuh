@@ -80,10 +80,8 @@ struct Logits {
   Divisor nodes;
 
   explicit Logits(Tensor tensor)
-      : request_stride(tensor.stride(0)),
-        node_stride(tensor.rank() == 3 ? tensor.stride(1) : 0),
-        requests(tensor.size(0)),
-        nodes(tensor.rank() == 3 ? tensor.size(1) : 1) {
+      : request_stride(tensor.stride(0)), node_stride(tensor.rank() == 3 ? tensor.stride(1) : 0),
+        requests(tensor.size(0)), nodes(tensor.rank() == 3 ? tensor.size(1) : 1) {
     const int width = tensor.size(tensor.rank() - 1);
     first = {tensor.data<const Element>(), width, __builtin_clz(width), tensor.rows_aligned(kRun * sizeof(Element))};
   }
@@ -124,6 +122,5 @@ struct alignas(16) Choice {
     return row.key(value, id) >= floor ? scale.weight(value) * inverse_weight : 0;
   }
 };
-static_assert(sizeof(Choice) == 32, "ops/sampling/launch.py allocates these");
 
 }  // namespace neve::sampling

@@ -1,1 +1,0 @@
-"""Activations, plain and gated."""

@@ -1,0 +1,1 @@
+"""The gradients of dense and ragged attention."""

@@ -1,0 +1,114 @@
+// Which tiles a block owns, and the order in which it meets the other side's rows.
+//
+// Under a causal mask a block owns tile t and then the t-th from the end, so all blocks of a request have equal work.
+// They walk the first tile's rows downwards and the second's upwards, which keeps them all at the same rows at the
+// same time: each row comes from memory once or twice, and from L2 for the other blocks.
+#pragma once
+
+#include "problem.cuh"
+
+namespace neve::backward {
+
+__host__ __device__ inline int blocks_for(int rows, bool paired) { return ceil_div(rows, kResidentRows << paired); }
+
+struct Range {
+  int first, end;
+};
+
+// The streamed rows from `row`, of one head.
+struct Step {
+  int row, head;
+};
+
+// A resident tile and its steps.
+struct Item {
+  int first_resident, steps;
+  Step first;
+  int stride, end_row, end_head;
+
+  // Under a window, neighbouring blocks meet the same rows a few steps apart only if the heads change last.
+  __device__ void advance(const Problem& p, Step& step) const {
+    if (p.paired) {
+      if (++step.head == end_head) step = {step.row + stride, first.head};
+    } else if ((step.row += stride) == end_row) {
+      step = {first.row, step.head + 1};
+    }
+  }
+};
+
+template <class Pass>
+struct Share {
+  Request request;
+  int head, slot;
+
+  __device__ explicit Share(const Problem& p) {
+    int block = blockIdx.x;
+    if (p.layout == Layout::kDense) {
+      request = {0, 0, p.tokens, p.table_keys, 0};
+      const int blocks = blocks_for(resident_rows(), p.paired) * p.block_heads;
+      request.index = block / blocks;
+      block %= blocks;
+    } else {
+      const auto earlier = [&](int index) { return p.placed[index].earlier_blocks[Pass::kHoldsKeys]; };
+      int low = 0;
+      for (int high = p.requests; low < high;) {
+        const int middle = (low + high + 1) / 2;
+        if (earlier(middle) <= block / p.block_heads) low = middle;
+        else high = middle - 1;
+      }
+      const Request found = p.placed[low].request;
+      request = {uniform(low), uniform(found.first_token), uniform(found.queries), uniform(found.keys),
+                 uniform(found.first_page)};
+      block -= uniform(earlier(low)) * p.block_heads;
+    }
+    const int slots = max(blocks_for(resident_rows(), p.paired), 1);
+    head = uniform(block / slots);
+    slot = uniform(block % slots);
+  }
+
+  __device__ int resident_rows() const { return Pass::kHoldsKeys ? request.keys : request.queries; }
+  __device__ int resident_head(const Problem& p) const {
+    return Pass::kHoldsKeys ? head / (p.block_heads / p.kv_heads) : head;
+  }
+  __device__ int tiles() const { return ceil_div(resident_rows(), kResidentRows); }
+  // None in a block past the last request's.
+  __device__ int items(const Problem& p) const { return min(p.paired ? tiles() - 2 * slot : tiles(), 1 + p.paired); }
+
+  // The streamed rows that a resident row meets.
+  __device__ Range met_by(const Problem& p, int resident_row) const {
+    if (!Pass::kHoldsKeys) return {request.first_key(p, resident_row), request.end_key(p, resident_row)};
+    const int query = resident_row - request.position(0);
+    return {clamp(query - p.window_right, 0, request.queries), clamp(query + p.window_left + 1, 0, request.queries)};
+  }
+
+  __device__ Item item(const Problem& p, int number) const {
+    const int first_resident = (number ? tiles() - 1 - slot : slot) * kResidentRows;
+    const int first = met_by(p, first_resident).first,
+              end = met_by(p, min(first_resident + kResidentRows, resident_rows()) - 1).end;
+    const int runs = ceil_div(max(end - first, 0), Pass::kRows);
+    const int heads = Pass::kHoldsKeys ? uniform(p.q_heads.value / p.block_heads) : 1;
+    const int first_head = Pass::kHoldsKeys ? head * heads : p.group.divide(head).quotient;
+    const bool downwards = Pass::kHoldsKeys && p.paired && number == 0;
+    const int row = downwards ? first + (runs - 1) * Pass::kRows : first;
+    const int stride = downwards ? -Pass::kRows : Pass::kRows;
+    return {first_resident, runs * heads, {row, first_head}, stride, row + runs * stride, first_head + heads};
+  }
+
+  // Writes the warp's 16 rows from `first`. Nothing adds up the gradients of keys that requests share, so they are NaN.
+  __device__ void write(const Problem& p, int first, const Sums<Pass>& sums) const {
+    const bool spoiled = Pass::kHoldsKeys && p.layout == Layout::kRagged && p.placed[request.index].shares_keys;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int row = first + i * 8 + threadIdx.x % 32 / 4;
+      const int token = (Pass::kHoldsKeys ? request.first_page : request.first_token) + row;
+      const auto store = [&](const Rows<Element, 3>& to, const auto& fragments, float factor) {
+        const int columns = row < resident_rows() ? to.width : 0;
+        store_fragment_row(to.row(request.index, token, head), columns, fragments, i, spoiled ? NAN : factor);
+      };
+      if constexpr (Pass::kOfScores) store(p.gradients.qk, sums.qk, p.logit_scale);
+      if constexpr (Pass::kOfValues) store(p.gradients.value, sums.value, 1);
+    }
+  }
+};
+
+}  // namespace neve::backward

@@ -1,0 +1,80 @@
+"""The backward kernel's launch. Needs no framework."""
+
+import math
+from typing import NamedTuple
+
+from neve.ops.attention.call import OPEN_WINDOW, Constants, Inputs
+from neve.ops.attention.kernels import ATTENTION_BACKWARD
+from neve.ops.attention.prefill.steps import add_prefill, prefill_variant
+from neve.runtime.arrays import Array, ceil_div
+from neve.runtime.exports import read_facts
+from neve.runtime.steps import Steps
+
+SERVES = frozenset(("dense", "ragged", "kv_offsets", "mask", "alibi_slopes"))
+# What a block for each head adds to the time, in loading the keys again and in summing their gradients.
+_COST_OF_A_PART = 0.1
+
+
+class Forward(NamedTuple):
+    """The forward pass's results, and their gradients."""
+
+    out: Array
+    lse: Array
+    d_out: Array
+    d_lse: Array | None
+
+
+class Gradients(NamedTuple):
+    dq: Array
+    dk: Array
+    dv: Array
+
+
+def add_backward(
+    x: Inputs[Array], c: Constants, forward: Forward, wanted: Gradients, steps: Steps
+) -> tuple[Gradients, Array]:
+    """Returns where the gradients are, and the rows' statistics, of which the second is dO . O - dLSE.
+
+    Under GQA several blocks may share a KV head. dk and dv then lie in scratch, with adjacent heads to be summed.
+    """
+    *leading, heads, _ = x.q.shape
+    has_extras = c.softcap != 0 or x.mask is not None or x.alibi_slopes is not None
+    variant = {**prefill_variant(x), "extras": int(has_extras)}
+    (facts,) = read_facts(ATTENTION_BACKWARD, steps.gpu, **variant)
+    softmax_stats = None
+    if x.mask is not None and x.mask.dtype != "bool":
+        # Beside a huge bias the LSE has rounded the logarithm of the sum away, so the two are found again.
+        softmax_stats = steps.empty((*leading, heads, 2), "float32")
+        out, lse = (steps.empty(result.shape, result.dtype) for result in (forward.out, forward.lse))
+        add_prefill(x, c, out, lse, steps, softmax_stats=softmax_stats)
+
+    paired = c.left == OPEN_WINDOW and c.right == 0
+    key_tiles = ceil_div(x.k.shape[-3], facts["tile_rows"] << paired) * (x.requests() if x.layout == "dense" else 1)
+    sm_count = 1 if c.deterministic and c.batch_invariant else steps.gpu.sm_count
+    key_heads = _choose_key_heads(key_tiles, heads, x.k.shape[-2], sm_count)
+    if key_heads != x.k.shape[-2]:
+        dk, dv = (steps.empty((*keys.shape[:-2], key_heads, keys.shape[-1]), keys.dtype) for keys in (x.k, x.v))
+        wanted = wanted._replace(dk=dk, dv=dv)
+    stats, placed, query_sums = steps.empty((*leading, heads, facts["row_stats_words"]), "float32"), None, None
+    if x.layout == "ragged":
+        placed = steps.empty((facts["placed_request_bytes"] * (x.requests() + 1),), "uint8")
+    if facts["adds_to_queries"] and not c.deterministic and x.k.shape[-3] > 0:
+        query_sums = steps.empty((heads, math.prod(leading), variant["qk_dim"]), "float32")
+    steps.launch(
+        ATTENTION_BACKWARD, variant, q=x.q, k=x.k, v=x.v, kv_lens=x.kv_lens, q_offsets=x.q_offsets,
+        kv_offsets=x.kv_offsets, mask=x.mask, alibi_slopes=x.alibi_slopes, **forward._asdict(),
+        softmax_stats=softmax_stats, **wanted._asdict(), stats=stats, placed=placed, query_sums=query_sums,
+        scale=c.scale, softcap=c.softcap, window_left=c.left, window_right=c.right, paired=paired,
+        sm_count=steps.gpu.sm_count,
+    )  # fmt: skip
+    return wanted, stats
+
+
+def _choose_key_heads(key_tiles: int, heads: int, kv_heads: int, sm_count: int) -> int:
+    """How many blocks share the heads of a tile of keys: the KV heads, or a multiple where that fills the GPU."""
+    group = heads // kv_heads
+
+    def time(parts: int) -> float:
+        return ceil_div(key_tiles * kv_heads * parts, sm_count) / parts * (1 + _COST_OF_A_PART * parts / group)
+
+    return kv_heads * min((parts for parts in range(1, min(group, sm_count) + 1) if group % parts == 0), key=time)

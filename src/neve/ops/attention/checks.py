@@ -1,0 +1,192 @@
+"""What makes an attention call's tensors sound, and with `on_gpu` the kernels' limits. Needs no framework."""
+
+import math
+
+from neve.build.errors import UnsupportedError
+from neve.build.own import FP8, HALF
+from neve.ops.attention.call import OPEN_WINDOW, Inputs
+from neve.ops.attention.kernels import LATENT_DIM, ROPE_DIM, WIDEST_DIFFERENTIATED_HEAD, WIDEST_HEAD
+from neve.ops.kv_cache.checks import check_caches, check_kv_scale, check_served_head_dim, check_served_pages
+from neve.runtime.arrays import Array
+from neve.runtime.checks import (
+    FLOATS,
+    INDICES,
+    check_axes,
+    check_dtype,
+    check_float,
+    check_in_vectors,
+    check_served_count,
+    check_served_dtype,
+    check_shape,
+)
+
+_MOST_QUERY_ROWS = 2**28
+
+
+def check_inputs(x: Inputs[Array], on_gpu: bool) -> None:
+    for indices in (x.page_table, x.kv_lens, x.q_offsets, x.kv_offsets, x.page_offsets, x.mask_offsets):
+        if indices is not None:
+            check_dtype(indices, INDICES)
+    _CHECKS[x.layout](x, on_gpu)
+    requests = x.requests()
+    _check_packed_mask(x, requests)
+    if on_gpu:
+        check_served_count(f"{x.q.name}'s tokens times its heads", math.prod(x.q.shape[:-1]), _MOST_QUERY_ROWS)
+        check_served_count("the number of requests", requests, _MOST_QUERY_ROWS)
+        for cache in (x.k, x.v, x.rope_cache) if x.page_table is not None else ():
+            if cache is not None:
+                check_in_vectors(cache)
+
+
+def check_differentiated_widths(q_width: int, v_width: int) -> None:
+    for name, width in (("q", q_width), ("v", v_width)):
+        check_served_count(f"for a gradient, the head dim of {name}", width, WIDEST_DIFFERENTIATED_HEAD)
+
+
+def _check_dense(x: Inputs[Array], on_gpu: bool) -> None:
+    q, k = x.q, x.k
+    for array in (q, k, x.v):
+        check_axes(array, "batch", "length", "heads", "head dim")
+    check_shape(k, [q.shape[0], *k.shape[1:]], "q's batch")
+    _check_unpaged_keys(x, on_gpu)
+    _check_heads(x, k, x.v, on_gpu)
+    if (mask := x.mask) is not None:
+        check_dtype(mask, list(dict.fromkeys(["bool", q.dtype, "float32"])))
+        full = [q.shape[0], q.shape[2], q.shape[1], k.shape[1]]
+        pairs = zip(reversed(mask.shape), reversed(full), strict=False)
+        if mask.ndim > 4 or any(size != 1 and size != wanted for size, wanted in pairs):
+            raise ValueError(
+                f"mask has shape {list(mask.shape)}, which does not broadcast to {full} (batch, heads, queries, keys)"
+            )
+
+
+def _check_ragged(x: Inputs[Array], on_gpu: bool) -> None:
+    assert x.q_offsets is not None and x.kv_offsets is not None
+    for array in (x.q, x.k, x.v):
+        check_axes(array, "tokens", "heads", "head dim")
+    _check_unpaged_keys(x, on_gpu)
+    check_axes(x.q_offsets, "requests + 1")
+    if x.requests() < 0:
+        raise ValueError("q_offsets is empty: it must hold one more entry than there are requests")
+    check_shape(x.kv_offsets, x.q_offsets.shape, "that of q_offsets")
+    if x.kv_lens is not None:
+        check_shape(x.kv_lens, [x.requests()], "one fewer than q_offsets")
+    _check_heads(x, x.k, x.v, on_gpu)
+
+
+def _check_paged(x: Inputs[Array], on_gpu: bool) -> None:
+    q, k, v = x.q, x.k, x.v
+    check_axes(q, "tokens", "heads", "head dim")
+    if x.k_block_scales is not None or x.v_block_scales is not None:
+        k, v = _as_unpacked_nvfp4(k, x.k_block_scales), _as_unpacked_nvfp4(v, x.v_block_scales)
+    check_caches(k, v, q, on_gpu)
+    _check_pages(x, on_gpu)
+    _check_heads(x, k, v, on_gpu)
+    if (tree_mask := x.tree_mask) is not None:
+        if x.packed_mask is not None:
+            raise ValueError("tree_mask and packed_mask are two forms of one mask: give one")
+        check_dtype(tree_mask, ["bool"])
+        check_axes(tree_mask, "tokens", "new tokens of a request")
+        check_shape(tree_mask, [q.shape[0], tree_mask.shape[1]], "a row for each token of q")
+
+
+def _check_latent(x: Inputs[Array], on_gpu: bool) -> None:
+    assert x.q_rope is not None and x.rope_cache is not None
+    q, latent, rope = x.q, x.k, x.rope_cache
+    check_dtype(q, FLOATS)
+    for queries, cache in ((q, latent), (x.q_rope, rope)):
+        check_axes(queries, "tokens", "heads", "width")
+        check_axes(cache, "pages", "page size", "width")
+        check_dtype(queries, [q.dtype])
+        check_dtype(cache, [q.dtype])
+        check_shape(queries, [*q.shape[:2], cache.shape[2]], f"q_latent's tokens and heads, and {cache.name}'s width")
+    check_shape(rope, [*latent.shape[:2], rope.shape[2]], "that of latent_cache, but for the width")
+    if latent.shape[1] == 0 or q.shape[1] == 0:
+        raise ValueError("the page size of latent_cache and the heads of q_latent must not be 0")
+    _check_pages(x, on_gpu)
+    if on_gpu:
+        check_served_dtype(q, HALF)
+        check_served_pages(latent)
+        for cache, width in ((latent, LATENT_DIM), (rope, ROPE_DIM)):
+            if cache.shape[2] != width:
+                raise UnsupportedError(f"{cache.name} is {cache.shape[2]} wide; on a GPU it must be {width}")
+
+
+_CHECKS = {"dense": _check_dense, "ragged": _check_ragged, "paged": _check_paged, "latent": _check_latent}
+
+
+def _check_pages(x: Inputs[Array], on_gpu: bool) -> None:
+    assert x.page_table is not None and x.kv_lens is not None
+    table = x.page_table
+    check_axes(x.kv_lens, "requests")
+    tokens, requests = x.q.shape[0], x.kv_lens.shape[0]
+    for offsets in (x.q_offsets, x.page_offsets):
+        if offsets is not None:
+            check_shape(offsets, [requests + 1], "one more than kv_lens")
+    if x.q_offsets is None and tokens != requests:
+        raise ValueError(
+            f"{x.q.name} has {tokens} tokens and kv_lens {requests} requests: without q_offsets they must agree"
+        )
+    if x.page_offsets is not None:
+        check_axes(table, "pages of all requests", hint=". With page_offsets it is a flat list")
+    else:
+        check_axes(table, "requests", "pages of a request", hint=". A flat list needs page_offsets")
+        check_shape(table, [requests, table.shape[1]], "a row for each of kv_lens")
+    if on_gpu:
+        check_served_count("the last dimension of page_table", table.shape[-1])
+
+
+def _check_unpaged_keys(x: Inputs[Array], on_gpu: bool) -> None:
+    check_dtype(x.q, FLOATS)
+    for array in (x.k, x.v):
+        check_dtype(array, [x.q.dtype])
+        if array.shape[-2] == 0 or array.shape[-1] == 0:
+            raise ValueError(f"{array.name} has shape {list(array.shape)}: its heads and head dim must not be 0")
+    check_shape(x.v, [*x.k.shape[:-1], x.v.shape[-1]], "that of k, but for the head dim")
+    if on_gpu:
+        check_served_dtype(x.q, HALF)
+        check_served_head_dim(x.k)
+        check_served_head_dim(x.v)
+        check_served_count("the length of k", x.k.shape[-3], OPEN_WINDOW)
+
+
+def _check_heads(x: Inputs[Array], k: Array, v: Array, on_gpu: bool) -> None:
+    (heads, width), (kv_heads, k_width) = x.q.shape[-2:], k.shape[-2:]
+    if width != k_width:
+        raise ValueError(f"q has head dim {width}, but {k.name} has {k_width}")
+    if heads == 0 or heads % kv_heads != 0:
+        raise ValueError(f"q has {heads} heads, which is not a positive multiple of {k.name}'s {kv_heads}")
+    check_kv_scale(x.k_scales, kv_heads, on_gpu)
+    check_kv_scale(x.v_scales, kv_heads, on_gpu)
+    if x.sinks is not None:
+        check_float(x.sinks, on_gpu)
+        check_shape(x.sinks, [heads], "one for each head of q")
+    if (slopes := x.alibi_slopes) is not None:
+        check_float(slopes, on_gpu)
+        shape = [x.requests(), heads] if slopes.ndim == 2 else [heads]
+        check_shape(slopes, shape, "one for each head of q, or a row of them for each request")
+    if on_gpu:
+        check_served_count("the head dim of q", width, WIDEST_HEAD)
+        check_served_count(f"the head dim of {v.name}", v.shape[-1], WIDEST_HEAD)
+
+
+def _check_packed_mask(x: Inputs[Array], requests: int) -> None:
+    if (x.packed_mask is None) != (x.mask_offsets is None):
+        raise ValueError("packed_mask and mask_offsets must be given together")
+    if x.packed_mask is not None and x.mask_offsets is not None:
+        check_dtype(x.packed_mask, ["uint8"])
+        check_axes(x.packed_mask, "bytes of all requests")
+        check_shape(x.mask_offsets, [requests + 1], "one more than there are requests")
+
+
+def _as_unpacked_nvfp4(cache: Array, scales: Array | None) -> Array:
+    """Returns a cache of the shape that the packed one stands for, in a dtype that the other checks take."""
+    if scales is None:
+        raise ValueError(f"{cache.name[0]}_block_scales is missing: both caches must be NVFP4, or neither")
+    check_dtype(cache, ["uint8"])
+    check_dtype(scales, ["float8_e4m3fn", "uint8"])
+    check_axes(cache, "pages", "page size", "KV heads", "head dim / 2")
+    if cache.shape[3] % 8 != 0:
+        raise ValueError(f"{cache.name} has head dim {2 * cache.shape[3]}; in NVFP4 it must be a multiple of 16")
+    check_shape(scales, [*cache.shape[:3], cache.shape[3] // 8], f"one for 16 values of {cache.name}")
+    return Array(cache.name, (*cache.shape[:3], 2 * cache.shape[3]), FP8[0], ())

@@ -1,0 +1,1 @@
+"""The kernel for paged requests with few queries, which is bound by memory."""

@@ -1,0 +1,1 @@
+"""The kernel for prompts, and for every call that the decode kernel does not serve."""

@@ -1,0 +1,141 @@
+// The consumers on Hopper. A warpgroup starts one step's Q K^T together with the P V of the step before, and then
+// works on its softmax while another warpgroup's products run. The tensor cores stay busy if all that a warpgroup
+// does between its products takes no longer than they do, so plain steps have a loop with nothing else in it.
+#pragma once
+
+#include "logits.cuh"
+#include "output.cuh"
+
+namespace neve::prefill {
+
+constexpr int kWarpgroups = kConsumers / 4;
+constexpr int kConsumerRegisters = kWarpgroups == 3 ? 152 : kTiling.queries_in_registers ? 224 : 216;
+constexpr int kProducerRegisters = kWarpgroups == 3 ? 56 : 504 - 2 * kConsumerRegisters;
+
+// An item's first step is cut to the keys that its rows see, rounded up to a multiple of this.
+constexpr int kKeyGrain = 32;
+
+// Calls `visit` with the fewest fragments of scores that hold so many keys.
+template <int kGrains = 1, class Visit>
+__device__ inline void with_scores_for(int keys, Scores& scores, Visit visit) {
+  constexpr int kHeld = kGrains * kKeyGrain < kKeys ? kGrains * kKeyGrain : kKeys;
+  if (kHeld == kKeys || keys <= kHeld) visit(reinterpret_cast<float (&)[kHeld / 8][4]>(scores));
+  else if constexpr (kHeld < kKeys) with_scores_for<kGrains + 1>(keys, scores, visit);
+}
+
+class Turns {
+ public:
+  __device__ explicit Turns(int warpgroup) : own_(1 + warpgroup), next_(1 + (warpgroup + 1) % kWarpgroups) {
+    if (warpgroup == kWarpgroups - 1) pass();
+  }
+  __device__ void await() const { bar_sync<256>(own_); }
+  __device__ void pass() const { bar_arrive<256>(next_); }
+
+ private:
+  int own_, next_;
+};
+
+__device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) {
+  setmaxnreg_inc<kConsumerRegisters>();
+  Ring queries(shared.query_barriers);
+  Ring keys(shared.key_barriers);
+  Ring values(shared.value_barriers);
+  const Turns turns(tile.warp / 4);
+
+  for_each_item(p, shared, tile, [&](const Item& item, int steps_left, Output& output) {
+    StepRules rules(p, item);
+    Softmax softmax;
+    uint32_t held_queries[kTiling.queries_in_registers ? kQkDim / 16 : 1][4];
+    Scores scores;
+    Weights weights;
+    Presence presence;
+    bool has_output = false;
+    int live_keys;  // Of the step whose weights are held.
+
+    const auto start_scores = [&](auto& scores) {
+      // The stage is always 0. Were that known, all the descriptors would be computed once, and spilled.
+      const QueryTile& query_tile = (&shared.queries)[queries.stage()];
+      wgmma_fence();
+#pragma unroll
+      for (int k = 0; k < kQkDim / 16; ++k) {
+        const auto right = shared.keys[keys.stage()].rows_from(0, 16 * k);
+        if constexpr (kTiling.queries_in_registers) wgmma<Element>(scores, held_queries[k], right, k > 0);
+        else wgmma<Element>(scores, query_tile.rows_from(tile.first_row() & -64, 16 * k), right, k > 0);
+      }
+      wgmma_commit();
+      presence = shared.presence[keys.stage()];
+    };
+    const auto take_scores = [&](auto& scores) {
+      pin(scores);
+      keys.release();
+      if (!kTiling.queries_in_registers && steps_left == 1) queries.release();
+    };
+    const auto start_values = [&] {
+      await_tile(p, values);
+      pin(output);
+      pin(weights);
+      wgmma_fence();
+#pragma unroll
+      for (int k = 0; k < kKeys / 16; ++k) {
+        if (k > 0 && 16 * k % kKeyGrain == 0 && 16 * k >= live_keys) break;
+        const auto right = shared.values[values.stage()].columns_from(16 * k, tile.first_column());
+        wgmma<Element>(output, weights[k], right, k > 0 || has_output);
+      }
+      wgmma_commit();
+      has_output = true;
+      live_keys = kKeys;
+    };
+    const auto finish_values = [&] {
+      wgmma_wait<0>();
+      pin(output);
+      pin(weights);
+      values.release();
+    };
+
+    queries.await_full();
+    if constexpr (kTiling.queries_in_registers) {
+#pragma unroll
+      for (int k = 0; k < kQkDim / 16; ++k) load_fragment(held_queries[k], shared.queries, tile.first_row(), 16 * k);
+      queries.release();
+      pin(held_queries);
+    } else {
+      fence_proxy_async();
+    }
+    live_keys = rules.live_keys(p, item, tile.first_row() | 63);
+    await_tile(p, keys);
+    bool weighed;
+    with_scores_for(live_keys, scores, [&]<int kFragments>(float (&live)[kFragments][4]) {
+      start_scores(live);
+      wgmma_wait<0>();
+      take_scores(live);
+      weighed = kFragments < kKeys / 8;
+      if constexpr (kFragments < kKeys / 8) rules.weigh_cut(p, item, tile, presence, live, softmax, weights);
+    });
+
+#pragma unroll 1
+    for (; steps_left > 0; weighed = false) {
+      if (!weighed) {
+        const Decay decay = rules.weigh(p, item, tile, presence, scores, softmax, weights);
+        if (has_output) decay.apply(output);
+      }
+#pragma unroll 1
+      while (--steps_left > 0) {
+        await_tile(p, keys);
+        turns.await();
+        start_scores(scores);
+        start_values();
+        turns.pass();
+        wgmma_wait<1>();
+        take_scores(scores);
+        const bool plain = rules.is_plain(presence);
+        finish_values();
+        if (!plain || !rules.try_weigh(scores, softmax, weights)) break;
+      }
+    }
+    start_values();
+    finish_values();
+    return softmax.masses();
+  });
+}
+
+}  // namespace neve::prefill

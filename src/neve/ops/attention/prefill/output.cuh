@@ -1,0 +1,91 @@
+// Writes a warp's finished rows: to the output, or to a slot if the item is split.
+#pragma once
+
+#include <neve/attention/fragment_rows.cuh>
+
+#include "problem.cuh"
+
+namespace neve::prefill {
+
+__device__ inline void clear(Output& output) {
+#pragma unroll
+  for (int i = 0; i < kWarpColumns / 2; ++i) output[i / 4][i % 4] = 0;
+}
+
+// Leaves the rows to TMA, if they fill a box.
+template <class Box>
+__device__ inline bool send_rows(const Problem& p, const Item& item, WarpTile tile, const Output& output,
+                                 float2 factors, Box& store_buffer) {
+  if (!uniform(p.rows_fill_boxes && tile.first_row() + kWarpRows <= item.rows)) return false;
+  store_buffer.template fill<Element>(output, factors);
+  const auto [query, head] = item.place(p, tile.first_row());
+  const int request = p.layout == Layout::kDense ? item.request.index : 0;
+  store_buffer.send(p.out_map, {0, uniform(head), uniform(item.request.first_token + query), uniform(request)});
+  return true;
+}
+
+// The fragments hold the tile's rows from `column`.
+template <int kFragments, class Box = NoStoreBuffer>
+__device__ inline void write_rows(const Problem& p, const Item& item, WarpTile tile, int column,
+                                  const float (&output)[kFragments][4], Masses mass, Box* store_buffer = nullptr) {
+  const Request r = item.request;
+  const int rows = item.rows;
+  const Item::Place places[2] = {item.place(p, tile.own_row(0)), item.place(p, tile.own_row(1))};
+  Finish finishes[2] = {Finish(p), Finish(p)};
+  if (Finish::varies(p)) {
+    finishes[0] = Finish(p, places[0].head);
+    finishes[1] = Finish(p, places[1].head);
+  }
+  const float factors[2] = {finishes[0].apply(mass[0]), finishes[1].apply(mass[1])};
+  bool sent = false;
+  if constexpr (!std::is_same_v<Box, NoStoreBuffer>) {
+    sent = send_rows(p, item, tile, output, {factors[0], factors[1]}, *store_buffer);
+  }
+  if (!sent) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      Element* to = p.out.row(r.index, r.first_token + places[row].query, places[row].head) + column;
+      store_fragment_row(to, tile.own_row(row) < rows ? p.out.width - column : 0, output, row, factors[row]);
+    }
+  }
+  if (!p.lse || column + first_own_key() > 0) return;
+  const int first_token = p.layout == Layout::kDense ? r.index * p.tokens : r.first_token;
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    const auto [query, head] = places[row];
+    if (tile.own_row(row) >= rows) continue;
+    const int index = (first_token + query) * p.q_heads.value + head;
+    p.lse[index] = mass[row].lse();
+    if (p.masses) p.masses[index] = mass[row];
+  }
+}
+
+__device__ inline void write_piece(const Problem& p, const Item& item, WarpTile tile, const Output& output,
+                                   Masses mass) {
+  const int lane = threadIdx.x % 32;
+  PartialRows& partial = p.slots[item.first_slot + item.piece].of_warp[tile.warp];
+#pragma unroll
+  for (int n = 0; n < kWarpColumns / 8; ++n) st_global(&partial.output[n][lane], bit_cast<uint4>(output[n]));
+  partial.mass[lane] = mass;
+  __syncwarp();
+  if (lane == 0) red_release_increment(p.slots[item.first_slot].of_warp[tile.warp].finished_pieces);
+}
+
+// Calls `attend(item, steps, output)`, which returns the rows' masses, and writes each item.
+template <class Attend>
+__device__ inline void for_each_item(const Problem& p, Shared& shared, WarpTile tile, Attend attend) {
+  for (Ring queue(shared.item_barriers);; queue.release()) {
+    queue.await_full();
+    const Item& item = shared.items[queue.stage()];
+    const int steps = uniform(item.steps);
+    if (steps == 0) break;
+    Output output;
+    const Masses mass = attend(item, steps, output);
+    if (uniform(tile.first_row() >= item.rows || item.piece >= item.pieces)) continue;
+    if (uniform(item.pieces) > 1) write_piece(p, item, tile, output, mass);
+    else write_rows(p, item, tile, tile.first_column(), output, mass, shared.store_buffers + tile.warp);
+  }
+  if constexpr (kHasStoreBuffer) StoreBuffer<kValueDim>::await_sent();
+}
+
+}  // namespace neve::prefill

@@ -1,0 +1,1 @@
+"""Operators that only other libraries' interfaces need. They are not public."""

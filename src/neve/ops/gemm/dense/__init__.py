@@ -1,0 +1,1 @@
+"""`linear`: one GEMM, or a batch of equal ones."""

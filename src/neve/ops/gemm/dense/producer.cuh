@@ -1,0 +1,91 @@
+// What the producer warps of `linear` do in every tier: copy the stages' scales, and load the epilogue's factors.
+// The tier's file, loads_tma.cuh or loads_cp_async.cuh, adds the operands and defines:
+//
+//   kFillingWarps   how many warps fill each stage.
+//   produce         all that a producer warp does.
+//   describe_loads  what the launcher must prepare for that.
+#pragma once
+
+#include <neve/ptx/grid.cuh>
+
+#include "../scale_loads.cuh"
+#include "schedule.cuh"
+
+namespace neve::gemm {
+
+template <class Tile>
+struct Producer {
+  static constexpr int kRowBits = Tile::kSwapped ? kWeightBits : kXBits;
+
+  const Problem& p;
+  typename Tile::Shared& shared;
+  Ring<Tile::kStages> stages{shared.stage_barriers};
+  Ring<1> factors{shared.factor_barriers};
+
+  __device__ const Operand& rows() const { return Tile::kSwapped ? p.w : p.x; }
+  __device__ const Operand& columns() const { return Tile::kSwapped ? p.x : p.w; }
+  __device__ static Span row_span(const Work& work) { return Tile::kSwapped ? work.features : work.tokens; }
+  __device__ static Span column_span(const Work& work) { return Tile::kSwapped ? work.tokens : work.features; }
+
+  // `kThreads` copy each stage's scales, after `copy_operands(k)`. Those before `end_of_prefetch` go to L2 first.
+  template <int kThreads, class CopyOperands>
+  __device__ void copy_stages(const Work& work, int end_of_prefetch, CopyOperands copy_operands) {
+    constexpr int kScaledColumns = kScaleSpan && kPromotes ? Tile::kColumns : 0;
+    using OfColumns = std::conditional_t<Tile::kSwapped, RowScales<kScaledColumns, kThreads>,
+                                         RunScales<kScaledColumns / Tile::kColumnsPerScale, Tile::kColumnsPerScale>>;
+    const RowScales<kScaleSpan ? Tile::kRows : 0, kThreads> of_rows(rows().block_scales, row_span(work));
+    OfColumns of_columns(columns().block_scales, column_span(work));
+    if constexpr (Tile::kSwapped && kScaleSpan > 0) {
+      for (int k = work.first_k; k < end_of_prefetch; k += kScaleSpan) {
+        of_rows.prefetch(k);
+        of_columns.prefetch(k);
+      }
+    }
+    await_previous_kernel();
+#pragma unroll 1
+    for (int k = work.first_k; k < work.end_k; k += Tile::kDepth) {
+      if constexpr (!Tile::kSwapped) of_columns.look_ahead(k, work.end_k);
+      stages.await_empty();
+      copy_operands(k);
+      typename Tile::StageScales& scales = shared.scales[stages.stage()];
+      of_rows.copy(scales.rows, 0, k, work.end_k, stages.full_barrier());
+      of_columns.copy(scales.columns, 0, k, work.end_k, stages.full_barrier());
+      stages.commit_copies();
+    }
+  }
+
+  __device__ void load_factors(const Work& work) {
+    const float common = p.common_scale(work.features.matrix);
+    // Where a second kernel adds up split-K's parts, only the first part may hold the bias.
+    const bool biased = tier::kClusters || p.schedule.split() == 0;
+    typename Tile::Factors& to = shared.factors;
+    factors.await_empty();
+#pragma unroll 2
+    for (int i = threadIdx.x % 32; i < max(work.tokens.count, work.features.count); i += 32) {
+      const bool has_token = i < work.tokens.count, has_feature = i < work.features.count;
+      const float token_scale = has_token ? p.x.row_scale(work.tokens.matrix, work.tokens.first + i) : 0;
+      const float feature_scale = has_feature ? p.feature_scale(work.features.matrix, work.features.first + i) : 1;
+      const float bias = has_feature && biased ? p.bias.at(work.features.matrix, work.features.first + i) : 0;
+      if (has_token) to.token_scales[i] = token_scale * common;
+      if (has_feature) {
+        to.feature_scales[i] = feature_scale;
+        to.biases[i] = bias;
+      }
+    }
+    factors.commit();
+  }
+
+  // Calls `fill(work)` for each of the block's work tiles.
+  template <class Fill>
+  __device__ void run(int warp, Fill fill) {
+    p.schedule.template for_each<Tile>([&](const Work& work) {
+      fill(work);
+      if (warp == Tile::kProducerWarps - 1) load_factors(work);
+    });
+    // Admitted sooner, the next kernel's blocks would crowd onto the SMs that happen to be free.
+    if (warp == 0) admit_next_kernel();
+    cp_async_wait_all();
+  }
+};
+
+}  // namespace neve::gemm

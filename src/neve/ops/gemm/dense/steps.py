@@ -1,0 +1,96 @@
+"""Takes a GEMM to the kernel, or to cuBLAS."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from neve.ops.gemm.dense import tiling
+from neve.ops.gemm.dense.costs import CUBLAS_TOKENS
+from neve.ops.gemm.forms import BLOCK, Forms, bring_to_forms, choose_forms, is_aligned, operand_arguments
+from neve.ops.gemm.kernels import LINEAR
+from neve.ops.quant.encoded import PLAIN, Encoded, dequantized
+from neve.ops.quant.formats import INT4, INT8
+from neve.runtime.arrays import VECTOR, Array, round_up
+from neve.runtime.exports import served_capability
+from neve.runtime.gpu import Gpu
+from neve.runtime.steps import Steps, flattens_in_place
+
+_FIRST_WITH_FP8 = (8, 9)
+
+
+def cublas_serves(dtype: str, out_dtype: str, bias: Array | None, batch_invariant: bool) -> bool:
+    return not batch_invariant and out_dtype == dtype and (bias is None or bias.dtype == dtype)
+
+
+def add_linear(
+    x: Encoded[Array], w: Encoded[Array], bias: Array | None, out: Array, batch_invariant: bool, steps: Steps
+) -> None:
+    if 0 in out.shape:
+        return
+    forms = choose_forms(x, w, out.dtype)
+    if cublas_serves(forms.dtype, out.dtype, bias, batch_invariant):
+        tokens = out.shape[-2] if w.data.ndim == 3 else math.prod(out.shape[:-1])
+        if w.width % VECTOR != 0 or tokens >= _fewest_tokens_for_cublas(x.code, w.code, forms, steps.gpu):
+            left, right = dequantized(x, out.dtype, steps), dequantized(w, out.dtype, steps)
+            steps.run(_multiply_by_cublas, left.data, right.data, bias, out)
+            return
+    x, w = bring_to_forms(forms, x, w, steps)
+    if out.ndim <= w.data.ndim:
+        _launch(forms, x, w, bias, out, batch_invariant, steps)
+        return
+    # Blocks of several rows begin anew in each matrix, which then stay a batch.
+    has_row_scales = x.scale is not None and x.scale.ndim > 1
+    axes = out.ndim - (1 if x.block_rows == 1 or (x.scale is not None and x.scale.size == 1) else 2)
+    scale = steps.flattened(x.scale, axes) if x.scale is not None and has_row_scales else x.scale
+    x = x._replace(data=steps.flattened(x.data, axes), scale=scale)
+    written = out if flattens_in_place(out, axes) else steps.empty(out.shape, out.dtype)
+    _launch(forms, x, w, bias, steps.flattened(written, axes), batch_invariant, steps)
+    steps.copy(out, written)
+
+
+def _fewest_tokens_for_cublas(x_code: int, w_code: int, forms: Forms, gpu: Gpu) -> float:
+    fewest = CUBLAS_TOKENS[gpu.tier.name]
+    if w_code == PLAIN:
+        return fewest.plain
+    if x_code == PLAIN:
+        return fewest.int4 if w_code == INT4 else fewest.other_weights
+    # A module for an older GPU multiplies FP8 in 16 bits, even where the GPU itself could do better.
+    if (
+        forms.is_native
+        and w_code != INT8
+        and served_capability(LINEAR, gpu, **forms.variant._asdict()) < _FIRST_WITH_FP8
+    ):
+        return fewest.other_weights
+    return math.inf
+
+
+def _launch(
+    forms: Forms, x: Encoded[Array], w: Encoded[Array], bias: Array | None, out: Array, batch_invariant: bool,
+    steps: Steps,
+) -> None:  # fmt: skip
+    matrices, tokens, features = (1, 1, *out.shape)[-3:]
+    # A tile that is not swapped takes one weight scale for each block of features, and is stored by TMA.
+    has_tall_blocks = w.block_rows % BLOCK == 0 or w.block_rows >= features or not w.has_block_scales
+    may_skip_swap = forms.is_native and has_tall_blocks and out.itemsize == 2 and is_aligned(out)
+    shape = tiling.Shape(matrices, tokens, features, w.width)
+    chosen = tiling.choose_tiling(shape, forms.variant, steps.gpu, may_skip_swap, batch_invariant)
+    partials = None
+    if chosen.splits > 1 and not steps.gpu.tier.clusters:
+        partials = steps.empty((matrices * chosen.splits, tokens, round_up(features, 4)), "float32")
+    steps.launch(
+        LINEAR, forms.variant._asdict(), **operand_arguments(x, w, steps), bias=bias, out=out, partials=partials,
+        tile_features=chosen.tile.features, tile_tokens=chosen.tile.tokens, swap_ab=chosen.tile.swap_ab,
+        block_features=chosen.features, splits=chosen.splits, shares_columns=chosen.shares_columns,
+        shares_rows=chosen.shares_rows, most_blocks=tiling.usable_sms(steps.gpu, chosen),
+    )  # fmt: skip
+
+
+def _multiply_by_cublas(x: Tensor, w: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    if w.dim() == 3:
+        result = torch.bmm(x, w.mT, out=out) if bias is None else torch.baddbmm(bias[..., None, :], x, w.mT, out=out)
+    else:
+        x, flat = x.reshape(-1, x.shape[-1]), out.reshape(-1, out.shape[-1])
+        result = torch.mm(x, w.mT, out=flat) if bias is None else torch.addmm(bias, x, w.mT, out=flat)
+    if result.data_ptr() != out.data_ptr():  # `out` could not be reshaped in place.
+        out.copy_(result.view(out.shape))

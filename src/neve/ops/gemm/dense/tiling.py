@@ -1,0 +1,142 @@
+"""Chooses a GEMM's tile, split-K and cluster from its shape and the GPU, by a model of its time."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from neve.ops.gemm.dense.costs import COSTS
+from neve.ops.gemm.forms import BLOCK, Variant
+from neve.ops.gemm.kernels import LINEAR
+from neve.ops.gemm.tiles import Tile, tiles_of
+from neve.runtime.arrays import ceil_div, round_up
+from neve.runtime.gpu import Gpu
+
+_SPLIT_UNIT = 256
+_LARGEST_CLUSTER = 8
+
+
+class Shape(NamedTuple):
+    """A batch of GEMMs, and their M, N and K."""
+
+    matrices: int
+    tokens: int
+    features: int
+    depth: int
+
+
+class Tiling(NamedTuple):
+    tile: Tile
+    features: int
+    """As many as each tile is given."""
+    splits: int
+    shares_columns: bool = False
+    """With a neighbour's tile by TMA multicast, so that each fetches half. A swapped tile's columns are tokens."""
+    shares_rows: bool = False
+
+    @property
+    def cluster(self) -> int:
+        return self.splits << self.shares_columns << self.shares_rows
+
+
+def choose_tiling(shape: Shape, variant: Variant, gpu: Gpu, may_skip_swap: bool, batch_invariant: bool) -> Tiling:
+    """A search takes far longer than a launch, so near token counts share one."""
+    matrices, tokens, features, depth = shape
+    step = 1 if tokens <= 16 else min(max(1 << tokens.bit_length() - 4, 16), 128)
+    return _search(
+        Shape(matrices, round_up(tokens, step), features, depth), variant, gpu, may_skip_swap, batch_invariant
+    )
+
+
+@functools.lru_cache(16384)
+def _search(shape: Shape, variant: Variant, gpu: Gpu, may_skip_swap: bool, batch_invariant: bool) -> Tiling:
+    tilings = list(candidates(shape, variant, gpu, may_skip_swap))
+    if batch_invariant:
+        splits = _invariant_splits(shape, variant, gpu)
+        tilings = [tiling for tiling in tilings if tiling.splits == splits]
+    return min(tilings, key=functools.partial(microseconds, shape, variant, gpu))
+
+
+def _invariant_splits(shape: Shape, variant: Variant, gpu: Gpu) -> int:
+    """Nothing else changes the order of summation. Splits slow large batches, so they must pay well in small ones."""
+    if not gpu.tier.clusters:  # They would then take scratch in proportion to the batch.
+        return 1
+    few = shape._replace(matrices=1, tokens=16)
+    tilings = candidates(few, variant, gpu, False)
+    return min(tilings, key=lambda tiling: microseconds(few, variant, gpu, tiling) * tiling.splits**0.3).splits
+
+
+def candidates(shape: Shape, variant: Variant, gpu: Gpu, may_skip_swap: bool) -> Iterator[Tiling]:
+    tiles = tiles_of(LINEAR, variant, gpu)
+    enough = min((tile.tokens for tile in tiles if tile.tokens >= shape.tokens), default=shape.tokens)
+    for tile in tiles:
+        sharings = (False, True) if gpu.tier.clusters and gpu.tier.tma and tile.tokens > 64 else (False,)
+        if not tile.swap_ab and may_skip_swap and shape.tokens > 64:
+            yield from (Tiling(tile, tile.features, 1, *shares) for shares in itertools.product(sharings, sharings))
+        if not tile.swap_ab or tile.tokens > enough:
+            continue
+        most_splits = min(tile.most_splits, ceil_div(shape.depth, _SPLIT_UNIT))
+        for shares_columns, splits in itertools.product(sharings, (1, 2, 4, 8)):
+            tiling = Tiling(tile, tile.features, splits, shares_columns)
+            if splits <= most_splits and tiling.cluster <= _LARGEST_CLUSTER:
+                yield _spread(shape, gpu, tiling)
+
+
+def usable_sms(gpu: Gpu, tiling: Tiling) -> int:
+    """A cluster must lie within one group of SMs, and those are of uneven sizes."""
+    if not gpu.tier.clusters or tiling.cluster <= 2:
+        return gpu.sm_count
+    return max(gpu.sm_count * 10 // 11 if tiling.cluster == 4 else gpu.sm_count * 6 // 7, 8)
+
+
+def _blocks(shape: Shape, tiling: Tiling) -> int:
+    down, across = ceil_div(shape.tokens, tiling.tile.tokens), ceil_div(shape.features, tiling.features)
+    rows, columns = (across, down) if tiling.tile.swap_ab else (down, across)
+    patches = ceil_div(rows, 1 + tiling.shares_columns) * ceil_div(columns, 1 + tiling.shares_rows)
+    return shape.matrices * patches * tiling.cluster
+
+
+def _spread(shape: Shape, gpu: Gpu, tiling: Tiling) -> Tiling:
+    """Makes the tiles as narrow as they can be without any SM getting one more."""
+    room = round_up(_blocks(shape, tiling), usable_sms(gpu, tiling))
+    down = shape.matrices * ceil_div(shape.tokens, tiling.tile.tokens)
+    across = room // (down * tiling.cluster) << tiling.shares_columns
+    return tiling._replace(features=8 * ceil_div(shape.features, 8 * across))
+
+
+def microseconds(shape: Shape, variant: Variant, gpu: Gpu, tiling: Tiling) -> float:
+    cost, tile, x_bytes, w_bytes = COSTS[gpu.tier.name], tiling.tile, variant.x_bits / 8, variant.w_bits / 8
+    tokens, blocks = min(shape.tokens, tile.tokens), _blocks(shape, tiling)
+    depth = ceil_div(ceil_div(shape.depth, _SPLIT_UNIT), tiling.splits) * _SPLIT_UNIT
+    per_sm = ceil_div(blocks, usable_sms(gpu, tiling))
+    blocks_of_k = ceil_div(per_sm, tile.resident) * depth / BLOCK  # These follow one another on an SM.
+
+    shares_x = tiling.shares_columns if tile.swap_ab else tiling.shares_rows
+    shares_w = not tile.swap_ab and tiling.shares_columns
+    fetched = tokens * x_bytes / (1 + shares_x) + tiling.features * w_bytes / (1 + shares_w)
+    stored = shape.depth * (shape.tokens * x_bytes + shape.features * w_bytes) + 2 * shape.tokens * shape.features
+    zeroed = -shape.tokens % (tile.tokens >> shares_x) if shape.tokens > tile.tokens or shares_x else 0
+
+    per_weight = tile.tokens * x_bytes * cost.byte_product
+    if w_bytes < x_bytes:
+        per_weight += cost.dequantized_weight
+    elif variant.scale_span and tile.swap_ab:
+        per_weight += tile.tokens * cost.column_scale
+    crowding = cost.crowding if tile.resident > 1 and tiling.splits > 2 else 1
+    limits = (
+        shape.matrices * stored * cost.dram_byte / gpu.sm_count,
+        blocks * depth * fetched * cost.l2_byte / gpu.sm_count,
+        blocks_of_k * BLOCK * zeroed * x_bytes * cost.zeroed_byte,
+        blocks_of_k / max(tile.stages * tile.depth // BLOCK - 1, 1) * cost.latency,
+        per_sm * depth * tile.features * per_weight * crowding + blocks_of_k * cost.block_of_k,
+    )
+    epilogue = cost.unswapped_epilogue
+    if tile.swap_ab:
+        epilogue = tokens * tiling.features * cost.transposed_sum + (cost.lone_epilogue if tile.resident == 1 else 0)
+    fixed = cost.fixed
+    if tiling.splits > 1:
+        epilogue += tokens * tiling.features * cost.split_sum + tiling.splits * cost.split
+        fixed += cost.split_kernel
+    # The limits overlap, though not wholly.
+    return fixed + math.pow(sum(limit**4 for limit in limits), 0.25) + per_sm * epilogue

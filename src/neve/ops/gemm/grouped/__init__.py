@@ -1,0 +1,1 @@
+"""The grouped GEMM, of which `grouped_linear`, `moe` and `lora_` are made."""

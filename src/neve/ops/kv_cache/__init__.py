@@ -1,0 +1,1 @@
+"""The paged KV cache: its checks, its scales, and the write into it."""

@@ -1,1 +1,0 @@
-"""RMSNorm and its fusions."""

@@ -1,0 +1,1 @@
+"""Operators that map rows to rows: norms, rotary embeddings and activations."""

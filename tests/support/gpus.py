@@ -1,0 +1,7 @@
+"""GPUs to plan for, which need not be here."""
+
+from neve.build.arch import parse_target
+from neve.runtime.gpu import gpu_for
+
+H100 = gpu_for(parse_target("sm_90a"), 132)
+A100 = gpu_for(parse_target("sm_80"), 108)
