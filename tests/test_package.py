@@ -3,6 +3,7 @@
 import ast
 import os
 import pkgutil
+import re
 import shutil
 import subprocess
 import sys
@@ -20,27 +21,63 @@ PACKAGE = Path(neve.__file__).parent
 ROOT = Path(__file__).parents[1]
 # Those for JAX are tested in tests/jax.
 MODULES = [module.name for module in pkgutil.walk_packages(neve.__path__, "neve.") if "jax" not in module.name]
-LAYERS = {"build": 1, "runtime": 2, "ops": 3, "jax": 4, "transformers": 4, "bench": 5, "compat": 5, "cli": 6}
+LAYERS = {"build": 1, "runtime": 2, "ops": 3, "jax": 4, "nn": 4, "transformers": 4, "bench": 5, "compat": 5, "cli": 6}
+# Each may import only those before it.
+FAMILIES = "quant kv_cache rows attention recurrent gemm moe sampling speculative comm extras"
+
+
+def imports_of(path):
+    """The parts of each of neve's modules that the file imports, after `neve` itself."""
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for name in [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]:
+                if name.partition(".")[0] == "neve":
+                    yield name.split(".")[1:]
 
 
 def test_imports_point_one_way():
-    for path in PACKAGE.glob("*/**/*.py"):
-        own = LAYERS[path.relative_to(PACKAGE).parts[0]]
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                for name in [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]:
-                    package, _, rest = name.partition(".")
-                    # `neve` itself stands for the operators.
-                    assert package != "neve" or LAYERS[rest.partition(".")[0] or "ops"] <= own, f"{path} imports {name}"
+    for path in [*PACKAGE.glob("*/**/*.py"), PACKAGE / "nn.py"]:
+        layer = LAYERS[path.relative_to(PACKAGE).parts[0].removesuffix(".py")]
+        for parts in imports_of(path):
+            # `neve` itself stands for the operators.
+            assert LAYERS[parts[0] if parts else "ops"] <= layer, f"{path} imports {parts}"
+
+
+def test_families_import_in_one_direction():
+    order = FAMILIES.split()
+    assert sorted(order) == sorted(path.parent.name for path in PACKAGE.glob("ops/*/kernels.py"))
+    for place, family in enumerate(order):
+        folder = PACKAGE / "ops" / family
+        for path in folder.rglob("*.py"):
+            for parts in imports_of(path):
+                assert parts and (parts[0] != "ops" or parts[1] in order[: place + 1]), f"{path} imports {parts}"
+        # What C++ shares between families is in include/.
+        for path in folder.rglob("*.cu*"):
+            for header in re.findall(r'#include "(.*)"', path.read_text()):
+                assert (path.parent / header).resolve().is_relative_to(folder.resolve()), f"{path} includes {header}"
+
+
+def test_kernels_ask_for_features_and_never_for_a_generation():
+    assert not [path for path in PACKAGE.rglob("*.cu*") if "NEVE_HOPPER" in path.read_text()]
+
+
+def test_no_statements_are_chained_with_commas():
+    """clang-format would leave them on one line."""
+    for path in PACKAGE.rglob("*.cu*"):
+        text = re.sub(r"//.*|#(.*\\\n)*.*", "", path.read_text())
+        while (flatter := re.sub(r"\([^(){}]*\)|\[[^][{}]*\]", "@", text)) != text:
+            text = flatter
+        chained = re.findall(
+            r"^ *(?:else )?(?:(?:if|for)[\w ]*@ )?[\w.@>:-]+(?: \S?= [^;,<{(]+|@), [^}\n]*;$", text, re.M
+        )
+        assert not chained, path
 
 
 def test_what_must_work_without_torch():
-    names = [
-        name
-        for name in MODULES
-        if name.startswith(("neve.build", "neve.cli")) or name.endswith((".kernels", ".plan", ".rules"))
-    ]
-    assert "neve.ops.attention.plan" in names
+    """JAX runs attention's checks and steps."""
+    for_jax = ("checks", "select", "decode.steps", "prefill.steps", "backward.steps")
+    names = [name for name in MODULES if name.startswith(("neve.build", "neve.cli")) or name.endswith(".kernels")]
+    names += [f"neve.ops.attention.{name}" for name in for_jax]
     assert run_python(f"import {', '.join(names)}; print(sys.modules['torch'])") == "None"
 
 

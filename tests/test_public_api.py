@@ -1,6 +1,7 @@
 """Programs rely on every name, argument and default in public_api.txt. Lines may be added, and keywords appended."""
 
 import inspect
+import typing
 from pathlib import Path
 
 import pytest
@@ -73,3 +74,14 @@ def test_jaxs_is_too():
     pytest.importorskip("jax")
     module = neve.jax
     assert list(describe("neve.jax", module, module.__all__)) == [x for x in PINNED if x.startswith("neve.jax.")]
+
+
+@pytest.mark.parametrize("name", [name for name in neve.__all__ if typing.get_overloads(getattr(neve, name))])
+def test_overloads_take_what_the_function_does(name):
+    function = getattr(neve, name)
+    for overload in typing.get_overloads(function):
+        parameters = dict(inspect.signature(overload).parameters)
+        (options,) = typing.get_args(parameters.pop("options").annotation)
+        # Without `quant`, the other keywords of quantising must be left out.
+        absent = set(inspect.signature(function).parameters) ^ {*parameters, *typing.get_type_hints(options)}
+        assert absent in (set(), {"quant_block", "quant_scale"})

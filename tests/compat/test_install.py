@@ -99,7 +99,7 @@ def test_the_manual_lists_every_name(peer):
     if peer.endswith("jax"):
         pytest.importorskip("jax")
     adapter = importlib.import_module(f"neve.compat.{peer}")
-    helpers = {"attend", "wrapper", "page_tables", "torch_ops"}
+    helpers = {"attend", "wrapper", "page_tables", "torch_ops", "march_2025"}
     below = pkgutil.walk_packages(getattr(adapter, "__path__", []), f"{adapter.__name__}.")
     modules = [adapter, *(importlib.import_module(x.name) for x in below if x.name.split(".")[-1] not in helpers)]
     names = {
@@ -108,7 +108,7 @@ def test_the_manual_lists_every_name(peer):
         for name, value in vars(module).items()
         if (inspect.isfunction(value) or inspect.isclass(value)) and value.__module__ == module.__name__
     }
-    assert {name for name in names if not name.startswith("_")} - listed <= {"in_heads", "seeds_from"}
+    assert {name for name in names if not name.startswith("_")} - listed <= {"in_heads"}
 
 
 @pytest.mark.gpu

@@ -172,7 +172,7 @@ def test_a_bad_argument_is_named_and_nothing_is_written(sample, device):
     arguments = sample.arguments(device)
     for name, tensor in arguments.items():
         elsewhere = "cpu" if device == "cuda" else "meta"
-        wrong_rank = tensor.flatten()[0] if sample.any_rank else tensor[None, None]
+        wrong_rank = tensor.flatten()[0] if sample.any_rank else tensor.repeat(2, 2, *[1] * tensor.dim())
         for bad in ("text", tensor.to(torch.int8), wrong_rank, *[tensor.to(elsewhere)] * (len(arguments) > 1)):
             with pytest.raises((TypeError, ValueError), match=rf"\b{name}\b"):
                 sample.run({**arguments, name: bad})

@@ -1,5 +1,6 @@
 """A sample call of every operator, for the contract suite."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -27,6 +28,18 @@ class Sample:
         torch.manual_seed(seed)
         return {name: tensor.to(device) for name, tensor in self.draw(tokens).items()}
 
+    @property
+    def takes_out(self):
+        """Whether its first result can be written to a tensor that the caller gives."""
+        parameters = inspect.signature(self.call or getattr(neve, self.operator)).parameters
+        return (
+            "out" in parameters and str(parameters["out"].annotation).startswith("torch.Tensor") and not self.quantizes
+        )
+
+    @property
+    def quantizes(self):
+        return "quant" in self.constants
+
     def run(self, arguments):
         """What the call returns, then what it updates."""
         returned = (self.call or getattr(neve, self.operator))(**arguments, **self.constants)
@@ -36,7 +49,7 @@ class Sample:
         return (*returned, *(arguments[name] for name in self.written))
 
 
-def _randn(*shape):
+def randn(*shape):
     return torch.randn(shape).bfloat16()
 
 
@@ -47,9 +60,9 @@ def _offsets(requests, total):
 def _paged_attention(tokens):
     requests = tokens and tokens // 2 + 2
     return {
-        "q": _randn(tokens, 8, 128),
-        "k_cache": _randn(41, 16, 2, 128),
-        "v_cache": _randn(41, 16, 2, 128),
+        "q": randn(tokens, 8, 128),
+        "k_cache": randn(41, 16, 2, 128),
+        "v_cache": randn(41, 16, 2, 128),
         "page_table": torch.randint(41, (requests, 30), dtype=torch.int32),
         "kv_lens": torch.randint(480, (requests,), dtype=torch.int32),
         "q_offsets": _offsets(requests, tokens),
@@ -60,9 +73,9 @@ def _paged_attention(tokens):
 
 def _attention(tokens):
     return {
-        "q": _randn(tokens, 37, 8, 128),
-        "k": _randn(tokens, 50, 2, 128),
-        "v": _randn(tokens, 50, 2, 128),
+        "q": randn(tokens, 37, 8, 128),
+        "k": randn(tokens, 50, 2, 128),
+        "v": randn(tokens, 50, 2, 128),
         "mask": torch.randn(tokens, 1, 37, 50),
         "sinks": torch.randn(8),
         "alibi_slopes": torch.rand(8) / 8,
@@ -72,9 +85,9 @@ def _attention(tokens):
 def _ragged_attention(tokens):
     requests = tokens and tokens // 2 + 2
     return {
-        "q": _randn(tokens, 8, 128),
-        "k": _randn(900, 2, 128),
-        "v": _randn(900, 2, 128),
+        "q": randn(tokens, 8, 128),
+        "k": randn(900, 2, 128),
+        "v": randn(900, 2, 128),
         "q_offsets": _offsets(requests, tokens),
         "kv_offsets": _offsets(requests, 900),
         "kv_lens": torch.randint(300, (requests,), dtype=torch.int32),
@@ -84,10 +97,10 @@ def _ragged_attention(tokens):
 def _mla_attention(tokens):
     requests = tokens and tokens // 2 + 2
     return {
-        "q_latent": _randn(tokens, 16, 512),
-        "q_rope": _randn(tokens, 16, 64),
-        "latent_cache": _randn(41, 32, 512),
-        "rope_cache": _randn(41, 32, 64),
+        "q_latent": randn(tokens, 16, 512),
+        "q_rope": randn(tokens, 16, 64),
+        "latent_cache": randn(41, 32, 512),
+        "rope_cache": randn(41, 32, 64),
         "page_table": torch.randint(41, (requests, 10), dtype=torch.int32),
         "kv_lens": torch.randint(320, (requests,), dtype=torch.int32),
         "q_offsets": _offsets(requests, tokens),
@@ -96,9 +109,9 @@ def _mla_attention(tokens):
 
 def _lightning_attention(tokens):
     return {
-        "q": _randn(tokens, 3, 32),
-        "k": _randn(tokens, 3, 32),
-        "v": _randn(tokens, 3, 96),
+        "q": randn(tokens, 3, 32),
+        "k": randn(tokens, 3, 32),
+        "v": randn(tokens, 3, 96),
         "state": torch.randn(tokens, 3, 32, 96) / 4,
         "slope": torch.rand(3),
     }
@@ -106,10 +119,10 @@ def _lightning_attention(tokens):
 
 def _append_kv(tokens):
     return {
-        "k_cache": _randn(41, 16, 2, 128),
-        "v_cache": _randn(41, 16, 2, 64),
-        "k": _randn(tokens, 2, 128),
-        "v": _randn(tokens, 2, 64),
+        "k_cache": randn(41, 16, 2, 128),
+        "v_cache": randn(41, 16, 2, 64),
+        "k": randn(tokens, 2, 128),
+        "v": randn(tokens, 2, 64),
         "slots": torch.randperm(41 * 16, dtype=torch.int32)[:tokens].clone(),
         "v_scale": torch.rand(2) + 0.5,
     }
@@ -117,23 +130,23 @@ def _append_kv(tokens):
 
 def _merge_attention(tokens):
     return {
-        "out_a": _randn(tokens, 8, 128),
+        "out_a": randn(tokens, 8, 128),
         "lse_a": torch.randn(tokens, 8),
-        "out_b": _randn(tokens, 8, 128),
+        "out_b": randn(tokens, 8, 128),
         "lse_b": torch.randn(tokens, 8),
     }
 
 
 def _rows(tokens):
-    return {"x": _randn(tokens, 640)}
+    return {"x": randn(tokens, 640)}
 
 
 def _rms_norm(tokens):
-    return {**_rows(tokens), "weight": _randn(640)}
+    return {**_rows(tokens), "weight": randn(640)}
 
 
 def _add_rms_norm(tokens):
-    return {**_rms_norm(tokens), **{name: _randn(tokens, 640) for name in ("residual", "gate", "scale", "shift")}}
+    return {**_rms_norm(tokens), **{name: randn(tokens, 640) for name in ("residual", "gate", "scale", "shift")}}
 
 
 def _rms_norm_rope(tokens):
@@ -142,8 +155,8 @@ def _rms_norm_rope(tokens):
 
 def _rope(tokens):
     return {
-        "q": _randn(tokens, 9, 128),
-        "k": _randn(tokens, 3, 128),
+        "q": randn(tokens, 9, 128),
+        "k": randn(tokens, 3, 128),
         "cos": torch.rand(50, 32),
         "sin": torch.rand(50, 32),
         "positions": torch.randint(50, (tokens,), dtype=torch.int32),
@@ -151,11 +164,11 @@ def _rope(tokens):
 
 
 def _rope_append_kv(tokens):
-    return {**_rope(tokens), **_append_kv(tokens), "q_weight": _randn(128), "k_weight": _randn(128)}
+    return {**_rope(tokens), **_append_kv(tokens), "q_weight": randn(128), "k_weight": randn(128)}
 
 
 def _dequantize(tokens):
-    return {"data": _randn(tokens, 640).to(torch.float8_e4m3fn), "scale": torch.rand(tokens, 5)}
+    return {"data": randn(tokens, 640).to(torch.float8_e4m3fn), "scale": torch.rand(tokens, 5)}
 
 
 def _dequantize_blocks(data, scale):
@@ -168,12 +181,12 @@ def _pack_int4(x):
 
 
 def _linear(tokens):
-    return {"x": _randn(tokens, 640), "w": _randn(200, 640) / 32, "bias": torch.randn(200)}
+    return {"x": randn(tokens, 640), "w": randn(200, 640) / 32, "bias": torch.randn(200)}
 
 
 def _linear_fp8(tokens):
-    codes = {name: _randn(rows, 640).round().to(torch.float8_e4m3fn) for name, rows in (("x", tokens), ("w", 200))}
-    return {**codes, "scale": torch.rand(tokens, 5) / 4, "bias": _randn(200)}
+    codes = {name: randn(rows, 640).round().to(torch.float8_e4m3fn) for name, rows in (("x", tokens), ("w", 200))}
+    return {**codes, "scale": torch.rand(tokens, 5) / 4, "bias": randn(200)}
 
 
 def _multiply_fp8(x, w, scale, bias):
@@ -184,18 +197,18 @@ def _multiply_fp8(x, w, scale, bias):
 
 def _grouped_linear(tokens):
     return {
-        "x": _randn(tokens, 320),
-        "w": _randn(5, 200, 320) / 16,
+        "x": randn(tokens, 320),
+        "w": randn(5, 200, 320) / 16,
         "offsets": _offsets(9, tokens),
-        "lens": _integers(0, tokens + 1, 9),
-        "weight_ids": _integers(0, 5, 9),
-        "bias": _randn(5, 200),
+        "lens": integers(0, tokens + 1, 9),
+        "weight_ids": integers(0, 5, 9),
+        "bias": randn(5, 200),
     }
 
 
 def _lora(tokens):
-    weights = {"a": _randn(5, 16, 320) / 16, "b": _randn(5, 200, 16) / 4}
-    return {"y": _randn(tokens, 200), "x": _randn(tokens, 320), **weights, "adapter_ids": _integers(-1, 5, tokens)}
+    weights = {"a": randn(5, 16, 320) / 16, "b": randn(5, 200, 16) / 4}
+    return {"y": randn(tokens, 200), "x": randn(tokens, 320), **weights, "adapter_ids": integers(-1, 5, tokens)}
 
 
 def _moe_route(tokens):
@@ -203,7 +216,7 @@ def _moe_route(tokens):
 
 
 def _moe_sort(tokens):
-    return {"ids": _integers(0, 12, tokens, 3), "expert_map": _integers(-1, 9, 12)}
+    return {"ids": integers(0, 12, tokens, 3), "expert_map": integers(-1, 9, 12)}
 
 
 def _sort_and_offsets(ids, expert_map):
@@ -214,35 +227,35 @@ def _sort_and_offsets(ids, expert_map):
 
 def _moe(tokens):
     return {
-        "x": _randn(tokens, 320),
-        "w_up": _randn(9, 144, 320) / 16,
-        "w_down": _randn(9, 320, 72) / 16,
+        "x": randn(tokens, 320),
+        "w_up": randn(9, 144, 320) / 16,
+        "w_down": randn(9, 320, 72) / 16,
         "weights": torch.rand(tokens, 3) / 2,
         **_moe_sort(tokens),
-        "up_bias": _randn(9, 144),
-        "down_bias": _randn(9, 320),
+        "up_bias": randn(9, 144),
+        "down_bias": randn(9, 320),
     }
 
 
-def _integers(low, high, *shape):
+def integers(low, high, *shape):
     return torch.randint(low, high, shape, dtype=torch.int32)
 
 
 def _filters(tokens):
     return {
         "temperature": torch.rand(tokens) + 0.3,
-        "top_k": _integers(-40, 40, tokens),
+        "top_k": integers(-40, 40, tokens),
         "top_p": torch.rand(tokens) + 0.3,
         "min_p": torch.rand(tokens) / 10 - 0.05,
     }
 
 
 def _sampling_probs(tokens):
-    return {"logits": 3 * _randn(tokens, 704), **_filters(tokens)}
+    return {"logits": 3 * randn(tokens, 704), **_filters(tokens)}
 
 
 def _sample(tokens):
-    return {**_sampling_probs(tokens), "seed": _integers(0, 10**6, tokens), "position": _integers(0, 99, tokens)}
+    return {**_sampling_probs(tokens), "seed": integers(0, 10**6, tokens), "position": integers(0, 99, tokens)}
 
 
 def _parents(tokens):
@@ -250,16 +263,16 @@ def _parents(tokens):
 
 
 def _build_draft_tree(tokens):
-    return {"parents": _parents(tokens), "kv_lens": _integers(5, 99, tokens)}
+    return {"parents": _parents(tokens), "kv_lens": integers(5, 99, tokens)}
 
 
 def _verify_draft(tokens):
-    logits = 3 * _randn(tokens, 5, 144)
+    logits = 3 * randn(tokens, 5, 144)
     logits[..., :3] += 8
     return {
         **_sample(tokens),
         "logits": logits,
-        "draft_tokens": _integers(0, 3, tokens, 5),
+        "draft_tokens": integers(0, 3, tokens, 5),
         "parents": _parents(tokens),
         "draft_probs": (logits + torch.randn(logits.shape)).softmax(-1),
     }

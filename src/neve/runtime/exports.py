@@ -48,14 +48,14 @@ def in_order(kernel: Kernel, arguments: Mapping[str, Any]) -> list[Any]:
 @functools.cache
 def load_launcher(kernel: Kernel, gpu: Gpu, /, **variant: Constant) -> Callable[..., None]:
     """The environment is read on a variant's first call only."""
-    launcher: Callable[..., None] = _load(kernel, gpu, variant)[kernel.name]
+    launcher: Callable[..., None] = load_module(kernel, gpu, variant)[kernel.name]
     return launcher
 
 
 @functools.cache
 def read_facts(kernel: Kernel, gpu: Gpu, /, **variant: Constant) -> tuple[dict[str, int], ...]:
     """What follows from the variant's templates and `sizeof`s: a line of named integers for each tile, or just one."""
-    lines = _load(kernel, gpu, variant)["facts"]().splitlines()
+    lines = load_module(kernel, gpu, variant)["facts"]().splitlines()
     return tuple({name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", line)} for line in lines)
 
 
@@ -65,5 +65,5 @@ def served_capability(kernel: Kernel, gpu: Gpu, /, **variant: Constant) -> Capab
     return kernel.served_target(parse_target(gpu.target_name), variant).arch.capability
 
 
-def _load(kernel: Kernel, gpu: Gpu, variant: Mapping[str, Constant]) -> "Module":
+def load_module(kernel: Kernel, gpu: Gpu, variant: Mapping[str, Constant]) -> "Module":
     return kernel.load_for(parse_target(gpu.target_name), variant)

@@ -6,6 +6,7 @@ counters, and a cache. Small kernels take less time than their checks, so the ch
 signature. They are given nothing but that signature, which therefore cannot leave out anything that they depend on.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple
@@ -107,6 +108,15 @@ class Operator(Generic[R]):
             assert self._differentiate
             return self._differentiate(call, functools.partial(self._execute, prepared, values))
         return self._execute(prepared, values)
+
+    def run_if_eager(self, call: R) -> Results | None:
+        """None if the call would need the torch op, for a caller that has a better op of its own."""
+        values = self.record.flatten(call)
+        try:
+            prepared = self._look_up(values, False) if is_eager() else None
+        except _Unusual:
+            return None
+        return prepared and self._execute(prepared, values)
 
     def run_below_autograd(self, call: R) -> Results:
         """For the inside of another op, whose tensors are real and whose arguments have been checked."""
@@ -217,8 +227,10 @@ class Operator(Generic[R]):
             described[slot] = Array(self.record.fields[slot].name, (), "int64", (), slot)
         if self._ranges and (gpu is None or is_on("NEVE_CHECK")):
             steps.run(self._check_ranges, device, *described)
-        if gpu is None or self._steps is None:
-            steps.run(self._run_reference, device, *described)
+        if gpu is None:
+            steps.run(self._run_reference, *described)
+        elif self._steps is None:
+            steps.run(self._run_in_torch, *described)
         else:
             self._steps(self.record.build(described), steps)
         if gpu is not None and is_on("NEVE_LOG"):
@@ -256,10 +268,14 @@ class Operator(Generic[R]):
         if is_on("NEVE_CHECK") and not (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
             check_ranges(self._ranges(self.record.build(values)))
 
-    def _run_reference(self, device: torch.device, *values: Any) -> None:
-        # The kernels take their tensors as they are, so the reference must too.
-        with torch.autocast(device.type, enabled=False), torch.no_grad():
-            self._reference(self.record.build(values))
+    def _run_reference(self, *values: Any) -> None:
+        # The kernels heed neither autocast nor a default device, so the reference must not either.
+        on_cpu = contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+        with on_cpu, torch.autocast("cpu", enabled=False), torch.no_grad():
+            self._run_in_torch(*values)
+
+    def _run_in_torch(self, *values: Any) -> None:
+        self._reference(self.record.build(values))
 
 
 # `typed` keeps 2.0 from passing as 2, which it equals.

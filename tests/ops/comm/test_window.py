@@ -42,7 +42,7 @@ def test_many_mixed_calls_in_flight(ranks, monkeypatch):
     """Every call has other data and another grid than the one before, and the ranks drift apart."""
     # Here the ranks share the SMs, and a late one cannot start while the others' blocks wait on all of them.
     sm_count = torch.cuda.get_device_properties().multi_processor_count
-    monkeypatch.setattr(plan, "_MOST_BLOCKS", min(sm_count // ranks, 64))
+    monkeypatch.setattr(messages, "_MOST_BLOCKS", min(sm_count // ranks, 64))
     (memory, windows), streams = team(ranks, 5), [torch.cuda.Stream() for _ in range(ranks)]
     parts = [drawn(rank, (2**20,)).cuda() for rank in range(ranks)]
     total = summed_in_order(parts)

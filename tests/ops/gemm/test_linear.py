@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 import neve
 from neve.ops.gemm.dense import tiling
+from neve.runtime.operator import forget_signatures
 from tests.support.graphs import assert_same_bits_side_by_side, capture
 from tests.support.memory import Embedded, assert_same_bits
 from tests.support.products import (
@@ -91,10 +92,10 @@ def test_every_tiling_is_exact(gpu, patch_steps, x, w):
     expected = (left_values @ right_values.T + bias).to(own_dtype(x, w))
     left, right, bias = on(gpu, (left, right, bias))
     while True:
-        tiling = tilings[-1:]
-        assert torch.equal(multiply(gpu, left, right, expected.dtype, bias, batch_invariant=True).cpu(), expected), (
-            tiling
-        )
+        forget_signatures()
+        forced = tilings[-1:]
+        result = multiply(gpu, left, right, expected.dtype, bias, batch_invariant=True)
+        assert torch.equal(result.cpu(), expected), forced
         if not tilings:
             break
 

@@ -262,7 +262,7 @@ def zeros(*shape, dtype=BF16):
         ({"format": "fp6", "x": zeros(4, 36)}, ValueError, "multiple of 8, not 36"),
         ({"scale": 1.0, "pow2": True}, ValueError, "cannot go with scale"),
         ({"scale": -1.0}, ValueError, "scale must be finite"),
-        ({"scale": zeros(1)}, TypeError, "scale must be float32"),
+        ({"scale": zeros(1).int()}, TypeError, "scale must be .*float32"),
         ({"scale": zeros(4, dtype=FP32), "block": (1, -1)}, ValueError, r"scale must have shape \[4, 1\]"),
         ({"scale_layout": "swizzled"}, ValueError, "is for nvfp4, mxfp4 and mxfp8"),
         ({"out": neve.Quantized(zeros(4, 64), zeros(), format="int8")}, ValueError, "out is int8"),

@@ -200,10 +200,10 @@ def zeros(*shape, dtype=torch.bfloat16):
     [
         ({"x": zeros(8, 64).T}, ValueError, "last dimension of x must be contiguous"),
         ({"x": zeros(4, 0)}, ValueError, "width of at least 1"),
-        ({"x": zeros(1, 1, 1, 1, 4, 64)}, neve.UnsupportedError, "dimensions of x is 6"),
+        ({"x": zeros(1, 1, 1, 1, 4, 64)}, neve.UnsupportedError, "x has 6 dimensions"),
         ({"x": zeros(4, 64, dtype=torch.float64)}, neve.UnsupportedError, "x is float64"),
         ({"weight": zeros(32)}, ValueError, r"weight must have shape \[64\]"),
-        ({"weight": zeros(64, dtype=torch.float16)}, TypeError, "weight must be bfloat16 or float32"),
+        ({"weight": zeros(64, dtype=torch.int16)}, TypeError, "weight must be .*float32"),
         ({"weight_offset": 1}, ValueError, "weight_offset is added to weight"),
         ({"eps": -1}, ValueError, "eps must be finite"),
         ({"scale": zeros(3, 64)}, ValueError, r"scale must end in \[64\] and broadcast to \[4, 64\]"),

@@ -23,7 +23,7 @@ SEED = torch.arange(4)
         ({"seed": SEED}, ValueError, "seed needs position"),
         ({"seed": SEED, "position": 1.0}, TypeError, "position must be an integer"),
         ({"seed": 7}, TypeError, "seed must be a tensor"),
-        ({"seed": SEED[:1]}, ValueError, r"seed must have shape \[4\]"),
+        ({"seed": SEED[:1], "position": 0}, ValueError, r"seed must have shape \[4\]"),
         ({"position": SEED}, ValueError, "position .* needs seed"),
         ({"seed": SEED, "generator": torch.Generator()}, ValueError, "seed and generator"),
         ({"generator": 7}, TypeError, "generator must be a torch.Generator"),

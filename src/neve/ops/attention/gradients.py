@@ -17,7 +17,6 @@ from neve.runtime.library import define_functional_op
 from neve.runtime.operator import OPERATORS, Operator, Results
 from neve.runtime.records import A, Output, Record, Rows, Strided
 from neve.runtime.steps import Steps
-from neve.runtime.torch_private import is_eager
 
 _INPUTS = len(Inputs._fields)
 _DIFFERENTIATED_SLOTS = [Inputs._fields.index(name) for name in DIFFERENTIABLE]
@@ -128,9 +127,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
 def _find_gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, directly: bool) -> Results:
     *inputs, out, lse = ctx.saved_tensors
     results = out, lse, torch.zeros_like(out) if d_out is None else d_out, d_lse
-    if directly:
-        return _BACKWARD(_backward_call(Inputs(*inputs), ctx.options, *results))
-    return _BACKWARD_OP(*inputs, *ctx.options, *results)
+    found = _BACKWARD.run_if_eager(_backward_call(Inputs(*inputs), ctx.options, *results)) if directly else None
+    return found or _BACKWARD_OP(*inputs, *ctx.options, *results)
 
 
 def _backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -163,7 +161,7 @@ class _Eager(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *given: Any) -> Any:
-        gradients = _find_gradients(ctx, given[0], given[1], is_eager() and not torch.is_grad_enabled())
+        gradients = _find_gradients(ctx, given[0], given[1], not torch.is_grad_enabled())
         return (
             None,
             None,

@@ -11,10 +11,9 @@ constexpr int kFillingWarps = Tile::kProducerWarps;
 
 template <class Tile>
 __device__ inline void produce(const Problem& p, typename Tile::Shared& shared, int warp) {
-  Producer<Tile> producer{p, shared};
-  producer.run(warp, [&](const Work& work) {
-    if (warp >= kFillingWarps<Tile>) return await_previous_kernel();
-    producer.template copy_stages<32 * kFillingWarps<Tile>>(work, 0, [&](int k) {
+  Producer<Tile> producer{p, shared, warp};
+  producer.run([&](const Work& work) {
+    producer.template copy_stages<32 * kFillingWarps<Tile>>(work, [&](int k) {
       typename Tile::Stage& stage = shared.stages[producer.stages.stage()];
       copy_rows<Tile::kRows>(stage.rows, 0, producer.rows().bytes, producer.row_span(work), k, producer.kRowBits);
       copy_rows<Tile::kColumns>(stage.columns, 0, producer.columns().bytes, producer.column_span(work), k, kXBits);

@@ -32,13 +32,6 @@ __device__ inline Share<Slabs, kBits> share_of(const Problem& p, const Operand& 
           uniform(sharers ? 1 << rank | 1 << (rank ^ sharers) : 0)};
 }
 
-// The first two stages are fetched into L2 while the previous kernel still runs. L2 is coherent, so it does no harm if
-// that kernel writes them. More than two would hold TMA up.
-template <class Tile>
-__device__ inline int end_of_prefetch(const Work& work) {
-  return Tile::kSwapped ? min(work.end_k, work.first_k + 2 * Tile::kDepth) : 0;
-}
-
 template <class Tile>
 __device__ inline void request_stages(Producer<Tile>& producer, const Work& work) {
   const Problem& p = producer.p;
@@ -46,7 +39,7 @@ __device__ inline void request_stages(Producer<Tile>& producer, const Work& work
                                                                             Tile::kRows, p.schedule.row_sharers());
   if constexpr (Tile::kSwapped) of_rows.offset = of_rows.blocks = 0;  // They are 0 already, and now the compiler knows.
   const CachePolicy row_policy = createpolicy(Tile::kSwapped && p.reads_weights_once);
-  for (int k = work.first_k; k < end_of_prefetch<Tile>(work); k += Tile::kDepth) {
+  for (int k = work.first_k; k < producer.end_of_prefetch(work); k += Tile::kDepth) {
     if (elect_sync()) of_rows.boxes.prefetch(k, row_policy);
   }
   const auto of_columns = share_of<typename Tile::ColumnTile, kXBits>(p, producer.columns(), producer.column_span(work),
@@ -66,13 +59,11 @@ __device__ inline void request_stages(Producer<Tile>& producer, const Work& work
 
 template <class Tile>
 __device__ inline void produce(const Problem& p, typename Tile::Shared& shared, int warp) {
-  const int lane = threadIdx.x % 32;
-  if (warp == 0 && lane < 2) prefetch_tensormap(lane ? p.x.map : p.w.map);
-  Producer<Tile> producer{p, shared};
-  producer.run(warp, [&](const Work& work) {
+  Producer<Tile> producer{p, shared, warp};
+  if (warp == 0 && producer.lane() < 2) prefetch_tensormap(producer.lane() ? p.x.map : p.w.map);
+  producer.run([&](const Work& work) {
     if (warp == 0) request_stages(producer, work);
-    else if (warp < kFillingWarps<Tile>)
-      producer.template copy_stages<32>(work, end_of_prefetch<Tile>(work), [](int) {});
+    else if (warp < kFillingWarps<Tile>) producer.template copy_stages<32>(work, [](int) {});
     else await_previous_kernel();
   });
 }

@@ -19,24 +19,32 @@ struct Producer {
 
   const Problem& p;
   typename Tile::Shared& shared;
+  const int warp;
   Ring<Tile::kStages> stages{shared.stage_barriers};
   Ring<1> factors{shared.factor_barriers};
 
+  __device__ static int lane() { return threadIdx.x % 32; }
   __device__ const Operand& rows() const { return Tile::kSwapped ? p.w : p.x; }
   __device__ const Operand& columns() const { return Tile::kSwapped ? p.x : p.w; }
   __device__ static Span row_span(const Work& work) { return Tile::kSwapped ? work.features : work.tokens; }
   __device__ static Span column_span(const Work& work) { return Tile::kSwapped ? work.tokens : work.features; }
 
-  // `kThreads` copy each stage's scales, after `copy_operands(k)`. Those before `end_of_prefetch` go to L2 first.
+  // With TMA the first two stages are fetched into L2 while the previous kernel still runs. L2 is coherent, so it does
+  // no harm if that kernel writes them. More than two would hold TMA up.
+  __device__ int end_of_prefetch(const Work& work) const {
+    return tier::kTma && Tile::kSwapped ? min(work.end_k, work.first_k + 2 * Tile::kDepth) : 0;
+  }
+
+  // `kThreads` copy each stage's scales, after `copy_operands(k)`.
   template <int kThreads, class CopyOperands>
-  __device__ void copy_stages(const Work& work, int end_of_prefetch, CopyOperands copy_operands) {
+  __device__ void copy_stages(const Work& work, CopyOperands copy_operands) {
     constexpr int kScaledColumns = kScaleSpan && kPromotes ? Tile::kColumns : 0;
     using OfColumns = std::conditional_t<Tile::kSwapped, RowScales<kScaledColumns, kThreads>,
                                          RunScales<kScaledColumns / Tile::kColumnsPerScale, Tile::kColumnsPerScale>>;
     const RowScales<kScaleSpan ? Tile::kRows : 0, kThreads> of_rows(rows().block_scales, row_span(work));
     OfColumns of_columns(columns().block_scales, column_span(work));
     if constexpr (Tile::kSwapped && kScaleSpan > 0) {
-      for (int k = work.first_k; k < end_of_prefetch; k += kScaleSpan) {
+      for (int k = work.first_k; k < end_of_prefetch(work); k += kScaleSpan) {
         of_rows.prefetch(k);
         of_columns.prefetch(k);
       }
@@ -61,7 +69,7 @@ struct Producer {
     typename Tile::Factors& to = shared.factors;
     factors.await_empty();
 #pragma unroll 2
-    for (int i = threadIdx.x % 32; i < max(work.tokens.count, work.features.count); i += 32) {
+    for (int i = lane(); i < max(work.tokens.count, work.features.count); i += 32) {
       const bool has_token = i < work.tokens.count, has_feature = i < work.features.count;
       const float token_scale = has_token ? p.x.row_scale(work.tokens.matrix, work.tokens.first + i) : 0;
       const float feature_scale = has_feature ? p.feature_scale(work.features.matrix, work.features.first + i) : 1;
@@ -77,7 +85,7 @@ struct Producer {
 
   // Calls `fill(work)` for each of the block's work tiles.
   template <class Fill>
-  __device__ void run(int warp, Fill fill) {
+  __device__ void run(Fill fill) {
     p.schedule.template for_each<Tile>([&](const Work& work) {
       fill(work);
       if (warp == Tile::kProducerWarps - 1) load_factors(work);

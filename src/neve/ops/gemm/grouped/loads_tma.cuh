@@ -22,8 +22,7 @@ struct WeightLoads {
   // A single token's second GEMM prefetches its weights while the first still runs, as the ids are final by then.
   // This takes 7% off the layer on an H100.
   __device__ static void start(const GroupedProblem& p, int warp) {
-    const int lane = threadIdx.x % 32;
-    if (warp == 0 && lane < 2) prefetch_tensormap(lane ? p.x.map : p.w.map);
+    if (warp == 0 && lane() < 2) prefetch_tensormap(lane() ? p.x.map : p.w.map);
     const bool looks_ahead = Tile::kTokens == 16 && p.scatters && !p.segments.offsets;
     if (looks_ahead && warp == 0) prefetch_first_stages(p);
     await_previous_kernel();
@@ -32,6 +31,7 @@ struct WeightLoads {
 
   __device__ static void request_stages(const GroupedProblem& p, typename Tile::Shared& shared,
                                         Ring<Tile::kStages>& stages, const Work& work, CachePolicy policy) {
+    const auto stage = [&]() -> typename Tile::Stage& { return shared.stages[stages.stage()]; };
     // Each block of a pair fetches one part, for both.
     const int part = blockIdx.x & p.paired;
     const WeightBoxes first = boxes_of(p, work, part), second = boxes_of(p, work, 1);
@@ -40,10 +40,9 @@ struct WeightLoads {
       stages.await_empty();
       uint64_t& full = stages.full_barrier();
       if (elect_sync()) {
-        typename Tile::Stage& stage = shared.stages[stages.stage()];
-        first.request(stage.rows.address(part * Tile::kPartRows, 0), k, full, p.paired ? 0b11 : 0, policy);
-        if (!p.paired) second.request(stage.rows.address(Tile::kPartRows, 0), k, full, 0, policy);
-        if (!p.sources) tokens.request(stage.columns.address(0, 0), k, full, 0, createpolicy(false));
+        first.request(stage().rows.address(part * Tile::kPartRows, 0), k, full, p.paired ? 0b11 : 0, policy);
+        if (!p.paired) second.request(stage().rows.address(Tile::kPartRows, 0), k, full, 0, policy);
+        if (!p.sources) tokens.request(stage().columns.address(0, 0), k, full, 0, createpolicy(false));
         if (Tile::kFeatures == 256 && kWeightBits == 16 && !p.sources) {
           prefetch_after(first, k, work.end_k, policy);
           if (!p.paired) prefetch_after(second, k, work.end_k, policy);
@@ -54,6 +53,8 @@ struct WeightLoads {
   }
 
  private:
+  __device__ static int lane() { return threadIdx.x % 32; }
+
   __device__ static WeightBoxes boxes_of(const GroupedProblem& p, const Work& work, int part) {
     return {p.w, work.features.matrix, p.part(work, part).first, p.rows_of(part)(0)};
   }
