@@ -116,7 +116,7 @@ def test_the_ring_over_a_mapped_axis(platform, causal):
     def both_passes(parts):
         x = Inputs(*(part[None] for part in parts[:3]))
         results = ring.attend(x, constants, "ring")
-        return *results, *ring.differentiate(x, constants, (*results, *(x[None] for x in parts[3:])), False, "ring")
+        return *results, *ring.differentiate(x, constants, (*results, *(x[None] for x in parts[3:])), "ring")
 
     parts = [x.reshape(3, 70, *x.shape[1:]) for x in to_jax([*batch.q, *batch.k, *batch.v, *cotangents])]
     with pytest.MonkeyPatch.context() as patch:

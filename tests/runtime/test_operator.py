@@ -117,3 +117,25 @@ x = torch.full([2, 8], 3.0)
 print(neve.runtime.torch_private.is_eager(), [neve.rms_norm(x, eps=0.0).sum().item() for _ in range(2)])
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "False [16.0, 16.0]"
+
+
+@pytest.mark.parametrize("block", [(1, 128), (128, 128), None], ids=str)
+def test_near_token_counts_share_their_checks_but_keep_their_shapes(device, block):
+    x, w = (neve.quantize(Draw(device)(rows, 256), "fp8", block=block) for rows in (112, 128))
+    expected = neve.linear(x, w, batch_invariant=True)
+
+    def first_rows(count, scale_rows):
+        scale = x.scale[:scale_rows] if block == (1, 128) else x.scale
+        return neve.Quantized(x.data[:count], scale, format="fp8", block=block)
+
+    for count in (100, 111, 97):
+        pool = torch.full_like(expected, 7)
+        neve.linear(first_rows(count, count), w, batch_invariant=True, out=pool[:count])
+        assert (pool[count:] == 7).all()
+        for result in (pool[:count], neve.linear(first_rows(count, count), w, batch_invariant=True)):
+            torch.testing.assert_close(result, expected[:count])
+    with pytest.raises(ValueError, match=r"out must have shape \[100, 128\]"):
+        neve.linear(first_rows(100, 100), w, batch_invariant=True, out=expected)
+    for scale_rows in (99, 112) if block == (1, 128) else ():
+        with pytest.raises(ValueError, match=r"x\.scale must have shape \[100, 2\]"):
+            neve.linear(first_rows(100, scale_rows), w, batch_invariant=True)

@@ -123,7 +123,9 @@ def _nvcc_candidates(cuda_home: str, path: str) -> Iterator[tuple[str, Path | No
         yield _OWN_TOOLKIT, Path(own_home, "bin/nvcc")
     on_path = filter(None, (shutil.which("nvcc", path=folder) for folder in path.split(os.pathsep)))
     candidates = dict.fromkeys(Path(found).absolute() for found in on_path)
-    yield from [("PATH", nvcc) for nvcc in candidates] or [("PATH", None)]
+    yield from (("PATH", nvcc) for nvcc in candidates)
+    if not candidates:
+        yield "PATH", None
     yield "NVIDIA's wheels", next(iter(installed("nvidia/cu*/bin/nvcc")), None)
     yield "the usual place", SYSTEM_CUDA / "bin/nvcc"
 

@@ -19,6 +19,7 @@ from neve.build.errors import UnsupportedError
 from neve.build.settings import is_on
 from neve.runtime import overlap, tensors
 from neve.runtime.arrays import ADDRESS_PERIOD, Allocation, Array, contiguous_strides
+from neve.runtime.buckets import Buckets, round_signature
 from neve.runtime.checks import Outputs, check_dtype, check_shape
 from neve.runtime.library import define_op
 from neve.runtime.log import log_steps
@@ -61,6 +62,7 @@ class Operator(Generic[R]):
         names, required: as in `Record`.
         in_place: gives an input and an output that the kernel allows to be the very same view, if there are such.
         ranges: gives the limits of a call's indices, for `NEVE_CHECK`.
+        buckets: if near token counts may share their checks and steps.
         differentiable: the paths of the tensors that may require a gradient.
         differentiate: runs a call in which one does. If it is eager, it is also given what runs the forward pass.
     """
@@ -77,6 +79,7 @@ class Operator(Generic[R]):
         required: Iterable[str] = (),
         in_place: Callable[[Any], tuple[Array, Array] | None] = lambda call: None,
         ranges: Callable[[Any], Iterable[Range]] | None = None,
+        buckets: Buckets | None = None,
         differentiable: Sequence[str] = (),
         differentiate: Callable[[Any, Callable[[], Results] | None], Results] | None = None,
     ) -> None:
@@ -91,6 +94,8 @@ class Operator(Generic[R]):
         self._written_slots = [slot for slot, field in fields if field.role.is_written]
         self._per_call_slots = [slot for slot, field in fields if field.role.is_per_call]
         self._list_slots = [slot for slot, field in fields if field.schema_type.endswith("[]")]
+        paths = [field.path for _, field in fields]
+        self._buckets, self._token_slots = buckets, [paths.index(path) for path in buckets.paths] if buckets else []
         self._op = define_op(name, self.record.schema_arguments(), self._run_op, tuple(self._written_slots))
         OPERATORS[name] = self
 
@@ -211,6 +216,18 @@ class Operator(Generic[R]):
                 check_shape(given, wanted.shape, "that of the result")
         return missing, needs_gradients
 
+    def _prepare_by_bucket(self, signature: tuple[Any, ...]) -> _Prepared | None:
+        rounded = self._buckets and round_signature(signature, self._token_slots, self._buckets.round_up)
+        if not rounded or is_on("NEVE_LOG"):
+            return None
+        try:
+            program, aliasing, *rest = _prepare(self, *rounded.signature)
+        except (ValueError, TypeError, UnsupportedError):  # The error must show the call's own shapes.
+            return None
+        if not (resized := program.with_rows(rounded.tokens)):
+            return None
+        return _Prepared(resized, aliasing and aliasing.with_rows(rounded.slots, rounded.tokens), *rest)  # type: ignore[arg-type]
+
     def _prepare(self, signature: tuple[Any, ...]) -> _Prepared:
         described, device = self._read_signature(signature)
         gpu = tensors.find_gpu(device)
@@ -281,7 +298,7 @@ class Operator(Generic[R]):
 # `typed` keeps 2.0 from passing as 2, which it equals.
 @functools.lru_cache(_MOST_SIGNATURES, typed=True)
 def _prepare(operator: Operator[Any], *signature: Any) -> _Prepared:
-    return operator._prepare(signature)
+    return operator._prepare_by_bucket(signature) or operator._prepare(signature)
 
 
 forget_signatures = _prepare.cache_clear

@@ -28,6 +28,11 @@ class Aliasing:
         self._in_place = in_place if in_place and in_place[0][1:4] == in_place[1][1:4] else None
         self.slots = [array.slot for array in self._arrays]
 
+    def with_rows(self, slots: Sequence[int], rows: int) -> "Aliasing":
+        """For a signature in which those tensors have so many rows."""
+        arrays = [x._replace(shape=(rows, *x.shape[1:])) if x.slot in slots else x for x in self._arrays]
+        return Aliasing(arrays[self._written :], arrays[: self._written], None)
+
     def find_inputs_to_copy(self, *addresses: int) -> list[int]:
         """Takes the tensors' addresses in the order of `slots`, and returns slots."""
         copied = set()

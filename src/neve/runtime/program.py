@@ -45,6 +45,14 @@ class Program:
         for function, pick in self._calls:
             function(*pick(values))
 
+    def with_rows(self, rows: int) -> "Program | None":
+        """The same calls, for results of so many rows. None if there is scratch or a view, which would not follow."""
+        if self._views or any(slot >= self._field_count for slot, *_ in self._allocations):
+            return None
+        vars(resized := object.__new__(Program)).update(vars(self))
+        resized._allocations = [(slot, (rows, *shape[1:]), *rest) for slot, shape, *rest in self._allocations]  # type: ignore[misc]
+        return resized
+
     def _empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
 

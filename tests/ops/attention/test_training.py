@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import neve
+from neve.ops.attention.call import Inputs, Options
 from tests.support.batches import Batch
 from tests.support.graphs import capture, no_host_sync
 from tests.support.memory import assert_same_bits
@@ -73,7 +74,7 @@ def test_a_repeated_call_differentiates_like_the_first(device):
 
 
 def test_the_op_passes_opcheck(device):
-    arguments = (*leaves(device), *[None] * 5, None, 0.0, 40, 0, False, True)
+    arguments = (*Inputs(*leaves(device)), *Options(causal=True, window_left=40, deterministic=True))
     torch.library.opcheck(torch.ops.neve.differentiable_attention.default, arguments)
 
 

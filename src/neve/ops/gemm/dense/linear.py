@@ -7,10 +7,12 @@ from torch import Tensor
 
 from neve.ops.gemm import checks, reference
 from neve.ops.gemm.dense.steps import add_linear, cublas_serves
+from neve.ops.gemm.dense.tiling import round_tokens
 from neve.ops.quant.encoded import encoded, values_of
 from neve.ops.quant.operand import Operand, operand_of
 from neve.ops.quant.quantized import Quantized
 from neve.runtime.arrays import Array
+from neve.runtime.buckets import Buckets
 from neve.runtime.checks import Outputs
 from neve.runtime.operator import Operator
 from neve.runtime.records import A, Output, Strided
@@ -88,5 +90,6 @@ def _steps(call: Linear[Array], steps: Steps) -> None:
 
 
 _OPERATOR = Operator(
-    "linear", Linear, check=_check, reference=_reference, steps=_steps, names=checks.operand_names("x", "w")
-)
+    "linear", Linear, check=_check, reference=_reference, steps=_steps, names=checks.operand_names("x", "w"),
+    buckets=Buckets(("x.data", "x.scale", "x.zeros", "out"), round_tokens),
+)  # fmt: skip

@@ -40,13 +40,13 @@ class Tiling(NamedTuple):
         return self.splits << self.shares_columns << self.shares_rows
 
 
-def choose_tiling(shape: Shape, variant: Variant, gpu: Gpu, may_skip_swap: bool, batch_invariant: bool) -> Tiling:
+def round_tokens(tokens: int) -> int:
     """A search takes far longer than a launch, so near token counts share one."""
-    matrices, tokens, features, depth = shape
-    step = 1 if tokens <= 16 else min(max(1 << tokens.bit_length() - 4, 16), 128)
-    return _search(
-        Shape(matrices, round_up(tokens, step), features, depth), variant, gpu, may_skip_swap, batch_invariant
-    )
+    return tokens if tokens <= 16 else round_up(tokens, min(max(1 << tokens.bit_length() - 4, 16), 128))
+
+
+def choose_tiling(shape: Shape, variant: Variant, gpu: Gpu, may_skip_swap: bool, batch_invariant: bool) -> Tiling:
+    return _search(shape._replace(tokens=round_tokens(shape.tokens)), variant, gpu, may_skip_swap, batch_invariant)
 
 
 @functools.lru_cache(16384)
