@@ -180,7 +180,7 @@ class QuantizedLinear(torch.nn.Module):
         return result.masked_fill_(~x.isfinite().all(-1, keepdim=True), torch.nan)
 
     def _check(self, weight: Quantized, static: Tensor | None) -> None:
-        """By a call with no rows, while the tensors still have their dtypes."""
+        """Checks the weight by a call with no rows, while the tensors still have their dtypes."""
         with torch.no_grad():
             x = torch.empty(0, self.in_features, dtype=torch.bfloat16, device=weight.data.device)
             self._multiply(x, weight, self.bias, static)

@@ -139,7 +139,7 @@ def test_the_kernels_are_a_verified_bundle_for_each_capability_and_need_nothing(
 @pytest.mark.parametrize(
     ("file", "rebuilds"),
     [
-        *((f"src/neve/{name}", False) for name in ("__init__.py", "ops/attention/plan.py", "runtime/rules.py")),
+        *((f"src/neve/{name}", False) for name in ("__init__.py", "ops/attention/select.py", "runtime/checks.py")),
         *((name, False) for name in ("README.md", "pyproject.toml", "tests/conftest.py")),
         *((f"src/neve/ops/attention/{name}", True) for name in ("kernels.py", "append_kv.cu", "softmax.cuh")),
         *((f"src/neve/{name}", True) for name in ("build/ninja.py", "include/neve/ffi.h")),

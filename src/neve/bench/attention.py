@@ -38,7 +38,7 @@ class Inputs:
         return [part.contiguous() for x in (self.q, self.pool[:, 0, :, 0]) for part in x.split(LATENT_DIM, -1)]
 
     def flat_pages(self) -> tuple[Tensor, Tensor]:
-        """Where each request's pages start, and the list of them."""
+        """Returns where each request's pages start, and the list of them."""
         counts = (self.kv_lens + self.case.page_size - 1) // self.case.page_size
         owned = torch.arange(self.page_table.shape[1], device=counts.device) < counts[:, None]
         return torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int(), self.page_table[owned]

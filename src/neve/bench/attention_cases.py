@@ -26,7 +26,7 @@ class AttentionCase:
     tree: bool = False
     deterministic: bool = False
     input_sets: int | None = None
-    """In place of the fewest that exceed L2."""
+    """How many sets of inputs take turns. None is the fewest that exceed L2."""
     after_plain_kernel: bool = False
     """Puts a tiny torch kernel before each call, and in its time, so that no call overlaps the one before."""
 
@@ -46,7 +46,7 @@ class AttentionCase:
 
     @property
     def flops(self) -> int:
-        """Of the two products, or the backward pass's five, over the pairs of a query and a key that it sees."""
+        """Counts two products, or the backward pass's five, over the pairs of a query and a key that it sees."""
         pairs = 0
         for queries, keys in zip(self.q_lens, self.kv_lens, strict=True):
             for position in range(keys - queries, keys):

@@ -55,7 +55,7 @@ def neve_call(x: Any, w: Any) -> Call:
 
 @_adapter
 def cublas_call(x: Any, w: Any) -> Call:
-    """In bfloat16, on tensors that were dequantised beforehand."""
+    """Multiplies in bfloat16, on tensors that were dequantised beforehand."""
     left, right = (side if isinstance(side, Tensor) else neve.dequantize(side) for side in (x, w))
     return lambda: F.linear(left, right)
 

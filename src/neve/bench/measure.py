@@ -35,7 +35,7 @@ def measure(case: Case, peers: Mapping[str, Peer], left_out: Callable[[str, str]
     family: Any = _FAMILIES[type(case)]
 
     def result_of(adapter: Adapter) -> torch.Tensor:
-        """On inputs of its own, as some calls change theirs."""
+        """Calls the adapter on inputs of its own, as some calls change theirs."""
         torch.manual_seed(0)
         result = adapter(inputs := family.draw_inputs(case))()
         return (sampling.comparable(inputs, result) if family is sampling else result).float().flatten()

@@ -11,7 +11,7 @@ class ModelCase:
     requests: int
     queries: int
     context: int
-    """Of each request, counting its queries."""
+    """The keys of each request, counting those of its queries."""
     layers: int = 32
     hidden: int = 4096
     intermediate: int = 14336

@@ -72,7 +72,7 @@ def _two_products(x: Tensor, first: Tensor, second: Tensor, weights: Tensor, ids
 
 
 def torch_call(inputs: Inputs) -> Call:
-    """In bfloat16, on tensors that were dequantised beforehand, and compiled where it is more than one product."""
+    """Runs in bfloat16 on tensors that were dequantised beforehand, and compiled where it is more than one GEMM."""
     x, *matrices = (
         operand if isinstance(operand, Tensor) else neve.dequantize(operand) for operand in (inputs.x, *inputs.matrices)
     )

@@ -94,7 +94,7 @@ PEERS = {
 
 
 def installed_versions() -> dict[str, str]:
-    """Of the peers' distributions. Those that `neve.compat` stands in for are neve."""
+    """The versions of the peers' distributions, but for those that `neve.compat` stands in for."""
     names = {peer.distribution for peer in PEERS.values() if peer.distribution}
     found = {name: next(iter(importlib.metadata.distributions(name=name)), None) for name in sorted(names)}
     return {

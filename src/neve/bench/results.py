@@ -59,7 +59,7 @@ class Results:
         }
 
     def table(self, suite: str) -> str:
-        """In Markdown."""
+        """Returns the suite's table in Markdown."""
         times, ratios, cases = self.times(suite), self.ratios(suite), SUITES.get(suite, ())
         products: list[AttentionCase | GemmCase] = [
             case for case in cases if isinstance(case, AttentionCase) and case.kind in ("dense", "paged", "backward")

@@ -14,7 +14,7 @@ class RowCase:
     operator: str
     tokens: int
     width: int
-    """Of the result."""
+    """The result's width."""
     bytes_per_element: float
     """The least that a call moves for each element of its result, scales and tables apart."""
     options: Mapping[str, Any] = field(default_factory=dict)

@@ -24,9 +24,9 @@ _EXTRAS = {extra.__name__: extra for extra in (awq_dequantize, gate_heads, pack_
 class Inputs:
     case: RowCase
     arguments: dict[str, Any]
-    """Of neve's operator."""
+    """The arguments of neve's operator."""
     table: Tensor | None = None
-    """Of which `cos` and `sin` are the halves."""
+    """The table of which `cos` and `sin` are the halves."""
 
 
 def draw_inputs(case: RowCase, device: str = "cuda") -> Inputs:

@@ -77,7 +77,7 @@ def bundles_in(folder: Path) -> list[Path]:
 
 
 def bundle_folders() -> list[Path]:
-    """In the order searched: NEVE_BUNDLE_PATH, the Nix package's, installed wheels."""
+    """Returns them in the order searched: NEVE_BUNDLE_PATH, the Nix package's, installed wheels."""
     listed = [name for name in os.environ.get("NEVE_BUNDLE_PATH", "").split(os.pathsep) if name]
     try:
         found = [bundle for name in listed for bundle in bundles_in(Path(name).expanduser().absolute())]

@@ -158,7 +158,7 @@ def differences(pairs: Sequence[tuple[Recipe, Prebuilt]], on_done: OnDone) -> li
         if hashlib.sha256(_compile(recipe, toolchain)).hexdigest() == built.entry.sha256:
             return []
         theirs = built.entry.compiler
-        cause = f": it was built by {theirs}, and this is {toolchain.identity}" * (theirs != toolchain.identity)
+        cause = "" if theirs == toolchain.identity else f": it was built by {theirs}, and this is {toolchain.identity}"
         return [f"{built.module} differs from a new build of {recipe}{cause}"]
 
     return sorted(problem for found in _in_parallel(compare, list(built_by_recipe), on_done) for problem in found)

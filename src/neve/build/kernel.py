@@ -94,7 +94,7 @@ class Kernel:
         return self._loaded[recipe]
 
     def served_target(self, target: Target, variant: Variant) -> Target:
-        """That of the module which `load_for` gives: a bundle's may be for an older GPU of the same family."""
+        """The target of the module that `load_for` gives. A bundle's may be for an older GPU of the same family."""
         built, _ = find_prebuilt(self.recipe(variant, target).label, target, functools.partial(self.recipe, variant))
         return built.target if built else target
 

@@ -35,7 +35,7 @@ class Entry:
     tvm_ffi: str
     neve: str
     headers: list[str] = field(default_factory=list)
-    """As `Recipe.outside_headers` gives them. Manifests of neve 0.1.0 lack it."""
+    """What `Recipe.outside_headers` gave. Manifests of neve 0.1.0 lack it."""
 
     def __post_init__(self) -> None:
         for declared in fields(self):

@@ -54,7 +54,7 @@ class Recipe:
     # to change how they are computed makes every bundle stale.
 
     def source_key(self) -> str:
-        """Of the sources, the headers beside them and neve's, the flags and the target."""
+        """A digest of the sources, the headers beside them and neve's, the flags and the target."""
         files = _digest_includes(self.sources, [include_dir()])
         defines = self.target.tier.defines if include_dir() / "neve/tier.cuh" in files else ()
         return _digest(list(files.values()), (*self.flags, *defines), self.libraries, self.link_flags)

@@ -39,7 +39,7 @@ def target_of(arch: Arch, allowed: Sequence[Arch] | None = None, gpu: Capability
             if candidate.runs_on(machine) and not (tier == PORTABLE_TIER and candidate.suffix == "a")
         ]
         if not usable:
-            reason = ", and NEVE_TIER is portable" * (tier == PORTABLE_TIER)
+            reason = ", and NEVE_TIER is portable" if tier == PORTABLE_TIER else ""
             raise UnsupportedError(
                 f"the kernel is for {', '.join(map(str, allowed))} only, not {Arch(machine)}{reason}"
             )

@@ -31,7 +31,7 @@ def scaled(name: str, codes: Tensor, scale: Tensor | None, block: tuple[int, int
 
 
 def swizzled(name: str, codes: Tensor, scale: Tensor, format: str, global_scale: Tensor | None = None) -> Quantized:
-    """From the bytes of swizzled scales, which callers hold in any shape and dtype."""
+    """Wraps codes and the bytes of their swizzled scales, which callers hold in any shape and dtype."""
     per_byte = 1 if format == "mxfp8" else 2
     shape = scale_layout_of(
         (*codes.shape[:-1], codes.shape[-1] * per_byte), format, FORMATS[format].block, "swizzled"

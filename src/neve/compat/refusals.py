@@ -11,7 +11,7 @@ def lacks(name: str) -> str:
 
 
 def lacking(name: str, *methods: str) -> type:
-    """For a name that engines import whether or not they use it. A class, so that `isinstance` takes it too."""
+    """Stands for a name that engines import whether or not they use it. It is a class, so `isinstance` takes it."""
 
     def refuse_call(self: object, *arguments: Any, **options: Any) -> None:
         raise UnsupportedError(lacks(name))
@@ -27,7 +27,7 @@ def refuse(**arguments: Any) -> None:
 
 
 def screen(options: Mapping[str, Any], *, unused: Collection[str], switches: Collection[str]) -> None:
-    """For the keywords that an adapter does not name.
+    """Checks the keywords that an adapter does not name.
 
     The `unused` cannot change the result, and the `switches` must be off. Any other must be None, as nothing says
     what its False would mean.

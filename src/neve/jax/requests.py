@@ -13,7 +13,7 @@ class Owners(NamedTuple):
     request: Array
     query: Array
     queries: Array
-    """Of the request; 0 for a token that none owns."""
+    """How many queries the token's request has, or 0 for a token that none owns."""
 
 
 def own_requests(x: Inputs[Array]) -> Owners:

@@ -21,7 +21,7 @@ class Array(NamedTuple):
     slot: int = -1
     """Where the tensor itself stands among a call's values when the steps run."""
     address: int = 0
-    """Its first byte's, modulo `ADDRESS_PERIOD`."""
+    """The address of its first byte, modulo `ADDRESS_PERIOD`."""
     needs_gradient: bool = False
 
     @property

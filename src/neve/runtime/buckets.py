@@ -7,7 +7,7 @@ import torch
 
 
 class Buckets(NamedTuple):
-    """For an operator whose launchers read the number of tokens from their tensors."""
+    """An operator may have these if its launchers read the number of tokens from their tensors."""
 
     paths: Sequence[str]
     """The tensors that may have a row for each token. The first always has, if it is a matrix."""
@@ -18,9 +18,9 @@ class Buckets(NamedTuple):
 class Rounded(NamedTuple):
     signature: list[Any]
     tokens: int
-    """As they were."""
+    """The count before it was rounded."""
     slots: list[int]
-    """Of the tensors whose rows were rounded."""
+    """The slots of the tensors whose rows were rounded."""
 
 
 def round_signature(signature: Sequence[Any], slots: Sequence[int], round_up: Callable[[int], int]) -> Rounded | None:

@@ -50,7 +50,7 @@ def check_served_count(what: str, count: int, limit: int = INT32_MAX) -> None:
 
 
 def check_in_vectors(array: Array) -> None:
-    """For a tensor that is too large to copy."""
+    """Refuses a misaligned tensor that would be too large to copy."""
     if not array.is_in_vectors():
         raise UnsupportedError(
             f"on a GPU every row of {array.name} must start on a multiple of {VECTOR} elements, but it starts "

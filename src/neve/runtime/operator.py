@@ -124,7 +124,7 @@ class Operator(Generic[R]):
         return prepared and self._execute(prepared, values)
 
     def run_below_autograd(self, call: R) -> Results:
-        """For the inside of another op, whose tensors are real and whose arguments have been checked."""
+        """Runs a call from inside another op, whose tensors are real and whose arguments have been checked."""
         return self._run_real(self.record.flatten(call))
 
     def _run_op(self, *values: Any) -> None:

@@ -29,7 +29,7 @@ class Aliasing:
         self.slots = [array.slot for array in self._arrays]
 
     def with_rows(self, slots: Sequence[int], rows: int) -> "Aliasing":
-        """For a signature in which those tensors have so many rows."""
+        """Returns the aliasing of a signature in which those tensors have so many rows."""
         arrays = [x._replace(shape=(rows, *x.shape[1:])) if x.slot in slots else x for x in self._arrays]
         return Aliasing(arrays[self._written :], arrays[: self._written], None)
 

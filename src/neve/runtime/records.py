@@ -53,7 +53,7 @@ _OPTION_TYPES: dict[Any, tuple[str, Callable[[str, Any], Any]]] = {
 
 class Field(NamedTuple):
     path: str
-    """In the record, as in "x.scale"."""
+    """Its place in the record, as in "x.scale"."""
     name: str
     """What the caller knows it by."""
     role: Role

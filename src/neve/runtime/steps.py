@@ -12,11 +12,11 @@ class Launch(NamedTuple):
     kernel: Kernel
     variant: Variant
     arguments: dict[str, Any]
-    """By the names of the launcher's parameters."""
+    """The keys are the names of the launcher's parameters."""
 
 
 class TorchStep(NamedTuple):
-    """For cuBLAS, copies and collectives. The function gets a tensor in place of each `Array`."""
+    """A call of cuBLAS, a copy or a collective. The function gets a tensor in place of each `Array`."""
 
     function: Callable[..., object]
     arguments: tuple[Any, ...]
@@ -59,7 +59,7 @@ class Steps:
         return self.view(base, (*shape[:axis], 1, *shape[axis:]), (*strides[:axis], 0, *strides[axis:]))
 
     def flattened(self, base: Array, axes: int) -> Array:
-        """With its first `axes` dimensions made one. It is a copy unless `flattens_in_place`."""
+        """Makes the first `axes` dimensions one. The result is a copy unless `flattens_in_place`."""
         if axes == 1:
             return base
         base = base if flattens_in_place(base, axes) else self.copied(base)

@@ -16,7 +16,7 @@ class Visibility(NamedTuple):
     mask: Tensor | None = None
 
     def narrowed(self, other: Tensor) -> "Visibility":
-        """With a bool or an additive mask laid over it."""
+        """Returns this visibility with a bool or an additive mask laid over it."""
         if self.mask is None:
             return self._replace(mask=other)
         if self.mask.dtype == other.dtype == torch.bool:

@@ -12,7 +12,7 @@ class Packing(NamedTuple):
     starts: Tensor
     """Bool `[batch, tokens]`, True at each sample's first token."""
     offsets: Tensor | None
-    """Of the samples among all the batch's tokens; None if a mask may also hide some keys."""
+    """The samples' offsets among all the batch's tokens, or None if a mask may also hide some keys."""
 
     def as_mask(self) -> Tensor:
         samples = self.starts.cumsum(-1)

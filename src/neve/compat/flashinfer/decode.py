@@ -69,7 +69,7 @@ class BatchDecodeWithPagedKVCacheWrapper(PagedWrapper):
         if len(q) != self._rows or q_len_per_req not in (None, self._max_q_len):
             raise ValueError(
                 f"the plan has q_len_per_req = {self._max_q_len}, which makes {self._rows} rows of q; this call has "
-                f"{len(q)} rows" + f" and q_len_per_req = {q_len_per_req}" * (q_len_per_req is not None)
+                f"{len(q)} rows" + ("" if q_len_per_req is None else f" and q_len_per_req = {q_len_per_req}")
             )
         return super().run(q, paged_kv_cache, **options)
 

@@ -53,7 +53,7 @@ def _product(first: Scale, second: Scale) -> Scale:
 
 
 def _token_block_scales(scales: tuple[Tensor, Tensor] | None, kv_layout: str) -> dict[str, Tensor]:
-    """For pages of one token."""
+    """Views the block scales as those of pages of one token."""
     return block_scales(scales and (token_major(scales[0], kv_layout), token_major(scales[1], kv_layout)), "NHD")
 
 

@@ -20,14 +20,14 @@ def lightning_attention_decode(
 def merge_state(
     v_a: Tensor, s_a: Tensor, v_b: Tensor, s_b: Tensor, v_merged: Tensor | None = None, s_merged: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """In base 2."""
+    """The LSEs are in base 2."""
     return _delivered(*cascade.merge_state(v_a, s_a, v_b, s_b), v_merged, s_merged)
 
 
 def merge_state_v2(
     v_a: Tensor, s_a: Tensor, v_b: Tensor, s_b: Tensor, v_merged: Tensor | None = None, s_merged: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """In base e. An LSE of +inf, which FlashAttention 2 gives a row without keys, marks an empty part as -inf does."""
+    """The LSEs are in base e. FlashAttention 2 gives +inf for a row without keys, which is an empty part as -inf is."""
     s_a, s_b = (lse.float().masked_fill(lse.isposinf(), -math.inf) for lse in (s_a, s_b))
     return _delivered(*neve.merge_attention(v_a, s_a, v_b, s_b), v_merged, s_merged)
 

@@ -26,7 +26,9 @@ _HINT = "int pdl_or_stream"
 def _define(schema: str, function: Callable[..., Any], returns: str = "()") -> None:
     """`function` gets all the schema's arguments but the hint. Its result is dropped if the op has none."""
     name, _, arguments = schema.removesuffix(")").partition("(")
-    listed = [*filter(None, arguments.split(", "))] + [f"{_HINT}=0"] * (_HINT not in arguments)
+    listed = [*filter(None, arguments.split(", "))]
+    if _HINT not in arguments:
+        listed.append(f"{_HINT}=0")
     place = [argument.startswith(_HINT) for argument in listed].index(True)
 
     def kernel(*given: Any) -> Any:
@@ -96,7 +98,7 @@ def _define_sampler(name: str, *filters: str, with_success: bool) -> None:
         for out, result in zip(rest[: 1 + with_success], results, strict=False):
             out.copy_(result)
 
-    outputs = "Tensor(a!) samples" + ", Tensor(b!) success" * with_success
+    outputs = "Tensor(a!) samples, Tensor(b!) success" if with_success else "Tensor(a!) samples"
     _define(
         f"{name}(Tensor probs, Tensor(a!) output, Tensor? maybe_indices, {limits}, bool deterministic, Generator? gen)",
         later,

@@ -6,7 +6,7 @@
 
 namespace neve {
 
-// In the order of KINDS in ops/activation/rules.py.
+// The order is that of KINDS in ops/rows/activation.py.
 enum class Activation { kSilu, kGelu, kGeluTanh, kGeluSigmoid, kGptOss };
 
 // x sigmoid(t), for a `power` of -t in base 2.

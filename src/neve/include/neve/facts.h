@@ -33,7 +33,7 @@ class Facts {
   size_t length_ = 0;
 };
 
-// For what neve's own Python gave a launcher, where no argument of the user's can be to blame.
+// Checks what neve's Python gave a launcher. A failure is a fault in neve, and not in the user's arguments.
 inline void expect_at_least(const char* what, int64_t given, int64_t needed) {
   if (given >= needed) return;
   fail("RuntimeError", "a fault in neve: %s is %lld, but must be at least %lld", what, static_cast<long long>(given),

@@ -43,7 +43,7 @@ class Tensor {
     return count;
   }
 
-  // In elements; 0 on an axis of size 1, where frameworks report anything.
+  // The stride is in elements. It is 0 on an axis of size 1, where frameworks report anything.
   int64_t stride(int axis) const {
     if (size(axis) == 1) return 0;
     if (view_->strides) return view_->strides[axis];

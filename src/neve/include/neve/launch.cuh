@@ -10,7 +10,7 @@ namespace neve {
 
 inline void check(cudaError_t status) {
   if (status == cudaSuccess) return;
-  cudaGetLastError();  // Or the framework would report it again, against its own next call.
+  cudaGetLastError();  // This clears the error, or the framework would report it against its own next call.
   fail("RuntimeError", "CUDA: %s", cudaGetErrorString(status));
 }
 

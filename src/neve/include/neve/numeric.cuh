@@ -71,7 +71,7 @@ __device__ inline uint32_t convert_widened_fp8(uint32_t halves) {
 
 // The two FP4 (e2m1) values of a byte, the low nibble first.
 __device__ inline float2 widen_fp4(uint32_t codes) {
-  // In float16's lowest exponents, where the subnormal code is subnormal too.
+  // The code is placed in float16's lowest exponents, where the subnormal code is subnormal too.
   const uint32_t spread = (codes & 0xF) << 12 | (codes & 0xF0) << 24;
   const float2 tiny = unpack<float16>((spread & 0x80008000) | (spread >> 3 & 0x0E000E00));
   return {tiny.x * 0x1p14f, tiny.y * 0x1p14f};

@@ -58,14 +58,15 @@ class Ring {
     advance();
   }
 
-  // For a cluster's blocks that fill each other's stages. Each lane gives the `mapa` of one block's `empty`, or 0.
+  // Releases a stage that other blocks of the cluster fill too. Each lane gives the `mapa` of one block's `empty`, or
+  // 0.
   __device__ void release_at(uint32_t empty) {
     __syncwarp();
     if (empty) mbarrier_arrive_cluster(empty + stage() * sizeof(uint64_t));
     advance();
   }
 
-  // For a warp that holds several stages, and releases them through a second Ring.
+  // Moves on without a release, for a warp that holds several stages and releases them through a second Ring.
   __device__ void advance() { place_ += stage() == kStages - 1 ? kOddLap - (kStages - 1) : 1; }
 
  private:

@@ -7,7 +7,7 @@ namespace neve {
 
 constexpr unsigned kAllLanes = 0xFFFFFFFF;
 
-// For a value that all lanes hold already. Told so, the compiler keeps it, and what follows from it, in the
+// Marks a value that all lanes hold already. The compiler then keeps it, and what follows from it, in the
 // warp's uniform registers.
 template <class T>
 __device__ inline T uniform(T value) {
@@ -45,7 +45,7 @@ __device__ inline float lanes_reduce(float value, int lanes, Op op) {
   return value;
 }
 
-// Of floats that are neither negative nor NaN, whose bits have their order.
+// A maximum for floats that are neither negative nor NaN, which can be compared as integers.
 struct LargestMagnitude : Max {};
 
 template <class Op>

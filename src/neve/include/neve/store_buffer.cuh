@@ -15,7 +15,7 @@ struct StoreBuffer {
 
   Slab slabs[kSlabs];
 
-  // From a tensor-core accumulator, whose two rows in each lane are multiplied by the factors.
+  // Fills the buffer from a tensor-core accumulator. Each lane's two rows are multiplied by the factors.
   template <class T>
   __device__ void fill(const float (&fragments)[kColumns / 8][4], float2 factors = {1, 1}) {
     const int lane = threadIdx.x % 32;

@@ -29,10 +29,10 @@ struct alignas(1024) SwizzledTile {
     return *reinterpret_cast<T*>(bytes + offset(row, column));
   }
 
-  // For a product that sums over 16 columns from `column`, of the rows from `row`, a multiple of 8.
+  // Describes an operand whose K is the 16 columns from `column`. Its rows start at `row`, a multiple of 8.
   __device__ Descriptor<false> rows_from(int row, int column) const { return {describe(row, column, 16)}; }
 
-  // For a product that sums over 16 rows from `row`, of the columns from `column`, a multiple of 64.
+  // Describes an operand whose K is the 16 rows from `row`. Its columns start at `column`, a multiple of 64.
   __device__ Descriptor<true> columns_from(int row, int column) const { return {describe(row, column, kSlabBytes)}; }
 
  private:

@@ -7,7 +7,7 @@
 
 namespace neve {
 
-// For 16-bit values, with the contiguous axis first; strides are in elements. A box is `box_rows` along the second
+// Maps 16-bit values, with the contiguous axis first and strides in elements. A box is `box_rows` along the second
 // axis, by `box_planes` along the third, and lands as so many rows of a slab of a SwizzledTile. What lies outside the
 // tensor reads as zero. The driver needs a current context for this, so call it while a Launcher lives.
 inline CUtensorMap slab_map(const void* data, const int64_t (&sizes)[4], const int64_t (&strides)[3],

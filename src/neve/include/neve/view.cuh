@@ -22,7 +22,7 @@ struct Rows {
     for (int axis = 0; axis < kAxes; ++axis) strides[axis] = axis < lacking ? 0 : tensor.stride(axis - lacking);
   }
 
-  // At index 0 of the first axis.
+  // Returns the rows at index 0 of the first axis.
   __device__ Rows<T, kAxes - 1> inner() const {
     Rows<T, kAxes - 1> inner;
     inner.data = data;

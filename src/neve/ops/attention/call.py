@@ -56,7 +56,7 @@ class Inputs(NamedTuple, Generic[A]):
 
 
 class Options(NamedTuple):
-    """As the caller gave them."""
+    """The options as the caller gave them."""
 
     causal: bool
     scale: float | None = None

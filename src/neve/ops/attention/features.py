@@ -28,7 +28,7 @@ def check_served(what: str, x: Inputs[Any], c: Constants, served: frozenset[str]
 
 
 def shared_arguments(x: Inputs[Any], c: Constants) -> dict[str, Any]:
-    """Those that the decode and the prefill launcher both have."""
+    """Returns the arguments that the decode and the prefill launcher both take."""
     return {
         "q": x.q, "page_table": x.page_table, "kv_lens": x.kv_lens, "q_offsets": x.q_offsets, "sinks": x.sinks,
         "k_scales": x.k_scales, "v_scales": x.v_scales, "scale": c.scale, "softcap": c.softcap, "k_scale": c.k_scale,

@@ -21,7 +21,7 @@ class _Request(NamedTuple):
     """Indexes q and the outputs."""
     length: int
     keys: Tensor
-    """Those that are present, and that the window of some query holds."""
+    """The keys that are present, and that the window of some query holds."""
     places: tuple[Tensor | int, ...]
     """Index k and v."""
 

@@ -32,7 +32,7 @@ __device__ inline Run narrow(const Vector<float, kCount>& values) {
   return bit_cast<Run>(from_floats<T>(values));
 }
 
-// Of a run from each rank, `stride` apart.
+// Sums one run from each rank. The runs lie `stride` apart.
 template <class T>
 __device__ inline Run sum_runs(const Run* first, int stride, int ranks) {
   Run runs[kMaxRanks];

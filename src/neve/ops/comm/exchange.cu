@@ -7,7 +7,7 @@
 
 namespace neve::comm {
 
-// In units of the widest type that all of a rank's runs allow.
+// A piece is measured in units of the widest type that all of a rank's runs allow.
 struct Piece {
   int64_t start, stride;
   Divisor run;
@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
   rounds.meet();
   admit_next_kernel();
-  Unit nans;  // In every floating type.
+  Unit nans;  // These bits are NaN in every floating type.
   memset(&nans, 0xFF, sizeof nans);
   for (int peer = 0; peer < team.size; ++peer) {
     const Piece& piece = e.received[peer];

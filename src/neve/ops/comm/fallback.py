@@ -25,7 +25,7 @@ class Fallback:
             out.copy_(summed)
 
     def exchange(self, x: Tensor, out: Tensor, exchange: Exchange) -> None:
-        """As bytes, which every back end takes."""
+        """Sends the pieces as bytes, which every back end takes."""
         rank, ranks = self._group.rank(), self._group.size()
         sent = [x] * ranks if exchange.scatter_dim is None else x.split(list(exchange.scattered), exchange.scatter_dim)
         counts = [math.prod(exchange.piece_shape(sender, rank)) for sender in range(ranks)]

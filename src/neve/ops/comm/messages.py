@@ -21,7 +21,7 @@ _BYTES_OF_A_ROUND = 2**20
 
 
 def inbox_bytes(max_bytes: int) -> int:
-    """With room for the last block's padding."""
+    """An inbox also has room for the last block's padding."""
     return round_up(max_bytes + max_bytes // 32, 512) + 4 * MOST_RANKS * _SMALLEST_CHUNK
 
 
@@ -39,14 +39,14 @@ def digest(*call: object) -> int:
 
 
 class Reduction(NamedTuple):
-    """In runs. The slice is less than the chunk in two shots."""
+    """Both sizes are in runs. In a two-shot all-reduce the slice is less than the chunk."""
 
     chunk: int
     slice: int
 
 
 def plan_reduction(size: int, row: int | None, ranks: int, max_bytes: int) -> Reduction | None:
-    """For a message of `size` bytes. A block takes whole rows, if there are any. None if it does not fit."""
+    """Cuts a message of `size` bytes, or gives None if it does not fit. A block takes whole rows, if it has any."""
     if size > max_bytes:
         return None
     chunk = round_up(ceil_div(size, _MOST_BLOCKS), row or _SMALLEST_CHUNK) // RUN_BYTES
@@ -62,7 +62,7 @@ class Exchange(NamedTuple):
     """Every rank's x is cut along `scatter_dim`, or sent whole. What arrives is joined along `gather_dim`."""
 
     shape: Sequence[int]
-    """Of this rank's x."""
+    """The shape of this rank's x."""
     scatter_dim: int | None
     gather_dim: int
     scattered: Sequence[int]
@@ -86,7 +86,7 @@ class Exchange(NamedTuple):
         return math.prod(self.piece_shape(sender, receiver))
 
     def pieces(self, rank: int, itemsize: int) -> list[tuple[int, int, int, int]]:
-        """As exchange.cu takes them."""
+        """Lists the pieces as exchange.cu takes them."""
         if self.scatter_dim is None:
             whole = math.prod(self.shape) * itemsize
             sent = [(0, whole, whole, whole)] * len(self.gathered)

@@ -30,7 +30,7 @@ def clear(address: int, size: int) -> None:
 
 
 def bytes_from(address: int) -> int:
-    """To the end of its allocation."""
+    """Returns the bytes from that address to the end of its allocation."""
     _call("cuMemGetAddressRange_v2", byref(start := c_uint64()), byref(size := c_size_t()), c_uint64(address))
     return start.value + size.value - address
 

@@ -48,7 +48,7 @@ struct Team {
   int rank, size;
   int64_t inbox_bytes;
   State* state;
-  volatile int* failures;  // On the host, by rank.
+  volatile int* failures;  // This lies in the host's memory, and has an entry for each rank.
   uint64_t digest, patience;
   bool in_graph;
 

@@ -23,7 +23,7 @@ def load_kernels() -> list[Any]:
 
 
 class Window:
-    """On the current device. Each method returns whether the kernels carry the message, which all ranks find alike."""
+    """It works on the current device. Each method returns whether the kernels carry the message, alike on all ranks."""
 
     def __init__(self, addresses: Sequence[int], rank: int, max_bytes: int, timeout: float) -> None:
         self.max_bytes, self.timeout = max_bytes, timeout
@@ -39,7 +39,7 @@ class Window:
         torch.cuda.current_stream().synchronize()
 
     def raise_failure(self) -> None:
-        """Of a call that has already run."""
+        """Raises the failure of a call that has already run, if there is one."""
         if not any(failures := self._failures.tolist()):
             return
         if others := [rank for rank, failure in enumerate(failures) if failure == _MISMATCH]:

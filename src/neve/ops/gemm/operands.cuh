@@ -22,7 +22,7 @@ struct Work {
   int first_k, end_k;
 };
 
-// Of an axis counted from the last, which the tensor may lack.
+// Axes are counted from the last. One that the tensor lacks has size 1 and stride 0.
 inline int64_t size_from_end(Tensor tensor, int axis) {
   return axis < tensor.rank() ? tensor.size(tensor.rank() - 1 - axis) : 1;
 }
@@ -35,7 +35,7 @@ inline int64_t stride_from_end(Tensor tensor, int axis) {
 struct ScaleWords {
   const uint32_t* words = nullptr;
   int64_t matrix_stride = 0, row_stride = 0, column_stride = 0;
-  Divisor rows{1}, columns{1};  // Under one word.
+  Divisor rows{1}, columns{1};  // The size of the block that one word covers.
   bool swizzled = false;
 
   ScaleWords() = default;
@@ -68,7 +68,7 @@ struct Operand {
   CUtensorMap map;
   Rows<const char, 2> bytes;
   bool batched;
-  ScaleWords block_scales, row_scales;  // At most one of them.
+  ScaleWords block_scales, row_scales;  // An operand has at most one of the two.
   GlobalScale global_scale;
 
   // With `block_columns` 0, a scale is for whole rows.

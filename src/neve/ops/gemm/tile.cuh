@@ -14,7 +14,7 @@
 namespace neve::gemm {
 
 constexpr int kGroupRows = 64;  // The rows of the A operand that a warpgroup multiplies.
-constexpr int kProducerRegisters = 56, kConsumerRegisters = 224;  // In the tiers that move registers.
+constexpr int kProducerRegisters = 56, kConsumerRegisters = 224;  // These apply in tiers that move registers.
 
 constexpr int kSteps = 4;  // A slab is multiplied in so many steps, of 16 of its columns each.
 using RegisterRows = uint32_t[kSteps][4];

@@ -20,7 +20,7 @@ class Tile(NamedTuple):
     depth: int
     """A stage's columns of K."""
     most_splits: int
-    """Of K, among the blocks of a cluster."""
+    """The widest split-K, which is among the blocks of a cluster."""
 
 
 @functools.cache

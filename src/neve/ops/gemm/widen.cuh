@@ -17,7 +17,7 @@ __device__ inline uint32_t times(uint32_t a, uint32_t b) {
   return bit_cast<uint32_t>(__hmul2_rn(bit_cast<Pair<T>>(a), bit_cast<Pair<T>>(b)));
 }
 
-// Of the 16 columns from `column`, under this word.
+// Returns the scale, within this word of scales, of the 16 columns from `column`.
 __device__ inline float scale_in(uint32_t word, int column) {
   if constexpr (kWeightsAre<nvfp4>) {
     const uint2 halves = widen_fp8<float8_e4m3fn>(word);
@@ -30,7 +30,7 @@ __device__ inline float scale_in(uint32_t word, int column) {
   }
 }
 
-// Of 32 codes in their natural order, the thread's eight as a packed weight has them (ops/quant/pack_weight.py).
+// Picks this thread's eight of 32 codes in their natural order, and orders them as ops/quant/pack_weight.py does.
 __device__ inline uint32_t packed_word(uint4 codes, int q) {
   const uint32_t selector = 0x40 + 0x11 * q;
   const uint32_t bytes =
@@ -52,7 +52,7 @@ __device__ inline uint32_t widen_nibbles(uint32_t codes, int j, uint32_t scale_w
     const uint32_t biased = lop3_and_or(codes >> shift, 0x000F000F, kBias);
     values = bit_cast<uint32_t>(__hsub2(bit_cast<Pair<T>>(biased), bit_cast<Pair<T>>(zero)));
   } else if constexpr (kHalf) {
-    // In the type's lowest exponents, where the subnormal code is subnormal too.
+    // The code is placed in the type's lowest exponents, where the subnormal code is subnormal too.
     const uint32_t magnitudes = shift <= 9 ? codes << (9 - shift) : codes >> (shift - 9);
     const uint32_t signs = codes << (12 - shift) & 0x80008000;
     values = times<T>(lop3_and_or(magnitudes, 0x0E000E00, signs), pack<T>(0x1p14f, 0x1p14f));
@@ -105,7 +105,7 @@ class NarrowRows {
     }
   }
 
-  // Those that meet a slab of x.
+  // Dequantises the weights that are multiplied with one slab of x.
   __device__ void widen(RegisterRows& rows, int slab) const {
     using T = typename Tile::ColumnType;
 #pragma unroll
@@ -132,7 +132,7 @@ class NarrowRows {
   int row_;
   bool packed_;
   uint32_t scales_[Tile::kScaleWords][2];
-  uint32_t words_[kSlabs][4];  // Of the upper and the lower row, and again for the next 32 columns.
+  uint32_t words_[kSlabs][4];  // The codes of the upper and the lower row, and then theirs for the next 32 columns.
 };
 
 }  // namespace neve::gemm

@@ -9,6 +9,6 @@ def split_scale(scale: float | Tensor | None) -> tuple[Tensor | None, float | No
 
 
 def scale_of_heads(tensor: Tensor | None, constant: float | None, like: Tensor) -> Tensor:
-    """For the references. It has the dtype of `like`, and broadcasts against `[..., KV heads, head dim]`."""
+    """The references' scale has the dtype of `like`, and broadcasts against `[..., KV heads, head dim]`."""
     scale = torch.tensor(constant or 1.0, dtype=torch.float32) if tensor is None else tensor
     return scale.to(like).reshape(-1, 1)

@@ -36,7 +36,7 @@ def choice_ranges(name: str, ids: Tensor, expert_map: Tensor | None, experts: in
 
 
 def local_experts(ids: Tensor, expert_map: Tensor | None, experts: int) -> Tensor:
-    """For the references: each choice's place in the weights, or -1 if it is not here."""
+    """Gives the references each choice's place in the weights, or -1 if the expert is not here."""
     ids = ids.long()
     if expert_map is not None:
         ids = expert_map[ids.clamp(0, len(expert_map) - 1)].long().masked_fill((ids < 0) | (ids >= len(expert_map)), -1)

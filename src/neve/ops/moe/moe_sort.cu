@@ -17,7 +17,7 @@ struct Sorting {
   Divisor per_token;
   int slots, share, align, room;
   int *order, *offsets;
-  int* counts;                 // Of each block and expert.
+  int* counts;                 // A count for each block and expert.
   int *run_ids, runs, *total;  // If wanted: the id of each `align` places of `order`, and the places in use.
 
   __device__ int expert_of(int slot) const {

@@ -50,7 +50,7 @@ struct Source {
       const float scale = scales.value(stored[i]) * global;
 #pragma unroll
       for (float& value : values[i].values) value *= scale;
-      // Beside E5M2, no code is over 448.
+      // Except in E5M2, no code is over 448.
       if (code != Code::kE5m2 && fabsf(scale) <= kLargest / 512) continue;
 #pragma unroll
       for (float& value : values[i].values) value = max_nan(min_nan(value, kLargest), -kLargest);

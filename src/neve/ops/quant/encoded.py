@@ -30,7 +30,7 @@ class Encoded(NamedTuple, Generic[A]):
 
     @property
     def width(self) -> int:
-        """In elements. For a GEMM's operand this is K."""
+        """The width in elements, which for a GEMM's operand is K."""
         data: Any = self.data
         return int(data.shape[-1] if self.code == PLAIN else data.shape[-1] * 8 // CODES[self.code].bits)
 

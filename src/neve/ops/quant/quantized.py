@@ -117,7 +117,7 @@ class Quantized:
 
     @staticmethod
     def _of_results(**fields: Any) -> "Quantized":
-        """For what an operator has just written, which needs none of the checks that would take most of its time."""
+        """Wraps what an operator has just written, without the checks that would take most of its time."""
         if torch.compiler.is_compiling():
             return Quantized(**fields)
         vars(result := object.__new__(Quantized)).update(fields)
@@ -134,7 +134,7 @@ class Quantized:
 
     @property
     def device(self) -> torch.device:
-        """Where its tensors are."""
+        """The device of its tensors."""
         return self.data.device
 
 

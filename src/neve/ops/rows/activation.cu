@@ -1,4 +1,5 @@
 // Activations, as a source for the row loop (neve/rows/loop.cuh): f(x), f(gate) up, or x 2 sigmoid(its head's logit).
+// The gated forms are SwiGLU and GeGLU.
 #include <neve/activation.cuh>
 #include <neve/rows/loop.cuh>
 

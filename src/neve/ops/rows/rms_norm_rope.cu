@@ -30,7 +30,7 @@ struct Source {
 
   struct Column {
     int head, angle;
-    int to_partner;  // In the other half of the head.
+    int to_partner;  // The distance to the column that it turns with, in the other half of the head.
   };
 
   __device__ Column locate(int column) const {

@@ -14,7 +14,7 @@ namespace neve::rope {
 using namespace rows;
 using Element = DTYPE;
 constexpr int kThreads = 128, kHeads = 2;
-constexpr int kElementsAhead = 1 << 20;  // Of the prefetch: the fastest on an H200.
+constexpr int kElementsAhead = 1 << 20;  // This distance of prefetching was the fastest on an H200.
 
 enum class Format { kPlain, kE4m3, kE5m2 };
 

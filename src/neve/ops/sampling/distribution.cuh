@@ -14,7 +14,7 @@ struct Distribution {
   const Choice* choices;
   Rows<Out, 1> out;
   bool aligned, masks;
-  Divisor blocks;  // Of a row.
+  Divisor blocks;  // The number of blocks that write a row.
 };
 
 template <class Out>

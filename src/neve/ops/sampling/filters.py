@@ -47,7 +47,7 @@ class Filters(NamedTuple, Generic[A]):
     keep_ties: bool
 
     def constants(self) -> tuple[float, int, float, float]:
-        """In the order of `SETTINGS`, with the value that turns each off where it was not given."""
+        """Returns the numbers in the order of `SETTINGS`. One that was not given has the value that turns it off."""
         top_k = self.top_k_constant
         return (
             1.0 if self.temperature_constant is None else self.temperature_constant,

@@ -23,7 +23,7 @@ class Randomness(NamedTuple, Generic[A]):
     seed: Strided[A] | None = None
     position: Strided[A] | None = None
     key: Strided[A] | None = None
-    """Without seeds: one number from torch's generator, which advances in a replayed graph too."""
+    """Without seeds, this is one number from torch's generator, which advances in a replayed graph too."""
     position_constant: PerCall[int] = 0
 
 
@@ -75,7 +75,7 @@ def philox(counter: Sequence[Tensor], key: Tensor) -> Sequence[Tensor]:
 
 @dataclass(frozen=True)
 class Random:
-    """With a value for each row."""
+    """The references' random numbers, which have a seed and a position for each row."""
 
     seeds: Tensor
     positions: Tensor

@@ -19,14 +19,14 @@ enum class Order { kTopKFirst, kMinPFirst, kJoint };
 
 struct Problem {
   Summaries summaries;
-  Indices rows;  // Of the logits, for each result.
+  Indices rows;  // For each result, the row of the logits that it is drawn from.
   Indices top_k;
   int top_k_constant;
   PerHead top_p, min_p;
   Order order;
   Random random;
   bool draws, describes;
-  bool keeps_ties;  // Of the last token that a filter keeps.
+  bool keeps_ties;  // Whether a filter also keeps the tokens that tie with its last.
   IndexOutput ids;
   float* logprobs;
   int64_t logprob_stride;
@@ -47,7 +47,7 @@ struct Problem {
 
 struct Tops {
   float highest;  // Above FLT_MAX if any value is NaN, or an infinite probability.
-  float lowest;   // Of the chunks that have a token.
+  float lowest;   // The least of the maxima of the chunks that have a token.
 };
 
 __device__ inline Tops survey(const Summary* summaries, int chunks) {

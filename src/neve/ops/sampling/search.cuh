@@ -30,7 +30,7 @@ struct Tally {
   __device__ Tally operator+(Tally other) const { return {mass + other.mass, count + other.count}; }
   __device__ bool reaches(Tally goal) const { return goal.count ? count >= goal.count : mass >= goal.mass; }
 
-  // For `block_scan`.
+  // This lets `block_scan` take tallies.
   __device__ friend Tally __shfl_up_sync(unsigned lanes, Tally tally, int distance) {
     return {::__shfl_up_sync(lanes, tally.mass, distance), ::__shfl_up_sync(lanes, tally.count, distance)};
   }
@@ -43,14 +43,14 @@ struct Range {
 
 struct Cut {
   Range range;  // Around the token that reaches the goal; if none does, all that was searched.
-  Mass mass;    // Of the tokens from `range.low` up.
+  Mass mass;    // The probability mass of the tokens from `range.low` up.
   bool reached;
 };
 
 struct Histogram {
   Vector<uint32_t, kOwnBins> counts[kThreads], mass_lows[kThreads], mass_highs[kThreads];
 
-  // In halves, as shared memory has no 64-bit addition.
+  // A tally is added in halves, as shared memory has no 64-bit addition.
   __device__ void add(uint32_t bin, Tally tally) {
     const auto of = [&](auto& bins) { return &bins[bin / kOwnBins][bin % kOwnBins]; };
     const uint32_t low = tally.mass;
@@ -70,8 +70,8 @@ struct Search {
   Scale scale;
   const Summary* summaries;
   int chunks;
-  Key lowest_top;  // Of the chunks that have a token.
-  Mass total;      // From the summaries, so it differs from the sum over the tokens by rounding. 0 if not needed.
+  Key lowest_top;  // The least of the maxima of the chunks that have a token.
+  Mass total;      // The summaries' sum, which differs from the tokens' by rounding. It is 0 if not needed.
 
   Histogram histogram;
   Tally of_warp[kWarps];
@@ -85,7 +85,7 @@ struct Search {
   int held_count;
   bool is_ranked;
   Mass masses[kMostRanked];
-  Tally through[kMostRanked];  // Of each ranked token and those before it.
+  Tally through[kMostRanked];  // The tally of each ranked token together with those before it.
   Key found;
   Mass found_mass;
 
@@ -95,7 +95,7 @@ struct Search {
   }
 };
 
-// Not an argument, so that the functions which are not inlined know its address space.
+// This is a global and not an argument, so that functions which are not inlined know its address space.
 __shared__ Search search;
 
 // Calls `use(key, value)` for the range's tokens, for as long as `goes_on()` in the warp.

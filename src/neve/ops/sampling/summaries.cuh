@@ -31,7 +31,7 @@ struct Summaries {
   Logits logits;
   Temperatures temperatures;
   Summary* data;
-  Divisor chunks;  // Of a row.
+  Divisor chunks;  // The number of chunks in a row.
   int count;
 };
 

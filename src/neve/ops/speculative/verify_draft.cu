@@ -24,7 +24,7 @@ struct Problem {
   int first_drafted;  // The node of draft_tokens' first column.
   Rows<const float, 2> draft_probs;
   Random random;
-  Rows<const float, 1> coins;  // In place of random ones, for each node but the root.
+  Rows<const float, 1> coins;  // If given, these replace the random numbers of each node but the root.
   IndexOutput tokens, num_accepted, accepted_nodes;
 };
 

@@ -38,7 +38,7 @@ struct Mask {
   enum Kind {
     kNone,
     kOfKeys,   // Bool [requests, 1, 1, keys]. A hidden key is not even loaded.
-    kAdded16,  // In the queries' type, [requests, heads, queries, keys].
+    kAdded16,  // A bias in the queries' type, shaped [requests, heads, queries, keys].
     kAdded32,
     kBool,    // [requests, heads, queries, keys]
     kTree,    // Bool [tokens, new tokens]
@@ -106,7 +106,7 @@ struct Mask {
     return {start, 0, static_cast<uint32_t>(clamp(columns - start, 0, r.keys))};
   }
 
-  // Of the 32 keys from `key`. Only the lane's own bits mean anything.
+  // Returns which of the 32 keys from `key` the mask shows. Only the bits of keys that this lane holds mean anything.
   __device__ uint32_t shown_bits(const Row& row, int key) const {
     const int shift = kind == kPacked ? 3 : 0, first = key - row.first_key + first_own_key();
     const uint8_t* from = data + (row.start >> shift);

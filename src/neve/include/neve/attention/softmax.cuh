@@ -26,7 +26,7 @@ struct alignas(8) Mass {
   __device__ float lse() const { return (maximum + __log2f(sum)) * kLn2; }
 };
 
-// Of the two rows that a lane holds.
+// The running maximum and sum of each of the two rows that a lane holds.
 using Masses = Vector<Mass, 2>;
 
 // What an output must be multiplied by, row by row, to follow a rise in the maxima.

@@ -30,7 +30,7 @@ __device__ inline void mbarrier_arrive(uint64_t& barrier) {
   asm volatile("{.reg .b64 state; mbarrier.arrive.shared.b64 state, [%0];}" ::"r"(shared_address(&barrier)) : "memory");
 }
 
-// Also holds the phase open until TMA has delivered so many more bytes. From 9.0.
+// Arrives, and holds the phase open until TMA has delivered so many more bytes. It needs 9.0.
 __device__ inline void mbarrier_arrive_expect_tx(uint64_t& barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)), "r"(bytes)
                : "memory");
@@ -39,7 +39,7 @@ __device__ inline void mbarrier_arrive_expect_tx(uint64_t& barrier, int bytes) {
 // Holds the barrier's phase open until this thread's earlier cp.async copies have landed.
 __device__ inline void cp_async_mbarrier_arrive(uint64_t& barrier) {
 #ifdef NEVE_FOR_SYNCCHECK
-  // That tool takes the instruction for an arrival, which it is not.
+  // compute-sanitizer's synccheck takes the instruction for an arrival, which it is not.
   cp_async_wait_all();
 #else
   asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");

@@ -5,7 +5,7 @@
 
 namespace neve {
 
-// Of every thread in the cluster that has not exited. It orders only shared memory, as global would take much longer.
+// Waits for all the cluster's threads that have not exited. It orders only shared memory: global would be far slower.
 __device__ inline void cluster_sync() {
   asm volatile("fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;"
                :
@@ -15,7 +15,7 @@ __device__ inline void cluster_sync() {
 
 __device__ inline void fence_mbarrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-// Where the cluster's block of that rank has what this one has at `local`.
+// Returns the address that `local` has in the shared memory of the cluster's block of that rank.
 __device__ inline uint32_t mapa(const void* local, int rank) {
   uint32_t address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(local)), "r"(rank));

@@ -1,4 +1,4 @@
-// Programmatic dependent launch. Before 9.0 kernels never overlap, and these do nothing.
+// Programmatic dependent launch (PDL). Before 9.0 kernels never overlap, and these do nothing.
 #pragma once
 
 namespace neve {

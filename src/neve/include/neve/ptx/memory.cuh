@@ -46,7 +46,7 @@ __device__ inline void cp_async(uint32_t to, const void* from, bool wanted, Cach
 
 __device__ inline void cp_async_commit_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// Until at most so many of the latest groups have not landed.
+// Waits until at most so many of the latest groups have not landed.
 template <int kPending>
 __device__ inline void cp_async_wait_group() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
@@ -54,7 +54,7 @@ __device__ inline void cp_async_wait_group() {
 
 __device__ inline void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// For where the compiler makes four stores of a plain assignment.
+// Stores 16 bytes at once, where the compiler would make four stores of a plain assignment.
 __device__ inline void st_global(void* to, uint4 words) {
   asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words.x), "r"(words.y), "r"(words.z),
                "r"(words.w)
@@ -65,7 +65,7 @@ __device__ inline void st_global(void* to, uint2 words) {
   asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(words.x), "r"(words.y) : "memory");
 }
 
-// From 9.0.
+// Adds four floats atomically. It needs 9.0.
 __device__ inline void red_add(float* to, float4 four) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(four.x), "f"(four.y), "f"(four.z),
                "f"(four.w)

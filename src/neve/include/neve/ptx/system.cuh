@@ -15,7 +15,7 @@ __device__ inline uint64_t ld_acquire_sys(const uint64_t& flag) {
   return value;
 }
 
-// In nanoseconds.
+// Returns the time in nanoseconds.
 __device__ inline uint64_t globaltimer() {
   uint64_t now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));

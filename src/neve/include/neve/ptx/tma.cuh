@@ -61,7 +61,7 @@ __device__ inline void cp_async_bulk_tensor(const CUtensorMap& map, int4 at, uin
 
 __device__ inline void cp_async_bulk_commit_group() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
-// Until this thread's copies have read their sources.
+// Waits until this thread's bulk copies have read their sources.
 __device__ inline void cp_async_bulk_wait_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 // Goes between ordinary writes to shared memory, cp.async's too, and their use by wgmma or TMA; and between ordinary

@@ -100,7 +100,7 @@ __device__ inline auto from_floats(const Vector<float, kCount>& values) {
   return run;
 }
 
-// Of two adjacent runs, leaves the even elements in the first and the odd ones in the second.
+// Rearranges two adjacent runs, so that the first has the even elements and the second the odd ones.
 template <class T, int kBytes>
 __device__ inline void deinterleave(Words<kBytes>& first, Words<kBytes>& second) {
   const Words<kBytes> both[2] = {first, second};
@@ -112,7 +112,7 @@ __device__ inline void deinterleave(Words<kBytes>& first, Words<kBytes>& second)
   }
 }
 
-// Of a tensor that is in the rows' type, or if `wide` in float32.
+// Loads from a tensor that is in the rows' type, or in float32 if it is `wide`.
 template <class T, int kCount, bool kAligned>
 __device__ inline Vector<float, kCount> load_floats(const void* data, int64_t offset, bool wide, int count = kCount) {
   if (sizeof(T) == 4 || wide)

@@ -6,7 +6,7 @@
 
 namespace neve::rows {
 
-// In the order of CODES in ops/quant/formats.py. FP6 is the FP8 values whose two top exponent bits are 0.
+// The order is that of CODES in ops/quant/formats.py. FP6 is the FP8 values whose two top exponent bits are 0.
 enum class Code { kE4m3, kE5m2, kInt8, kFp6, kE2m1, kInt4 };
 
 __host__ __device__ constexpr bool has_4_bits(Code code) { return code >= Code::kE2m1; }
@@ -165,7 +165,7 @@ __device__ inline Words<8> load_packed_codes(const uint8_t* row, uint32_t column
   return {(__byte_perm(first, second, 0x5410) & 0x0F0F0F0F) | (__byte_perm(first, second, 0x7632) & 0x0F0F0F0F) << 4};
 }
 
-// Of what `load_codes` returns. INT4 still has its zero point in it.
+// Decodes what `load_codes` returns. INT4's zero point is not yet subtracted.
 __device__ inline Run decode(Code code, Words<8> codes) {
   if (code == Code::kE5m2) return decode_fp8<float8_e5m2>(codes);
   if (code == Code::kE4m3 || code == Code::kFp6) return decode_fp8<float8_e4m3fn>(codes);

@@ -65,7 +65,7 @@ __device__ inline float inverse_rms(float squares, float inverse_width, float ep
 
 // A row, by its index on each axis.
 struct Place {
-  int row;  // On the last of them.
+  int row;  // The index on the last of the axes.
   bool nested = false;
   int outer[kAxes - 1] = {};
 };
@@ -97,7 +97,7 @@ template <class T>
 struct Operand {
   T* data;
   Strides strides;
-  bool wide;  // In float32, whatever the rows' type.
+  bool wide;  // Whether it is in float32, whatever the rows' type.
 
   explicit Operand(Tensor tensor, int inner = 1)
       : data(tensor ? tensor.data<T>() : nullptr), strides(tensor, inner), wide(tensor && tensor.dtype().bits == 32) {}
@@ -107,7 +107,7 @@ struct Operand {
     return reinterpret_cast<const char*>(data) + (strides(place) + column) * (wide ? 4 : sizeof(T));
   }
 
-  // Of a row in whole runs.
+  // Prefetches a row into L2. The row must be in whole runs.
   __device__ void prefetch(Place place, int width) const {
     if (data) cp_async_bulk_prefetch_l2(row(place), width * sizeof(T), createpolicy(false));
   }
@@ -153,9 +153,9 @@ struct Shape {
 struct Grid : Shape {
   int team;  // A power of two up to 32, or whole warps, which are then a block.
   int log_small_team;
-  Divisor segments;  // Of a row, each with a team of its own.
+  Divisor segments;  // A row is cut into so many segments, each with a team of its own.
   int rows_ahead;
-  int passes;  // That a team needs for its row, if it must take all of it and cannot hold it.
+  int passes;  // A team that must take a whole row and cannot hold it needs so many passes.
 
   // A thread holds `held` runs.
   Grid(Shape shape, int held, bool whole_rows = false, int largest_team = 256, int fewest_lanes = 1) : Shape(shape) {
@@ -186,7 +186,8 @@ template <int kHeldRuns, bool kAlignedRuns, bool kAdjacent = false>
 struct Share {
   static constexpr int kHeld = kHeldRuns;
   static constexpr bool kAligned = kAlignedRuns;
-  static constexpr int kLaneColumns = kAdjacent ? kHeld * kRun : kRun;  // From one lane's first to the next's.
+  static constexpr int kLaneColumns =
+      kAdjacent ? kHeld * kRun : kRun;  // The distance between two lanes' first columns.
   using Values = Run[kHeld];
 
   Place place;

@@ -97,7 +97,7 @@ void launch_rows(const Launcher& launcher, const Shape& shape, const Source& sou
   else launch.template operator()<true, false>();
 }
 
-// For the kernels whose variants have QUANTIZED.
+// Picks the output stage of a kernel whose variants define QUANTIZED.
 template <class T, bool kQuantized>
 using OutputStage = std::conditional_t<kQuantized, QuantizedOutput<Formats::kFused>, PlainOutput<T>>;
 

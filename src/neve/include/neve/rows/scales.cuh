@@ -83,7 +83,7 @@ class Scales {
   __host__ __device__ explicit operator bool() const { return data_; }
   __host__ __device__ Type type() const { return type_; }
 
-  // Of the block at `place` and `column`, both counted in blocks.
+  // Returns the offset of the scale of the block at `place` and `column`, both counted in blocks.
   __device__ int64_t offset(Place place, uint32_t column) const {
     // Swizzled, they lie in tiles of 128 x 4, in which the rows that are 32 apart are together.
     const uint32_t row = place.row;
@@ -125,7 +125,7 @@ class Scales {
   uint32_t swizzled_columns_ = 0;
 };
 
-// Where an element's scale is.
+// The block that an element lies in, which says where its scale is.
 struct BlockPlace {
   Place place;
   int column;

@@ -18,7 +18,7 @@ class BlockDraw {
 
   __device__ Mass total() const { return total_; }
 
-  // Once, and only if the total is not 0.
+  // This may be called only once, and only if the total is not 0.
   __device__ int draw(uint64_t fraction) {
     Mass target = sampling::share_of(total_, fraction);
     while (true) {

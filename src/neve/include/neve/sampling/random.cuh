@@ -11,8 +11,8 @@ enum Use { kDirectDraw = kProposals, kCoin, kResidualDraw };
 
 struct Random {
   Indices seeds, positions;
-  int64_t position_constant;  // For all requests, without `positions`.
-  Indices key;                // Without seeds: one for all requests, whose numbers stand for their positions.
+  int64_t position_constant;  // Without `positions`, all requests have this one.
+  Indices key;  // Without seeds, all requests share this key, and their indices stand for their positions.
   uint32_t stream;
 
   // Two fractions of 2^64.

@@ -24,7 +24,7 @@ using Key = uint64_t;
 
 // Below the keys of all tokens that have this value, and above those of any lower one.
 __device__ inline Key floor_of(float value) {
-  const int bits = __float_as_int(value + 0.f);  // So that -0 ties with 0.
+  const int bits = __float_as_int(value + 0.f);  // Adding 0 makes -0 tie with 0.
   return Key{bits ^ (bits >> 31 | 0x80000000u)} << 32;
 }
 

@@ -23,7 +23,7 @@ struct TileRows {
     return !kOfKeys || (first + row >= r.first_key(p, 0) && !(kExtras && p.mask.hides_from_all(r, first + row)));
   }
 
-  // So many warps share the copies.
+  // The copies are shared among `warps` warps, of which this is `warp`.
   __device__ void gather(Tiles<kRows>& tiles, int warp, int warps) const {
     const int lane = threadIdx.x % 32;
 #pragma unroll 1

@@ -57,7 +57,7 @@ struct Source {
   Rows<const Element, 3> rows;
 };
 
-// Of a query's row: its LSE in base 2, or +inf if it has no weights, and delta = dO . O - dLSE.
+// A query row's LSE in base 2, which is +inf if it has no weights, and its delta = dO . O - dLSE.
 // Beside a huge bias an LSE rounds the logarithm of the sum away. Under an additive mask `lse` is therefore the row's
 // maximum, and `log_sum` the rest.
 struct alignas(8) RowStats {
@@ -82,12 +82,12 @@ struct StepStats {
 struct PlacedRequest {
   Request request;
   int earlier_blocks[2];
-  bool shares_keys;  // With another request, which would overwrite its gradients of those keys.
+  bool shares_keys;  // Whether another request has the same keys, and would overwrite their gradients.
 };
 
 struct Problem : Batch {
   Operands<Source> resident, streamed;
-  Operands<Rows<Element, 3>> gradients;  // Of the resident rows.
+  Operands<Rows<Element, 3>> gradients;  // Where the resident rows' gradients go.
   Mask mask;
   PerHead alibi_slopes;
   RowStats* stats;
@@ -95,7 +95,7 @@ struct Problem : Batch {
   float* query_sums;
 
   int all_tokens;
-  int block_heads;  // Of `gradients`. There may be several for a KV head, each with a part of its group.
+  int block_heads;  // The heads of `gradients`. A KV head may have several, each for a part of its GQA group.
   bool paired;
   float logit_scale;
 

@@ -78,7 +78,7 @@ __device__ inline Partial merge_pieces(const Problem& p, const PieceRows& task, 
 // so each reads about as much, however the item was split. With `batch_invariant` a block has an item to itself.
 __global__ void __maxnreg__(kCombineRegisters)
     combine_kernel(const __grid_constant__ Problem p, Divisor vectors_per_row) {
-  // All up to the partial results themselves is done while the first kernel runs.
+  // Everything but reading the partial results is done while the first kernel still runs.
   admit_next_kernel();
   fence_acquire_gpu();
   const PieceRows task = p.merge_tasks[blockIdx.x];
@@ -100,7 +100,7 @@ __global__ void __maxnreg__(kCombineRegisters)
     store(p.out.row(token, head) + vector_in_row * 8, result.to<Query>());
     if (p.lse && vector_in_row == 0) p.lse[token * p.q_heads.value + head] = merged.mass.lse();
   }
-  await_previous_kernel();  // Or the stream could move on before the first kernel has ended.
+  await_previous_kernel();  // Without this wait, the stream could move on before the first kernel has ended.
 }
 
 }  // namespace neve::paged

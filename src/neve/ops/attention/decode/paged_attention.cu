@@ -9,8 +9,8 @@
 //           (loads.cuh). A stage holds several heads of each key, which lie side by side in a token-major
 //           cache. TMA measures the same on rows of 1 KB, but needs large pages and cannot zero a masked row.
 //           Consumers each attend to a tile of it (tile.cuh), and merge their results in the last stage.
-// Splits    An item that spans blocks leaves partial results, which a second kernel merges (combine.cuh).
-// Latency   A lone warp runs 100 instructions in 0.2 us, while memory could have delivered 0.6 MB. So from 9.0
+// Split-KV  An item that spans blocks leaves partial results, which a second kernel merges (combine.cuh).
+// Latency   A lone warp runs 100 instructions in 0.2 us, while memory could have delivered 0.6 MB. So with PDL
 //           both kernels do all that they can before they wait for the kernel in front of them.
 #include <neve/facts.h>
 #include <algorithm>

@@ -28,7 +28,7 @@ constexpr int kInvariantPieces = 16;
 // Attention over some of a row's keys, unnormalised.
 struct PartialRow {
   Vector<float, 8> columns[kHeadDim / 8];
-  // A whole sector, all of it written: to read a part of one, L2 would first fetch the rest from memory.
+  // These fill a whole sector, because L2 would fetch the rest of a partly written one from memory.
   Mass mass[4];
 };
 
@@ -48,7 +48,7 @@ struct Problem : Batch {
   int log_heads_per_step, log_team_blocks;
   int piece_stride;     // Rows of `partials` from a piece of an item to the next.
   bool narrow_copies;   // Some row of an FP8 cache is aligned to 8 bytes only.
-  bool adjacent_heads;  // In both caches.
+  bool adjacent_heads;  // Whether a key's heads lie side by side, in both caches.
 };
 
 struct RowPlace {
@@ -57,10 +57,10 @@ struct RowPlace {
 
 // The output rows that a piece of an item adds to (schedule.cuh), and where its partial results go.
 struct alignas(32) PieceRows {
-  int first_token;  // Of the request. Its rows run through the group's heads, then through its tokens.
+  int first_token;  // The request's rows run through the GQA group's heads, and then through its tokens.
   int first_row, rows_per_head;
   int first_kv_head, log_heads;
-  int ordinal, pieces;  // Of the item.
+  int ordinal, pieces;  // Which of its item's pieces this is, and how many the item has.
   int first_partial;
 
   __device__ int size() const { return rows_per_head << log_heads; }

@@ -30,7 +30,7 @@ def most_invariant_queries(x: Inputs[Array], gpu: Gpu) -> int:
 
 
 def choose_grid(requests: int, kv_heads: int, sm_count: int, batch_invariant: bool) -> Grid:
-    """From shapes alone: the lengths stay on the device, and the page table's width says nothing of them."""
+    """Goes by shapes alone: the lengths stay on the device, and the page table's width says nothing of them."""
     if batch_invariant:
         return Grid(sm_count, 0, 0)
     # Neighbouring heads are read together, by a block and by its team: 1 KB runs are 3% faster on an H100 than

@@ -70,7 +70,7 @@ class WarpAttention {
     }
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      // Scaled here, as each row may have a scale of its own, and of either sign.
+      // The logits are scaled here, as each row may have a scale of its own, and of either sign.
       const float factor = (softcap != 0 ? softcap : scale_[row]) * kLog2E;
 #pragma unroll
       for (int i = 0; i < kTileKeys / 4; ++i) {

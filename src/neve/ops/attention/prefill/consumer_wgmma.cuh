@@ -50,7 +50,7 @@ __device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) 
     Weights weights;
     Presence presence;
     bool has_output = false;
-    int live_keys;  // Of the step whose weights are held.
+    int live_keys;  // The keys that count in the step whose weights are held.
 
     const auto start_scores = [&](auto& scores) {
       // The stage is always 0. Were that known, all the descriptors would be computed once, and spilled.

@@ -71,7 +71,7 @@ class StepRules {
 
   __device__ bool is_plain(const Presence& presence) const { return !reshapes_ & shows_all(presence); }
 
-  // For a plain step. If it succeeds, it moves on to the next.
+  // Tries to weigh a plain step under the present maxima. If it succeeds, it moves on to the next step.
   __device__ bool try_weigh(const Scores& scores, Softmax& softmax, Weights& weights) {
     if (!softmax.try_weigh(scores, factor_, weights)) return false;
     key_ -= kKeys;

@@ -1,7 +1,8 @@
-// Attention for many queries: out = softmax(cap(scale q K^T) + bias + mask) V, over dense, ragged or paged keys.
+// Attention for many queries: out = softmax(cap(scale q K^T) + bias + mask) V, over dense, ragged (varlen) or paged
+// keys.
 //
 // Layouts   q and out are [requests, tokens, heads, width], or packed without the first axis; batch.cuh has the keys'.
-//           A row is a (token, head of a KV head's group), so a group reads its keys once.
+//           A row is a token and a head of a GQA group, so the group's heads read their keys once.
 // Roofline  A step of 128 rows and 128 keys at width 128 keeps an SM's tensor cores busy for 2,048 cycles, and its
 //           exponentials take 1,024 on other units. The aim is that the tensor cores never wait: not for the
 //           softmax, not for a load, and not between items. With few rows, memory bounds it instead.

@@ -21,7 +21,7 @@ constexpr bool kLatent = kQkDim == 576;
 constexpr bool kValuesInKeys = kLatent && tier::kWgmma;
 
 struct Tiling {
-  int rows, keys;  // Of a step.
+  int rows, keys;  // The query rows and the keys that a step multiplies.
   int key_stages, value_stages;
   int column_parts;  // So many warps share a row, where one cannot hold its output.
   bool queries_in_registers;
@@ -94,7 +94,7 @@ struct Problem : Batch {
   int bands, log_bands_per_request;
   int fewest_queries;  // Shorter requests are left to the decode kernel.
   Format format;
-  int box_rows;  // Of the tensor maps; 0 where TMA cannot load the keys.
+  int box_rows;  // The height of the tensor maps' boxes, or 0 where TMA cannot load the keys.
   bool rows_fill_boxes, rotates;
   double rope_theta, rope_scale;
   Mass* masses;  // Optional, and laid out like the LSE.
@@ -105,10 +105,10 @@ using Softmax = OnlineSoftmax<Element>;
 // A tile of one request's rows, for one KV head, and a run of steps through the keys. They go backwards, so that the
 // first, which must find the maxima, is also the one that a causal mask cuts.
 struct alignas(16) Item {
-  int top_key, steps;  // Where the first step starts. No steps after the last item.
+  int top_key, steps;  // The first step starts at `top_key`. An item without steps marks the end.
   // Every row sees all of a step that starts in [first_plain_key, end_plain_key), if its keys are present.
   int first_plain_key, end_plain_key;
-  float factor;  // From a score to a logit in base 2, unless there is a cap.
+  float factor;  // Turns a score into a logit in base 2, unless there is a soft cap.
   Request request;
   int kv_head, first_row, rows;
   int piece, pieces, first_slot;
@@ -159,7 +159,7 @@ struct Presence {
 
   __device__ bool all() const { return (of_producer[0] & of_producer[1] & of_producer[2] & of_producer[3]) == ~0u; }
 
-  // Of the 32 keys from `first`, a multiple of 32.
+  // Returns which of the 32 keys from `first`, a multiple of 32, are present.
   __device__ uint32_t bits(int first) const {
     uint32_t bits = 0;
 #pragma unroll

@@ -12,7 +12,7 @@
 namespace neve::prefill {
 
 constexpr int kListWarps = 8, kListThreads = kListWarps * 32;
-constexpr int kMostBands = 32;  // In a batch of fewer requests than this.
+constexpr int kMostBands = 32;  // A batch of fewer requests than this is cut into at most so many bands.
 
 // Where a wave holds several requests, the last one's long tiles would start late. Each request's tiles are then
 // sorted in bands: 2 x 2000 tokens with 8/1 heads take 37 us and not 49 (H100). After a few waves that gains nothing.
@@ -96,7 +96,7 @@ __device__ inline int choose_piece_steps(const Problem& p, Work work, int free_s
   return __shfl_sync(kAllLanes, piece_steps, __reduce_min_sync(kAllLanes, (__float_as_uint(time) & ~31u) | lane) % 32);
 }
 
-// Into how many pieces each item of the thread's band is cut.
+// Returns the number of split-KV pieces for each item of the thread's band.
 __device__ inline int choose_splits(const Problem& p, Work work) {
   __shared__ float step_scratch[kListWarps];
   __shared__ int slot_scratch[kListWarps];
@@ -170,7 +170,7 @@ __device__ inline Placed place_bands(const Problem& p, int first, Lengths length
   return {band, claims.rank, owned, tickets + claims.tickets, claims.slots};
 }
 
-// One block. The first run is placed while the previous kernel runs, and again only if that changed the lengths.
+// It runs as one block. The first run is placed while the previous kernel runs, and again if that changed the lengths.
 __global__ void __launch_bounds__(kListThreads) work_list_kernel(const __grid_constant__ Problem p) {
   admit_next_kernel();
   const auto read = [&](int band) {

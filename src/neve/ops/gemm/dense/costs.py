@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Costs(NamedTuple):
-    """In microseconds.
+    """The costs are in microseconds.
 
     They were fitted on an H100 to 616 GEMMs of 16 to 4,096 tokens. On 318 others, with weights of other sizes, the
     model's choice is 2% slower than the best on average, over 15% slower for six, and 30% at worst.
@@ -12,7 +12,7 @@ class Costs(NamedTuple):
 
     fixed: float = 1.9
     dram_byte: float = 4.4e-5
-    """At one SM's share of the rate, as is `l2_byte`."""
+    """This and `l2_byte` are for one SM's share of the rate."""
     l2_byte: float = 2.06e-5
     latency: float = 0.61
     zeroed_byte: float = 4.55e-5
@@ -24,7 +24,7 @@ class Costs(NamedTuple):
     unswapped_epilogue: float = 0.256
     transposed_sum: float = 4.21e-5
     lone_epilogue: float = 0.504
-    """With two blocks on an SM, each hides the other's."""
+    """What an epilogue adds where no second block on the SM hides it."""
     split_sum: float = 1.17e-4
     split: float = 0.0788
     crowding: float = 1.21

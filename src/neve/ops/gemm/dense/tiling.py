@@ -29,10 +29,10 @@ class Shape(NamedTuple):
 class Tiling(NamedTuple):
     tile: Tile
     features: int
-    """As many as each tile is given."""
+    """How many features each tile is given, which may be fewer than it has room for."""
     splits: int
     shares_columns: bool = False
-    """With a neighbour's tile by TMA multicast, so that each fetches half. A swapped tile's columns are tokens."""
+    """Whether two tiles share their columns by TMA multicast. A swapped tile's columns are tokens."""
     shares_rows: bool = False
 
     @property

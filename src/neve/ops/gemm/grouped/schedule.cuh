@@ -55,7 +55,7 @@ struct Sources {
 
 enum class Gating { kNone, kHalves, kInterleaved };
 
-// From a part's rows to the weight's.
+// Maps a row of a tile's part to the weight's row, which differs where gate and up are interleaved.
 struct WeightRows {
   bool interleaved;
   int part;

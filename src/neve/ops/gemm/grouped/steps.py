@@ -14,7 +14,7 @@ GATINGS = ("none", "halves", "interleaved")
 
 
 class Segments(NamedTuple):
-    """Without offsets, each row is one."""
+    """Says which rows share a weight. Without offsets, each row is a segment."""
 
     offsets: Array | None = None
     lens: Array | None = None

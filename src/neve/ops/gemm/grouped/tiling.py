@@ -27,7 +27,7 @@ class GroupedTiling(NamedTuple):
 def choose_tiling(
     rows: int, segments: int, features: int, depth: int, gated: bool, variant: Variant, gpu: Gpu
 ) -> GroupedTiling:
-    """As if each row fell to a segment at random. If `gated`, a tile's two parts are a gate's rows and its up's."""
+    """Assumes that rows fall to segments at random. If `gated`, a tile's two parts are a gate's rows and its up's."""
     segments = max(segments, 1)
     active = max(min(round(segments * (1 - (1 - 1 / segments) ** rows)) + rows // segments, rows, segments), 1)
     if rows <= 16:  # A token's top-k experts are distinct, so take one row for each expert.
