@@ -1,3 +1,4 @@
+import inspect
 import re
 from pathlib import Path
 
@@ -52,3 +53,27 @@ def test_the_example_kernel_builds_and_on_a_gpu_runs(tmp_path):
     if torch.cuda.is_available():
         fill(out := torch.zeros(4, 128, device="cuda"), 1.0)
         assert (out == 1).all()
+
+
+def test_the_api_reference_is_current_and_whole():
+    pytest.importorskip("jax")
+    from scripts import api_page
+
+    assert (ROOT / "docs/api.md").read_text(encoding="utf-8") == api_page.page() + "\n"
+    for name, value in api_page.public_callables():
+        if inspect.isclass(value) and issubclass(value, Exception):
+            continue
+        signature = inspect.signature(value)
+        described = [argument for arguments, _ in api_page.entries(value, "Args") for argument in arguments]
+        assert sorted(described) == sorted(set(signature.parameters) - {"self"}), name
+        assert inspect.isclass(value) or ("Returns:" in value.__doc__) == (signature.return_annotation is not None), name
+        assert api_page.entries(value, "Raises") or name == "neve.build.include_dir", name
+
+
+def test_links_within_the_manual_lead_somewhere():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page} links to {path}"
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], page

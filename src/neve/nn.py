@@ -17,6 +17,8 @@ from neve.runtime.checks import as_choice
 from neve.runtime.tensors import follow_autocast
 
 # Version 1 does not list the state's tensors.
+__all__ = ["QuantizedLinear"]
+
 _STATE_VERSION = 2
 _HEADER = "_extra_state"
 _BITS = ("data", "scale", "global_scale", "activation_scale")
@@ -26,12 +28,18 @@ _FORMAT_FIELDS = (*formats.Encoding._fields, "activations", "activation_block")
 class QuantizedLinear(torch.nn.Module):
     """`torch.nn.Linear` for inference, with a quantised weight `[out_features, in_features]`, which it packs.
 
+    Codes and scales are held as integers of the same bits, which `.to(dtype)` leaves alone.
+
     Args:
+        weight: in any format.
+        bias: `[out_features]`.
         activations: a format to quantise the input to. With None the weight alone is quantised.
         activation_block: what a scale of the input covers; by default a token, or the format's own block.
         activation_scale: a static scale for the input, as `quantize` takes it.
 
-    Codes and scales are held as integers of the same bits, which `.to(dtype)` leaves alone.
+    Raises:
+        ValueError, TypeError: if the tensors and the formats do not fit each other.
+        UnsupportedError: if the weight is on a GPU, and no kernel serves it.
     """
 
     data: Tensor
@@ -82,7 +90,20 @@ class QuantizedLinear(torch.nn.Module):
     def from_linear(
         cls, layer: torch.nn.Linear, format: str, *, block: Sequence[int] | None = None, **options: Any
     ) -> Self:
-        """Rounds to nearest. By default a scale covers a row, 128 columns in INT4, or the format's own block."""
+        """Quantises a layer by rounding to nearest, with no calibration.
+
+        Args:
+            layer: which is left as it is.
+            format: of the weight, as in `quantize`.
+            block: what a scale covers. By default a row, 128 columns in INT4, or the format's own block.
+            options: the keywords of `QuantizedLinear`.
+
+        Returns:
+            The new layer.
+
+        Raises:
+            ValueError, TypeError: for another kind of layer, or a format that does not fit its shape.
+        """
         if not isinstance(layer, torch.nn.Linear):
             raise TypeError(f"layer must be a torch.nn.Linear, not {type(layer).__name__}")
         block = _usual_block(as_choice("format", format, formats.FORMATS)) if block is None else block
@@ -94,7 +115,20 @@ class QuantizedLinear(torch.nn.Module):
         g_idx: Tensor | None = None, bias: Tensor | None = None, global_scale: Tensor | None = None,
         shape: Sequence[int] | Tensor | None = None, **options: Any,
     ) -> Self:  # fmt: skip
-        """From the tensors that `Quantized.from_checkpoint` takes."""
+        """Makes a layer from its tensors as a checkpoint has them.
+
+        Args:
+            layout, weight, scale, zeros, group_size, g_idx, global_scale, shape: as in `Quantized.from_checkpoint`.
+            bias: `[out_features]`.
+            options: the keywords of `QuantizedLinear`.
+
+        Returns:
+            The new layer.
+
+        Raises:
+            ValueError, TypeError: if the tensors do not fit the layout.
+            UnsupportedError: for act-order, and for a width of codes that neve lacks.
+        """
         packed = Quantized.from_checkpoint(
             layout,
             weight,
@@ -109,7 +143,18 @@ class QuantizedLinear(torch.nn.Module):
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor], prefix: str = "") -> Self:
-        """The layer whose `state_dict` this is, or whose keys in it start with `prefix`."""
+        """Makes a layer again from its `state_dict`.
+
+        Args:
+            state: of the layer, or of a model that holds it.
+            prefix: what the layer's keys start with.
+
+        Returns:
+            The new layer.
+
+        Raises:
+            ValueError, TypeError: if a tensor is missing or in another dtype, or the state is from a later neve.
+        """
         if missing := [prefix + name for name in (_HEADER, "data", "scale") if prefix + name not in state]:
             raise ValueError(f"state lacks {', '.join(missing)}, so it is no QuantizedLinear's")
         header = _read_header(state[prefix + _HEADER])
@@ -130,6 +175,18 @@ class QuantizedLinear(torch.nn.Module):
         return _from_bits(self._encoding, self.data, self.scale, self.global_scale, self._like_weight.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Multiplies by the weight, and adds the bias. Under autocast it casts x as `torch.nn.Linear` does.
+
+        Args:
+            x: `[..., in_features]`.
+
+        Returns:
+            `[..., out_features]`, in x's dtype.
+
+        Raises:
+            ValueError, TypeError: if x does not fit the weight.
+            UnsupportedError: if x requires a gradient, or on a GPU is not bfloat16 or float16.
+        """
         x, bias = follow_autocast(x), None if self.bias is None else follow_autocast(self.bias)
         return self._multiply(x, self.weight, bias, _as_floats(self.activation_scale))
 

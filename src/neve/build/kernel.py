@@ -29,9 +29,18 @@ _COMMON_FLAGS = ("-std=c++20", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden")
 class Kernel:
     """CUDA sources, and the variants of them that may be compiled.
 
-    A variant is a set of constants: `head_dim=128` reaches the source as `-DHEAD_DIM=128`. `variants` lists them,
-    or maps each constant to its values, which stands for every combination. `archs` limits the GPUs, as in "9.0a".
-    `flags` go to nvcc; `libraries` and `link_flags` go to the C++ compiler that links.
+    Args:
+        name: of the kernel, in labels and in the names of files.
+        sources: the `.cu` files.
+        variants: a list of dicts of constants, or a dict of lists for every combination. `head_dim=128` reaches the
+            source as `-DHEAD_DIM=128`.
+        archs: the architectures that it is for, as in "9.0a". None is all.
+        include_dirs: are searched before `include_dir()`.
+        flags: for nvcc.
+        libraries, link_flags: for the C++ compiler that links.
+
+    Raises:
+        ValueError, TypeError: for a name, constant, path or flag that cannot be handed to the compiler as it is.
     """
 
     def __init__(
@@ -84,7 +93,18 @@ class Kernel:
         )
 
     def load(self, /, **variant: Constant) -> "Module":
-        """The variant's module for the current GPU, prebuilt or compiled. Its exports are its attributes."""
+        """Finds the variant's module for the current GPU in a bundle or the cache, or compiles it.
+
+        Args:
+            variant: the constants.
+
+        Returns:
+            The module, whose attributes are its exports.
+
+        Raises:
+            UnsupportedError: if there is no such variant, or the kernel is not for this GPU.
+            BuildError: if it cannot be built or loaded.
+        """
         return self.load_for(choose_target(current_gpu(), self.archs), variant)
 
     def load_for(self, target: Target, variant: Variant) -> "Module":

@@ -20,7 +20,11 @@ _HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".def")
 
 
 def include_dir() -> Path:
-    """The folder of neve's CUDA headers, which every kernel has on its include path."""
+    """Every kernel has this folder on its include path.
+
+    Returns:
+        The folder of neve's CUDA headers.
+    """
     return Path(__file__).resolve().parent.parent / "include"
 
 

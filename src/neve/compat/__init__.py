@@ -8,12 +8,21 @@ import os
 import sys
 from pathlib import Path
 
+__all__ = ["install"]
+
 _SITE = Path(__file__).with_name("site")
 
 
 def install() -> None:
-    """Makes `import flashinfer`, `sgl_kernel`, `flash_attn`, `flash_attn_interface`, `flash_attn_jax`, `deep_gemm` and
-    `ltx_kernels` give neve, here and in the processes that this one starts. Call it before importing an engine."""
+    """Makes the other libraries' names import neve's adapters, here and in the processes that this one starts.
+
+    They are `flashinfer`, `sgl_kernel`, `flash_attn`, `flash_attn_interface`, `flash_attn_jax`, `deep_gemm` and
+    `ltx_kernels`.
+
+    Raises:
+        RuntimeError: if one of the real libraries has been imported already.
+        ValueError: if neve is installed under a path that PYTHONPATH cannot hold.
+    """
     for name in sorted(path.stem for path in _SITE.glob("*.py")):
         if sys.modules.get(name) is not None and sys.modules[name].__name__ != f"{__name__}.{name}":
             raise RuntimeError(f"{name} is imported already: call neve.compat.install() before that, or use `neve run`")

@@ -28,7 +28,20 @@ def attention(
     alibi_slopes: Array | None = None, return_lse: bool = False, batch_invariant: bool = False,
     deterministic: bool = False,
 ) -> Any:  # fmt: skip
-    """As `neve.attention`. Shards of the batch and of the heads run locally, and those of the length in a ring."""
+    """Dense attention. Shards of the batch and of the heads run locally, and those of the length in a ring.
+
+    Args:
+        q, k, v: `[batch, tokens, heads, head dim]`.
+        causal, mask, deterministic: as in `neve.attention`.
+        scale, window, softcap, sinks, alibi_slopes, return_lse, batch_invariant: as in `neve.attention`.
+
+    Returns:
+        The output, or it and the LSE.
+
+    Raises:
+        ValueError, TypeError: if the arrays and the options do not fit each other.
+        UnsupportedError: for a call that no kernel serves, or a gradient that neve cannot give.
+    """
     return _run(
         {"q": q, "k": k, "v": v}, {"mask": mask, "sinks": sinks, "alibi_slopes": alibi_slopes}, return_lse,
         Options(causal, scale, *window_sides(window), softcap, batch_invariant, deterministic=deterministic),
@@ -42,7 +55,21 @@ def ragged_attention(
     alibi_slopes: Array | None = None, return_lse: bool = False, batch_invariant: bool = False,
     deterministic: bool = False,
 ) -> Any:  # fmt: skip
-    """As `neve.ragged_attention`. Shards of the heads run locally."""
+    """Attention for requests that are packed end to end (varlen). Shards of the heads run locally.
+
+    Args:
+        q, k, v: `[tokens, heads, head dim]`.
+        q_offsets, kv_offsets: `[requests + 1]`, where each request's queries and keys start.
+        causal, kv_lens, max_q_len, deterministic: as in `neve.ragged_attention`.
+        scale, window, softcap, sinks, alibi_slopes, return_lse, batch_invariant: as in `neve.attention`.
+
+    Returns:
+        The output, or it and the LSE.
+
+    Raises:
+        ValueError, TypeError: if the arrays and the options do not fit each other.
+        UnsupportedError: for a call that no kernel serves, or a gradient that neve cannot give.
+    """
     options = Options(causal, scale, *window_sides(window), softcap, batch_invariant, max_q_len=max_q_len)
     return _run(
         {"q": q, "k": k, "v": v, "q_offsets": q_offsets, "kv_offsets": kv_offsets},
@@ -59,7 +86,22 @@ def paged_attention(
     sinks: Array | None = None, alibi_slopes: Array | None = None, return_lse: bool = False,
     batch_invariant: bool = False,
 ) -> Any:  # fmt: skip
-    """As `neve.paged_attention`. Shards of the heads run locally. It has no gradient."""
+    """Attention over a paged cache, which has no gradient. Shards of the heads run locally.
+
+    Args:
+        q: `[tokens, heads, head dim]`.
+        k_cache, v_cache: `[pages, page size, KV heads, head dim]`.
+        page_table, kv_lens: each request's pages, and its number of keys.
+        q_offsets, page_offsets, causal, tree_mask, k_scale, v_scale, max_q_len: as in `neve.paged_attention`.
+        scale, window, softcap, sinks, alibi_slopes, return_lse, batch_invariant: as in `neve.attention`.
+
+    Returns:
+        The output, or it and the LSE.
+
+    Raises:
+        ValueError, TypeError: if the arrays and the options do not fit each other.
+        UnsupportedError: for a call that no kernel serves, or a gradient that neve cannot give.
+    """
     scales: dict[str, Any] = {"k_scale": k_scale, "v_scale": v_scale}
     optional = {
         "q_offsets": q_offsets, "page_offsets": page_offsets, "tree_mask": tree_mask, "sinks": sinks,

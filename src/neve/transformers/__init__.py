@@ -19,6 +19,9 @@ def register() -> None:
     """Lets a model be loaded with `attn_implementation="neve"`.
 
     A model that computes attention by itself, such as BLOOM or MPNet, keeps its eager attention, with a warning.
+
+    Raises:
+        ImportError: if transformers is not installed.
     """
     from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
