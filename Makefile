@@ -15,7 +15,7 @@ with = $(VENV)/installed-$(1)
 endif
 
 PYTEST := $(RUN) pytest -q
-PARALLEL := --numprocesses auto --maxprocesses 8
+PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
 
 .PHONY: demo test test-gpu test-compile test-models test-versions test-nix compile-all memcheck synccheck lint lint-nix bench
 

@@ -1,6 +1,7 @@
 # neve's dependencies and tools, with the checkout's own sources in place of the package.
 {
   lib,
+  clang-tools,
   cudaPackages,
   deadnix,
   git,
@@ -26,6 +27,7 @@ let
 in
 (mkShell.override { stdenv = cudaPackages.backendStdenv; }) {
   packages = [
+    clang-tools
     deadnix
     git
     ninja

@@ -66,7 +66,9 @@ def test_the_api_reference_is_current_and_whole():
         signature = inspect.signature(value)
         described = [argument for arguments, _ in api_page.entries(value, "Args") for argument in arguments]
         assert sorted(described) == sorted(set(signature.parameters) - {"self"}), name
-        assert inspect.isclass(value) or ("Returns:" in value.__doc__) == (signature.return_annotation is not None), name
+        assert inspect.isclass(value) or ("Returns:" in value.__doc__) == (signature.return_annotation is not None), (
+            name
+        )
         assert api_page.entries(value, "Raises") or name == "neve.build.include_dir", name
 
 

@@ -136,6 +136,8 @@ def test_the_wheel_holds_every_source(tmp_path):
     (wheel,) = (tmp_path / "dist").glob("*.whl")
     assert wheel.name == f"neve-{neve.__version__}-py3-none-any.whl"
     assert sources <= set(zipfile.ZipFile(wheel).namelist())
+    # Without it torch opens every command with a warning.
+    assert b"Requires-Dist: numpy\n" in zipfile.ZipFile(wheel).read(f"neve-{neve.__version__}.dist-info/METADATA")
     assert {str(source.relative_to(PACKAGE.parent)) for kernel in KERNELS for source in kernel.sources} <= sources
 
 

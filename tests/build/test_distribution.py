@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import tomllib
 from importlib import metadata
@@ -185,3 +186,39 @@ except TypeError as error:
     printed = run_python(program, env=environment | {"NEVE_CACHE_DIR": str(tmp_path / "empty")})
     assert printed.startswith(str(tmp_path)) and "arguments, got 0" in printed
     assert json.loads((bundle / "manifest.json").read_text())["modules"][0]["tvm_ffi"] == metadata.version(allowed.name)
+
+
+def test_a_bundle_loads_without_ldconfig_a_toolkit_or_any_program(bundle, tmp_path):
+    program = """
+def refuse(event, arguments):
+    assert not event.startswith(("subprocess.", "os.system", "os.exec", "os.posix_spawn")), arguments
+    assert event != "open" or not str(arguments[0]).startswith(("/usr/local/cuda", "/etc/ld.so")), arguments
+sys.addaudithook(refuse)
+from neve.build.target import choose_target
+from neve.ops.attention.kernels import PAGED_ATTENTION as kernel
+print(kernel.load_for(choose_target((9, 0)), {"dtype": "bfloat16", "cache_dtype": "bfloat16", "head_dim": 128}).facts())
+print(*{line.split(None, 5)[-1].strip() for line in open("/proc/self/maps") if "libcudart" in line})
+"""
+    environment = {"PATH": "", "NEVE_BUNDLE_PATH": str(bundle), "NEVE_CACHE_DIR": str(tmp_path)}
+    facts, *_, runtime = run_python(program, env=environment).splitlines()
+    assert "piece_rows=" in facts and Path(runtime).parent == bundle
+
+
+@pytest.mark.index
+@pytest.mark.skipif(not shutil.which("micromamba"), reason="needs micromamba, for a torch without CUDA's libraries")
+def test_the_lowest_torch_runs_the_contract_and_the_same_bundle(bundle, tmp_path):
+    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    ((lowest,),) = (r.specifier for r in map(Requirement, dependencies) if r.name == "torch")
+    packages = f"python={sys.version_info.major}.{sys.version_info.minor}", f"pytorch-cpu={lowest.version}", "nomkl"
+    run("micromamba", "create", "--quiet", "--yes", "--prefix", tmp_path / "env", "--channel", "conda-forge", *packages)
+    # Everything but torch comes from this environment.
+    program = (
+        f"import site, sys, torch; site.addsitedir({sysconfig.get_path('purelib')!r}); import pytest; "
+        f"assert torch.__version__.startswith({lowest.version!r}); sys.exit(pytest.main(sys.argv[1:]))"
+    )
+    tests = "tests/runtime", "tests/ops/test_contract_with_torch.py", "tests/ops/test_contract_of_memory.py"
+    scratch = "tests/ops/test_launches.py::test_the_decode_launcher_finds_its_scratch_large_enough[hopper-False]"
+    command = tmp_path / "env/bin/python", "-c", program, "-q", "-m", "not gpu", "--require=nvcc", *tests, scratch
+    environment = {"NEVE_BUNDLE_PATH": str(bundle), "NEVE_JIT": "0", "PYTHONPATH": str(Path(neve.__file__).parents[1])}
+    printed = run(*command, cwd=ROOT, env=os.environ | environment)
+    assert " passed" in printed

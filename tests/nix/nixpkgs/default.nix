@@ -32,7 +32,8 @@ let
       ninja = pkgs.hostProgram "ninja" (fromHost host.programs.ninja);
       ruff = pkgs.hostProgram "ruff" (fromHost host.programs.ruff);
       git = pkgs.hostProgram "git" "/usr/bin/git";
-      # Only the shells name these two.
+      # Only the shells name these.
+      clang-tools = pkgs.writeShellScriptBin "clang-format" "";
       deadnix = pkgs.writeShellScriptBin "deadnix" "";
       statix = pkgs.writeShellScriptBin "statix" "";
 

@@ -101,3 +101,18 @@ def merge():
 print(merge()[0].unique().tolist())
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[2.0]"
+
+
+def test_a_longest_length_that_is_read_from_a_tensor_compiles_once(device):
+    def attend(q, offsets):
+        return neve.ragged_attention(q, q, q, offsets, offsets, max_q_len=offsets.diff().max().item())
+
+    torch.compiler.reset()
+    q, compiled = (
+        torch.randn(40, 2, 64, device=device).half(),
+        torch.compile(attend, fullgraph=True, backend="aot_eager"),
+    )
+    for middle in (20, 3, 31):
+        offsets = torch.tensor([0, middle, 40], device=device)
+        with torch.compiler.set_stance("default" if middle == 20 else "fail_on_recompile"):
+            assert torch.equal(compiled(q, offsets), attend(q, offsets))

@@ -235,3 +235,10 @@ def test_a_float32_residual_keeps_its_precision(device, width):
     result = neve.add_rms_norm_(x, residual, weight)
     assert_same_bits(residual, summed)
     torch.testing.assert_close(result, F.rms_norm(summed, [width], weight.float(), 1e-6).to(x.dtype))
+
+
+@pytest.mark.parametrize(("rows", "other"), [(torch.bfloat16, torch.float16), (torch.float32, torch.bfloat16)], ids=str)
+def test_a_weight_may_have_another_dtype_than_its_rows(device, rows, other):
+    x, weight = torch.randn(5, 200, device=device).to(rows), torch.randn(200, device=device).to(other)
+    exact = torch.nn.functional.rms_norm(x.double(), [200], weight.double(), eps=1e-6)
+    torch.testing.assert_close(neve.rms_norm(x, weight), exact.to(rows))

@@ -59,3 +59,16 @@ def test_spellings_of_a_setting_agree(device):
         assert_same_bits(neve.sample(logits, **options, seed=seed, position=0, return_logprob=True), expected)
     for off in (None, 0, -1, 300, 10**30):
         assert_same_bits(neve.sampling_probs(logits, top_k=off), neve.sampling_probs(logits, top_p=1, min_p=0))
+
+
+@pytest.mark.no_memcheck
+def test_settings_that_change_with_each_call_compile_once(device):
+    torch.compiler.reset()
+    logits, compiled = (
+        torch.randn(4, 500, device=device),
+        torch.compile(neve.sampling_probs, fullgraph=True, dynamic=True),
+    )
+    for step in range(12):
+        settings = {"temperature": 0.6 + step / 20, "top_p": 0.3 + step / 20, "top_k": 40 + step}
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            assert torch.equal(compiled(logits, **settings), neve.sampling_probs(logits, **settings))
