@@ -6,6 +6,8 @@ import pytest
 collect_ignore_glob = [] if importlib.util.find_spec("jax") else ["test_*.py"]
 # Read when JAX starts: four simulated devices, and a GPU that torch's tests can still use.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+# These tests spend their time compiling, which LLVM does several times as fast without optimising.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 

@@ -14,7 +14,7 @@ using Element = DTYPE;
 using Input = Operand<const Element>;
 
 struct Source {
-  static constexpr bool kNormalizes = true;
+  static constexpr bool kNormalizes = true, kShortOfRegisters = EXTRAS;
   Input x, weight, gate, scale, shift;
   Operand<Element> residual;
   float eps, weight_offset, inverse_width;

@@ -20,7 +20,7 @@ struct Table {
 
 template <class Angle>
 struct Source {
-  static constexpr bool kNormalizes = true;
+  static constexpr bool kNormalizes = true, kShortOfRegisters = true;
   Input x, weight;
   Table<Angle> cos, sin;
   Divisor head_dim;  // The whole row, with an angle for each element.

@@ -36,7 +36,9 @@ __global__ void __launch_bounds__(kLargestTeam, kLoops)
   }
 
   float squares = 0, given, row_magnitude = 0;
-  if constexpr (Output::kQuantizes && !kLoops)
+  // A static scale is loaded early, to hide its latency, unless the source cannot spare the register.
+  constexpr bool kLoadsScaleLate = kLoops || requires { requires Source::kShortOfRegisters; };
+  if constexpr (Output::kQuantizes && !kLoadsScaleLate)
     given = output.given(first_pass.place, first_pass.column(0), first_pass.count(0));
   if constexpr (Source::kNormalizes) {
 #pragma unroll 1
@@ -56,7 +58,7 @@ __global__ void __launch_bounds__(kLargestTeam, kLoops)
     if constexpr (Source::kNormalizes) factor = source.normalize(share, values, squares);
 
     if constexpr (Output::kQuantizes) {
-      if (kLoops) given = output.given(share.place, share.column(0), share.count(0));
+      if (kLoadsScaleLate) given = output.given(share.place, share.column(0), share.count(0));
       float magnitude = lanes_reduce(searched_magnitude(values, factor, output.marks), output.fewest_lanes(), Max());
       if (output.source == Output::kTeam) {
         if (pass < 0 || passes == 1) row_magnitude = fmaxf(row_magnitude, magnitude);
