@@ -34,7 +34,7 @@ _LEFT_OUT = ["ops/*/*.py", "compat/*", "fuzz/*", "test_nn.py", "build/test_cache
 _FEWER_TESTS = shlex.join(
     [
         *(f"--ignore-glob=*/{files}" for files in _LEFT_OUT),
-        *("-k", "merge_attention or not (test_compiles_cleanly_and_loads or test_contract)"),
+        *("-k", "merge_attention or not (test_compiles_cleanly_and_loads or test_contract or test_launches)"),
     ]
 )
 

@@ -44,7 +44,7 @@ def test_nix_run_is_the_demo_or_any_command(nix):
 
 def test_the_package_holds_its_sources_and_names_its_toolchain(nix):
     package = build(nix, "neve") / "site-packages/neve"
-    assert (package / "ops/attention/paged_attention.cu").is_file()
+    assert (package / "ops/attention/decode/paged_attention.cu").is_file()
     settings = json.loads((package / "build/packaged.json").read_text())
     assert settings["archs"] == ["8.0", "8.9", "9.0"]
     assert nix.real_path(settings["cuda_home"]) == build(nix, "cuda-home")
@@ -141,7 +141,7 @@ def test_the_kernels_are_a_verified_bundle_for_each_capability_and_need_nothing(
     [
         *((f"src/neve/{name}", False) for name in ("__init__.py", "ops/attention/select.py", "runtime/checks.py")),
         *((name, False) for name in ("README.md", "pyproject.toml", "tests/conftest.py")),
-        *((f"src/neve/ops/attention/{name}", True) for name in ("kernels.py", "append_kv.cu", "softmax.cuh")),
+        *((f"src/neve/ops/attention/{name}", True) for name in ("kernels.py", "merge_attention.cu", "decode/tile.cuh")),
         *((f"src/neve/{name}", True) for name in ("build/ninja.py", "include/neve/ffi.h")),
     ],
 )
