@@ -41,8 +41,11 @@ class Tiling(NamedTuple):
 
 
 def round_tokens(tokens: int) -> int:
-    """A search takes far longer than a launch, so near token counts share one."""
-    return tokens if tokens <= 16 else round_up(tokens, min(max(1 << tokens.bit_length() - 4, 16), 128))
+    """A search takes far longer than a launch, so near token counts share one.
+
+    Every larger tile's tokens are a multiple of 32, so rounding adds no tile. By the model it costs 0.1% on average.
+    """
+    return tokens if tokens <= 16 else round_up(tokens, 16 if tokens <= 256 else 32)
 
 
 def choose_tiling(shape: Shape, variant: Variant, gpu: Gpu, may_skip_swap: bool, batch_invariant: bool) -> Tiling:
