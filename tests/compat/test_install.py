@@ -117,6 +117,7 @@ def test_transformers_takes_it_for_flash_attention():
     pytest.importorskip("transformers")
     program = """
 import torch, transformers
+from neve.runtime.operator import _prepare, forget_signatures
 sizes = dict(hidden_size=256, intermediate_size=256, num_hidden_layers=2, num_attention_heads=4, vocab_size=99)
 config = transformers.MistralConfig(**sizes, num_key_value_heads=2, sliding_window=9, initializer_range=0.1)
 torch.manual_seed(0)
@@ -133,8 +134,8 @@ for mask in (mask, torch.ones_like(mask)):
     exact = logits("eager", torch.float32, mask)
     bound = 2 * (logits("eager", torch.bfloat16, mask) - exact).abs().max()
     for name in ("flash_attention_2", "flash_attention_3"):
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-            assert (logits(name, torch.bfloat16, mask) - exact).abs().max() <= bound
-        assert any(event.name.startswith("neve::") for event in profile.events())
+        forget_signatures()
+        assert (logits(name, torch.bfloat16, mask) - exact).abs().max() <= bound
+        assert _prepare.cache_info().currsize > 0
 """
     python(program, under_neve=True)

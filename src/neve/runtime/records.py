@@ -93,8 +93,8 @@ class Record(Generic[R]):
     def flatten(self, record: R) -> list[Any]:
         values: list[Any] = []
         for part in record[: self._part_count]:
-            values += part
-        values += record[self._part_count :]
+            values.extend(part)  # The compiler of torch 2.11 cannot trace `+=` here.
+        values.extend(record[self._part_count :])
         return values
 
     def build(self, values: Sequence[Any]) -> R:

@@ -8,7 +8,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import neve
-from neve.ops.quant import formats, reference
+from neve.ops.quant.result import Result, write_result
 from tests.support.memory import Embedded, assert_same_bits, needs_gpu_memory, poisoned, poisoned_allocations
 from tests.support.rows import BF16, FP16, FP32, Draw, every_dtype
 
@@ -47,22 +47,17 @@ def varied(device, shape, dtype=BF16):
     return (draw(*shape) * rows * columns).to(dtype)
 
 
-def by_the_reference(x, like, given_constant=0.0, pow2=False):
+def by_the_reference(x, like, given_constant=None, pow2=False):
     """What the plain PyTorch makes of x, on the CPU, whatever the device and the dispatch mode."""
     expected = pytree.tree_map(lambda tensor: poisoned(tensor.shape, tensor.dtype, "cpu"), like)
-    code, sides, swizzled = (
-        formats.FORMATS[like.format].code,
-        formats.block_sides(x.shape, like.block, False),
-        like.scale_layout == "swizzled",
-    )
-    outputs = expected.data, expected.scale, expected.global_scale
-    reference.write_output(x.cpu(), None, *outputs, code, *sides, swizzled, pow2, given_constant)
+    buffers, block = (expected.data, expected.scale, expected.global_scale), like.block or (None, None)
+    write_result(Result(*buffers, None, given_constant, like.format, *block, like.scale_layout, pow2), x.cpu())
     return expected
 
 
 def assert_equals_the_reference(x, options):
     ours = quantize(x, **options)
-    expected = by_the_reference(x, ours, options.get("scale", 0.0), options.get("pow2", False))
+    expected = by_the_reference(x, ours, options.get("scale"), options.get("pow2", False))
     assert_same_bits(pytree.tree_leaves(ours), pytree.tree_leaves(expected))
     return ours, expected
 

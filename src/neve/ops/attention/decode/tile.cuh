@@ -2,7 +2,8 @@
 //
 // FP8 caches are widened to float16, in one instruction for two values. Their bytes pass through ldmatrix as
 // if they were 16-bit, which permutes each 16 columns of K and V; Q and the output follow that order.
-// The weights need the range of the queries' type, so beside bfloat16 queries V is converted on to bfloat16.
+// Beside bfloat16 queries the weights need that type's range. Converting V on to bfloat16 for every tile would cost 8%
+// (H200), so only a tile with a weight too small for float16 gets a second product, of what the rounding lost.
 #pragma once
 
 #include <neve/attention/softmax.cuh>
@@ -13,6 +14,8 @@
 namespace neve::paged {
 
 using Operand = std::conditional_t<kFp8, float16, Query>;
+// Wider heads have no registers to keep the exact weights for a second product, so they always convert V.
+using Weight = std::conditional_t<kHeadDim <= 128, Operand, Query>;
 
 // A row of a stage holds one head of one key: K, then V. Its 16-byte chunks are swizzled by the key.
 constexpr int kValueOffset = kHeadDim * sizeof(Cached);
@@ -80,15 +83,15 @@ class WarpAttention {
       hide_logits(logits, row, {visible[row]});
     }
     softmax_.weigh(logits, 1).apply(output_);
-#ifdef HYBRID
-    if constexpr (!std::is_same_v<Query, Operand>) {
-      uint32_t least = ~0u;
-#pragma unroll
-      for (int i = 0; i < kTileKeys / 2; ++i) least = min(least, __float_as_uint(logits[i / 4][i % 4]) - 1);
-      if (__all_sync(kAllLanes, least >= 0x38800000)) return multiply_values<kTileKeys, float16>(tile, logits);
+    uint32_t packed[kTileKeys / 16][4];
+    pack_weights<Weight>(packed, logits);
+    multiply_values<kTileKeys, Weight>(tile, packed);
+    if constexpr (!std::is_same_v<Query, Weight>) {
+      if (__any_sync(kAllLanes, has_tiny_weight(packed, visible))) [[unlikely]] {
+        keep_remainders(packed, logits);
+        multiply_values<kTileKeys, Query>(tile, packed);
+      }
     }
-#endif
-    multiply_values<kTileKeys, Query>(tile, logits);
   }
 
   // Every lane calls it.
@@ -158,11 +161,35 @@ class WarpAttention {
     }
   }
 
-  template <int kTileKeys, class Weight>
-  __device__ void multiply_values(KeyTile tile, const float (&weights)[kTileKeys / 8][4]) {
+  // Whether a row that sees any key has a weight below float16's normal range.
+  template <int kSteps>
+  __device__ static bool has_tiny_weight(const uint32_t (&packed)[kSteps][4], const uint32_t (&visible)[2]) {
+    __half2 least[2];
+#pragma unroll
+    for (int i = 0; i < 4 * kSteps; ++i) {
+      const auto pair = bit_cast<__half2>(packed[i / 4][i % 4]);
+      least[i % 2] = i < 2 ? pair : __hmin2(least[i % 2], pair);
+    }
+    const auto is_tiny = [&](int row) {
+      return (visible[row] != 0) & !__hbge2(least[row], __float2half2_rn(0x1p-14f));
+    };
+    return is_tiny(0) | is_tiny(1);
+  }
+
+  // Replaces the float16 weights by what their rounding lost, in the queries' type.
+  template <int kSteps>
+  __device__ static void keep_remainders(uint32_t (&packed)[kSteps][4], const float (&weights)[2 * kSteps][4]) {
+#pragma unroll
+    for (int i = 0; i < 4 * kSteps; ++i) {
+      const float2 rounded = unpack<float16>(packed[i / 4][i % 4]);
+      const float* exact = &weights[i / 2][i % 2 * 2];
+      packed[i / 4][i % 4] = pack<Query>(exact[0] - rounded.x, exact[1] - rounded.y);
+    }
+  }
+
+  template <int kTileKeys, class T>
+  __device__ void multiply_values(KeyTile tile, const uint32_t (&packed)[kTileKeys / 16][4]) {
     const int lane = threadIdx.x % 32;
-    uint32_t packed[kTileKeys / 16][4];
-    pack_weights<Weight>(packed, weights);
 #pragma unroll
     for (int k = 0; k < kTileKeys / 16; ++k) {
 #pragma unroll
@@ -175,11 +202,11 @@ class WarpAttention {
             // A register holds two columns of two keys; regrouped, x is the even column and y the odd one.
             const uint2 low = widen_fp8<Cached>(__byte_perm(chunks[2 * i], 0, 0x3120));
             const uint2 high = widen_fp8<Cached>(__byte_perm(chunks[2 * i + 1], 0, 0x3120));
-            const auto convert = [](uint32_t halves) { return convert_widened_fp8<Weight>(halves); };
-            mma_m16n8k16<Weight>(output_[block * 4 + 2 * i], packed[k], convert(low.x), convert(high.x));
-            mma_m16n8k16<Weight>(output_[block * 4 + 2 * i + 1], packed[k], convert(low.y), convert(high.y));
+            const auto convert = [](uint32_t halves) { return convert_widened_fp8<T>(halves); };
+            mma_m16n8k16<T>(output_[block * 4 + 2 * i], packed[k], convert(low.x), convert(high.x));
+            mma_m16n8k16<T>(output_[block * 4 + 2 * i + 1], packed[k], convert(low.y), convert(high.y));
           } else {
-            mma_m16n8k16<Weight>(output_[block * 2 + i], packed[k], chunks[2 * i], chunks[2 * i + 1]);
+            mma_m16n8k16<T>(output_[block * 2 + i], packed[k], chunks[2 * i], chunks[2 * i + 1]);
           }
         }
       }
@@ -189,11 +216,7 @@ class WarpAttention {
   uint32_t query_[kHeadDim / 16][4];
   float output_[kHeadDim / 8][4] = {};
   float scale_[2];
-#ifdef HYBRID
-  OnlineSoftmax<Operand> softmax_;
-#else
-  OnlineSoftmax<Query> softmax_;
-#endif
+  OnlineSoftmax<Weight> softmax_;
 };
 
 }  // namespace neve::paged
