@@ -315,10 +315,12 @@ def test_no_number_of_tokens_needs_another_module(monkeypatch):
 
 
 @pytest.mark.parametrize("queries", [1, 80], ids=["decode", "prefill"])
-@pytest.mark.parametrize("lead", [12, 18, 22])
 @pytest.mark.parametrize(
-    ("dtype", "cache_dtype"),
-    [(torch.bfloat16, torch.float8_e4m3fn), (torch.float16, torch.float8_e4m3fn), (torch.float16, torch.float16)],
+    ("dtype", "cache_dtype", "lead"),
+    [
+        *((torch.bfloat16, torch.float8_e4m3fn, lead) for lead in (12, 18, 22, 26, 60)),
+        *((torch.float16, cache, lead) for cache in (torch.float8_e4m3fn, torch.float16) for lead in (12, 18, 22)),
+    ],
     ids=str,
 )
 def test_an_attention_sink_does_not_drown_the_other_keys(device, dtype, cache_dtype, lead, queries):
