@@ -9,11 +9,9 @@ in
 
   lazy-binding = pkgs.callPackage ./lazy-binding-check.nix { inherit neve; };
 
-  compat = pkgs.runCommand "neve-compat-check" { } ''
-    ${pkgs.python3.withPackages (pythonPackages: [ pythonPackages.neve-compat ])}/bin/python \
-      -c "import flash_attn, importlib.metadata as m; print(flash_attn.__name__, m.version('flash-attn'))" > $out
-    grep "neve.compat.flash_attn .*+neve" $out
-  '';
+  compat = pkgs.callPackage ./dependant-check.nix { };
+
+  one-toolchain = pkgs.callPackage ./toolchain-check.nix { inherit neve; };
 
   # With nothing in the environment but a place for the cache, the JIT builds a kernel that is in no bundle.
   jit = pkgs.runCommand "neve-jit" { } ''
@@ -28,6 +26,7 @@ in
       prebuilt = neve.override {
         withJit = false;
         cudaCapabilities = [ "9.0" ];
+        kernelFamilies = [ "attention" ];
       };
     in
     pkgs.runCommand "neve-demo" { } ''

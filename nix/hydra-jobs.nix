@@ -1,37 +1,67 @@
 # `nix flake check` evaluates these without building them, so the jobs that need a GPU belong here.
 {
-  lib,
-  releaseTools,
-
+  pkgs,
   packages,
   checks,
 }:
 
 let
+  inherit (pkgs) lib;
+  classes = import ./gpu-classes.nix;
+  build = packages.x86_64-linux;
+
+  withReports = job: job.override { succeedOnFailure = true; };
+  checksFor = system: checks.${system} // { tests = withReports checks.${system}.tests; };
+
   # A job for one class of GPU. Its `override` takes other requiredSystemFeatures.
   onClass =
     job: class:
-    let
-      neve = packages.neve.override { cudaCapabilities = [ class.capability ]; };
-    in
-    neve.${job}.override {
+    (build.neve.override { cudaCapabilities = [ class.capability ]; }).${job}.override {
       requiredSystemFeatures = [
         "cuda"
         class.feature
       ];
     };
 
-  classes = import ./gpu-classes.nix;
-  build = packages // checks;
-  gpuCheck = lib.mapAttrs (_: onClass "gpuCheck") classes // {
-    memcheck = onClass "memcheck" classes.hopper;
-  };
-in
-{
-  inherit build gpuCheck;
+  gpuCheck = lib.mapAttrs (_: withReports) (
+    lib.mapAttrs (_: onClass "gpuCheck") classes // { memcheck = onClass "memcheck" classes.hopper; }
+  );
 
-  release = releaseTools.aggregate {
-    name = "neve-release";
-    constituents = lib.attrValues build ++ lib.attrValues gpuCheck;
+  withoutGpu = {
+    closure-size = pkgs.callPackage ./closure-size.nix { packages = build; };
+    # Every module of every capability is built again.
+    reproducible = checks.x86_64-linux.one-toolchain.override { inherit (build) kernels; };
   };
+
+  releaseWith =
+    name: gpuJobs:
+    pkgs.releaseTools.aggregate {
+      inherit name;
+      constituents =
+        lib.concatMap lib.attrValues [
+          build
+          (checksFor "x86_64-linux")
+          withoutGpu
+        ]
+        ++ gpuJobs;
+    };
+in
+withoutGpu
+// {
+  inherit build gpuCheck;
+  checks = checksFor "x86_64-linux";
+  benchmark = lib.mapAttrs (_: onClass "benchmark") classes;
+
+  aarch64-linux = {
+    build = packages.aarch64-linux;
+    checks = checksFor "aarch64-linux";
+  };
+
+  # A farm that has only one class of GPU follows that class's release.
+  release = releaseWith "neve-release" (lib.attrValues gpuCheck);
+  release-ampere = releaseWith "neve-release-ampere" [ gpuCheck.ampere ];
+  release-hopper = releaseWith "neve-release-hopper" [
+    gpuCheck.hopper
+    gpuCheck.memcheck
+  ];
 }

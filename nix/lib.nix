@@ -1,8 +1,8 @@
-{ nixpkgs, system }:
+{ nixpkgs }:
 
 {
   # Allows NVIDIA's licences, and no other unfree one.
-  allowUnfreePredicate = nixpkgs.legacyPackages.${system}._cuda.lib.allowUnfreeCudaPredicate;
+  allowUnfreePredicate = nixpkgs.legacyPackages.x86_64-linux._cuda.lib.allowUnfreeCudaPredicate;
 
   # buildKernels pkgs { name, src, kernelFiles, cudaCapabilities, cudaPackages, cudaLibraries }
   buildKernels = pkgs: pkgs.callPackage ../pkgs/build-kernels.nix;

@@ -19,7 +19,6 @@ let
     neve.dependencies
     ++ import ../pkgs/neve/test-inputs.nix pythonPackages
     ++ [
-      pythonPackages.jax
       pythonPackages.mypy
       pythonPackages.pip
     ]
@@ -28,6 +27,8 @@ in
 (mkShell.override { stdenv = cudaPackages.backendStdenv; }) {
   packages = [
     clang-tools
+    cudaPackages.cuda_cuobjdump
+    cudaPackages.cuda_nvdisasm
     deadnix
     git
     ninja
@@ -39,12 +40,14 @@ in
   inherit (neve) hardeningDisable;
 
   env = {
-    CUDA_HOME = "${neve.cudaHome}";
     # Tells the Makefile to make no virtual environment.
     NEVE_PYTHON = lib.getExe' python "python";
   };
 
+  # The compiler's own hook sets CXX, so this cannot be in `env`.
   shellHook = ''
+    export CUDA_HOME=${neve.cudaHome} CXX=${neve.cxx}
+    source ${../pkgs/host-driver.sh}
     export PYTHONPATH=$PWD/src''${PYTHONPATH:+:$PYTHONPATH}
   '';
 }

@@ -1,18 +1,22 @@
-# A folder of bundles, each a derivation of its own, for the kernels that some Python files define.
+# The kernels that some Python files define, as a bundle for each capability and part, each a derivation of its own.
 # Nothing here depends on torch, or on more of neve than its build system and headers.
 {
   lib,
   callPackage,
   config,
   cudaPackages,
-  linkFarm,
   ninja,
   python3,
+  runCommand,
 
   name,
-  src,
+  src ? null,
   # Relative to src.
   kernelFiles ? [ "kernels.py" ],
+  # In place of src: sources by name, each with its own kernelFiles. An edit then rebuilds only its part.
+  parts ? { "" = src; },
+  # Recorded in the manifests.
+  revision ? "",
   cudaCapabilities ? null,
   # Components of cudaPackages that the kernels link, such as libcublas.
   cudaLibraries ? [ ],
@@ -40,10 +44,11 @@ let
   linkLibrary = library: "ln -s ${lib.getLib library}/lib/lib*.so.* $out\n";
 
   bundleFor =
-    capability:
+    capability: part:
     backendStdenv.mkDerivation {
-      name = "${name}-${capability}";
-      inherit src;
+      name = "${name}${lib.optionalString (part != "") "-${part}"}-${capability}";
+      src = parts.${part};
+      requiredSystemFeatures = [ "big-parallel" ];
 
       nativeBuildInputs = [
         ninja
@@ -53,13 +58,7 @@ let
       env = {
         CUDA_HOME = "${callPackage ./cuda-home.nix { inherit cudaPackages cudaLibraries; }}";
         PYTHONPATH = "${buildSystem}";
-        # A run path into the toolkit would bring nvcc and gcc along. The loader opens the bundle's own runtime.
-        NIX_DONT_SET_RPATH = "1";
-        NIX_NO_SELF_RPATH = "1";
       };
-
-      # See pkgs/neve/default.nix.
-      hardeningDisable = [ "bindnow" ];
 
       dontConfigure = true;
       dontBuild = true;
@@ -68,6 +67,7 @@ let
 
       installPhase = ''
         runHook preInstall
+        export CXX=${callPackage ./cxx.nix { inherit cudaPackages; }}
         MAX_JOBS=$NIX_BUILD_CORES python -m neve.build build ${kernelFlags} \
           --arch ${lib.escapeShellArg capability} --out $out
         python -m neve.build verify ${kernelFlags} $out
@@ -80,5 +80,23 @@ let
         cudaPackages.cuda_nvcc
       ];
     };
+
+  # The revision is written only here, so that a commit which leaves a part alone compiles nothing.
+  install =
+    capability: part:
+    let
+      bundle = bundleFor capability part;
+      folder = "$out/${capability}/${part}";
+    in
+    ''
+      mkdir -p ${folder}
+      ln -s ${bundle}/*.so* ${folder}
+      substitute ${bundle}/manifest.json ${folder}/manifest.json \
+        --replace-fail '"revision": ""' ${lib.escapeShellArg "\"revision\": ${builtins.toJSON revision}"}
+    '';
+
+  capabilities = import ./capabilities.nix { inherit lib config; } cudaCapabilities;
 in
-linkFarm name (lib.genAttrs (import ./capabilities.nix { inherit lib config; } cudaCapabilities) bundleFor)
+runCommand name { } (
+  toString (lib.concatMap (capability: map (install capability) (lib.attrNames parts)) capabilities)
+)

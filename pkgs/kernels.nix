@@ -5,6 +5,9 @@
   cudaPackages,
 
   cudaCapabilities ? null,
+  # Folders of src/neve/ops. By default all.
+  kernelFamilies ? null,
+  revision ? "",
 }:
 
 let
@@ -12,16 +15,20 @@ let
   families = builtins.filter (name: builtins.pathExists (ops + "/${name}/kernels.py")) (
     builtins.attrNames (builtins.readDir ops)
   );
+
+  sourcesOf =
+    family:
+    lib.throwIfNot (builtins.elem family families) "neve has no family ${family}; it has ${toString families}" (
+      lib.fileset.toSource {
+        root = ops + "/${family}";
+        fileset = lib.fileset.fileFilter (file: file.name == "kernels.py" || file.hasExt "cu" || file.hasExt "cuh") (
+          ops + "/${family}"
+        );
+      }
+    );
 in
 callPackage ./build-kernels.nix {
   name = "neve-kernels";
-  inherit cudaCapabilities cudaPackages;
-  kernelFiles = map (family: "${family}/kernels.py") families;
-
-  src = lib.fileset.toSource {
-    root = ops;
-    fileset = lib.fileset.fileFilter (
-      file: file.name == "kernels.py" || file.hasExt "cu" || file.hasExt "cuh"
-    ) ops;
-  };
+  inherit cudaCapabilities cudaPackages revision;
+  parts = lib.genAttrs (if kernelFamilies == null then families else kernelFamilies) sourcesOf;
 }

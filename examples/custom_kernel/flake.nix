@@ -1,7 +1,7 @@
 {
   description = "A CUDA kernel of your own, built by neve";
 
-  # Put neve's address here, or name it once with `nix registry add neve <address>`.
+  # Put neve's address here, or give it once with `nix flake lock --override-input neve <address>`.
   inputs.neve.url = "flake:neve";
   inputs.nixpkgs.follows = "neve/nixpkgs";
 

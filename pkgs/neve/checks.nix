@@ -1,4 +1,4 @@
-# The package's test runs. `--require` makes one fail where it would otherwise skip.
+# The package's test runs, and its benchmark. `--require` makes one fail where it would otherwise skip.
 {
   lib,
   callPackage,
@@ -27,6 +27,8 @@ in
       jit = "${pytest} --require=gpu --require=nvcc -m 'gpu and nvcc'";
     };
   };
+
+  benchmark = callPackage ./benchmark.nix { inherit neve; };
 
   memcheck = gpuCheck {
     suite = "memcheck";

@@ -11,7 +11,6 @@
   apache-tvm-ffi,
   click,
   filelock,
-  ninja,
   numpy,
   packaging,
   rich,
@@ -25,16 +24,25 @@
 
   # See pkgs/capabilities.nix.
   cudaCapabilities ? null,
-  # Without it there are only the prebuilt kernels, and neither nvcc nor gcc is in the closure.
+  # The families that are prebuilt. By default all.
+  kernelFamilies ? null,
+  # Without it there are only the prebuilt kernels, and neve itself names neither nvcc nor gcc.
   withJit ? true,
 }:
 
 let
   inherit (lib.importTOML ../../pyproject.toml) project;
+
+  # Earlier releases lack `cudaPackages.cccl`, and have an older tvm-ffi than neve was tested with.
+  oldestNixpkgs = "26.11";
+  version =
+    lib.throwIfNot (lib.versionAtLeast lib.trivial.release oldestNixpkgs)
+      "neve needs nixpkgs ${oldestNixpkgs} or later, not ${lib.trivial.release}"
+      project.version;
 in
 buildPythonPackage (finalAttrs: {
   pname = project.name;
-  inherit (project) version;
+  inherit version;
   pyproject = true;
 
   src = lib.fileset.toSource {
@@ -51,13 +59,11 @@ buildPythonPackage (finalAttrs: {
     let
       settings = {
         archs = finalAttrs.passthru.cudaCapabilities;
-        bundles = finalAttrs.passthru.kernels;
       }
+      // lib.optionalAttrs (kernelFamilies != [ ]) { bundles = finalAttrs.passthru.kernels; }
       // lib.optionalAttrs withJit {
         cuda_home = finalAttrs.passthru.cudaHome;
-        # The one compiler that this nvcc is known to accept.
-        cxx = lib.getExe' cudaPackages.backendStdenv.cc "c++";
-        # Python's ninja package is a stub without the program.
+        inherit (finalAttrs.passthru) cxx;
         ninja = lib.getExe pkgs.ninja;
       };
     in
@@ -71,7 +77,6 @@ buildPythonPackage (finalAttrs: {
     apache-tvm-ffi
     click
     filelock
-    ninja
     numpy
     packaging
     rich
@@ -81,9 +86,15 @@ buildPythonPackage (finalAttrs: {
   # Modules are compiled against the tvm-ffi that loads them, and use only its C interface.
   pythonRelaxDeps = [ "apache-tvm-ffi" ];
 
-  # ninja's setup hook comes along with it, but is for run time here.
-  dontUseNinjaBuild = true;
-  dontUseNinjaInstall = true;
+  # Python's ninja is a stub without the program, and its hook would take over the build phase of every dependant.
+  pythonRemoveDeps = [ "ninja" ];
+
+  # The usual wrapper puts the bare interpreter first on PATH, where `neve run -- python` would find it.
+  dontWrapPythonPrograms = true;
+  postFixup = ''
+    buildPythonPath "$out $pythonPath"
+    patchPythonScript $out/bin/neve
+  '';
 
   # Template-heavy kernels hold undefined functions that are never called. bindnow resolves every symbol as a
   # module loads, so it refuses them. This covers the derivations and shells that inherit it; anywhere else the
@@ -100,8 +111,9 @@ buildPythonPackage (finalAttrs: {
     inherit withJit;
     cudaCapabilities = import ../capabilities.nix { inherit lib config; } cudaCapabilities;
     cudaHome = neve-cuda-home.override { inherit cudaPackages; };
+    cxx = callPackage ../cxx.nix { inherit cudaPackages; };
     kernels = neve-kernels.override {
-      inherit cudaPackages;
+      inherit cudaPackages kernelFamilies;
       inherit (finalAttrs.passthru) cudaCapabilities;
     };
 
@@ -111,6 +123,7 @@ buildPythonPackage (finalAttrs: {
         inherit (pkgs) ninja;
         neve = finalAttrs.finalPackage;
       })
+      benchmark
       gpuCheck
       memcheck
       tests

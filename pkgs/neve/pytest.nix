@@ -11,18 +11,20 @@
   # Shell commands by the name of their report, each ending in pytest's arguments.
   runs,
   requiredSystemFeatures ? [ ],
+  # For Hydra, which then shows the job as failed, and still has its reports.
+  succeedOnFailure ? false,
 }:
 
 let
   run = report: ''
-    ${runs.${report}} --junitxml $out/${report}.xml
+    ${runs.${report}} --junitxml $out/${report}.xml || status=$?
     echo "report junit $out/${report}.xml" >> $out/nix-support/hydra-build-products
   '';
 in
 cudaPackages.backendStdenv.mkDerivation {
   pname = "neve-${suite}";
   inherit (neve) version hardeningDisable;
-  inherit requiredSystemFeatures;
+  inherit requiredSystemFeatures succeedOnFailure;
 
   src = lib.fileset.toSource {
     root = ../..;
@@ -34,7 +36,12 @@ cudaPackages.backendStdenv.mkDerivation {
   };
 
   nativeBuildInputs = [
-    (python.withPackages (pythonPackages: [ neve ] ++ import ./test-inputs.nix pythonPackages))
+    # The package may have been made an application, which withPackages would leave out.
+    (python.withPackages (
+      pythonPackages: [ (pythonPackages.toPythonModule neve) ] ++ import ./test-inputs.nix pythonPackages
+    ))
+    cudaPackages.cuda_cuobjdump
+    cudaPackages.cuda_nvdisasm
     ninja
     writableTmpDirAsHomeHook
   ];
@@ -49,7 +56,9 @@ cudaPackages.backendStdenv.mkDerivation {
     runHook preInstall
     mkdir -p $out/nix-support
     export PYTEST_XDIST_AUTO_NUM_WORKERS=$NIX_BUILD_CORES
+    status=0
     ${toString (map run (builtins.attrNames runs))}
+    [ $status = 0 ] || exit $status
     runHook postInstall
   '';
 }

@@ -25,7 +25,7 @@ def clean_environment(monkeypatch):
 @pytest.fixture
 def toolkit(tmp_path, monkeypatch):
     stub = StubToolkit(tmp_path / "cuda")
-    monkeypatch.setenv("CUDA_HOME", str(stub.home))
+    monkeypatch.setenv("NEVE_CUDA_HOME", str(stub.home))
     monkeypatch.setenv("NEVE_CACHE_DIR", str(tmp_path / "cache"))
     if driver_version():  # A real driver is too old for the stub.
         monkeypatch.setattr(loader, "driver_version", lambda: None)

@@ -272,7 +272,7 @@ def test_any_manifest_is_read_or_refused_by_name(deployed, tmp_path, data):
         ("libtorch_cpu.so", "", "needs libtorch_cpu.so"),
         ("libpython3.12.so.1.0", "", "needs libpython3.12"),
         ("libcuda.so", "", "needs libcuda.so"),
-        ("libcuda.so.1", "-Wl,-rpath,/opt/cuda/lib/stubs", "stub on its run path"),
+        ("libcuda.so.1", "-Wl,-rpath,cuda/lib/stubs", "stub on its run path"),
     ],
 )
 def test_verify_refuses_a_module_that_needs_what_it_must_not(project, tmp_path, library, flag, message):

@@ -61,9 +61,9 @@ def test_compiles_for_other_gpus(kernel, variant, arch):
 )
 def test_no_copy_has_lost_its_cache_policy(kernel, variant):
     """ptxas can emit cp.async with a descriptor in an odd register, which faults. See neve/ptx/memory.cuh."""
-    nvidia = os.pathsep.join(map(str, installed("nvidia/cu*/bin")))
+    nvidia = os.pathsep.join([*map(str, installed("nvidia/cu*/bin")), os.environ["PATH"]])
     if not (cuobjdump := shutil.which("cuobjdump", path=nvidia)):
-        pytest.skip("needs the wheels nvidia-cuda-cuobjdump and nvidia-cuda-nvdisasm")
+        pytest.skip("needs cuobjdump and nvdisasm")
     (hopper,) = parse_archs("9.0a")
     with obtain(kernel.recipe(variant, Target(hopper, hopper)), find_toolchain()) as module:
         sass = subprocess.check_output([cuobjdump, "--dump-sass", module], text=True, env={"PATH": nvidia})

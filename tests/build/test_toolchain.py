@@ -22,7 +22,7 @@ def path(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [str(tmp_path / "site-packages")])
     monkeypatch.setattr(toolchain, "SYSTEM_CUDA", tmp_path / "usr/local/cuda")
     monkeypatch.setattr(toolchain, "packaged", {}.get)
-    for name in ("CUDA_HOME", "CXX"):
+    for name in ("NEVE_CUDA_HOME", "CUDA_HOME", "CXX"):
         monkeypatch.delenv(name, raising=False)
     return folder
 
@@ -38,10 +38,21 @@ def test_the_places_are_searched_in_order(path, tmp_path, monkeypatch):
     on_path = StubToolkit(tmp_path / "opt")
     write_script(path / "nvcc", f'exec {on_path.nvcc} "$@"')
     assert on_path.runtime == found_runtime()
-    monkeypatch.setattr(toolchain, "packaged", {"cuda_home": str(tmp_path / "nix")}.get)
-    assert StubToolkit(tmp_path / "nix").runtime == found_runtime()
     monkeypatch.setenv("CUDA_HOME", str(tmp_path / "home"))
     assert StubToolkit(tmp_path / "home").runtime == found_runtime()
+    monkeypatch.setattr(toolchain, "packaged", {"cuda_home": str(tmp_path / "nix")}.get)
+    assert StubToolkit(tmp_path / "nix").runtime == found_runtime()
+    monkeypatch.setenv("NEVE_CUDA_HOME", str(tmp_path / "chosen"))
+    assert StubToolkit(tmp_path / "chosen").runtime == found_runtime()
+
+
+def test_each_toolkit_gets_the_compiler_that_it_came_with(path, tmp_path, monkeypatch):
+    packages_cxx = write_script(tmp_path / "c++", f'exec {path}/g++ "$@"')
+    settings = {"cuda_home": str(StubToolkit(tmp_path / "nix").home), "cxx": str(packages_cxx)}
+    monkeypatch.setattr(toolchain, "packaged", settings.get)
+    monkeypatch.setenv("CUDA_HOME", str(StubToolkit(tmp_path / "host", "12.8.93").home))
+    assert find_toolchain().cxx == (str(packages_cxx),)
+    assert find_toolchain(driver=(12, 8)).cxx == (str(path / "g++"),)
 
 
 @pytest.mark.parametrize("spelling", ["{}", "{}/", ":{}", "{}:", "/nowhere:{}", "~/my cuda"])

@@ -6,6 +6,7 @@ from click.testing import CliRunner
 
 from neve.bench import attention, attention_cases, cases, peers
 from neve.bench.results import Results, file_name
+from neve.build import driver
 from neve.cli import main
 
 
@@ -79,3 +80,14 @@ def test_bench_times_the_peers_that_give_the_same_result(tmp_path, monkeypatch):
     assert "without wrong: its result differs" in result.stderr and "without refuses: not this shape" in result.stderr
     saved = json.loads((tmp_path / file_name(torch.cuda.get_device_name())).read_text())
     assert [row["impl"] for row in saved["rows"]] == ["neve", "same"] and saved["versions"]["peer"] == "1.0"
+
+
+@pytest.mark.parametrize("command", ["demo", "doctor"])
+def test_a_gpu_whose_driver_cannot_be_loaded_is_not_called_absent(no_gpu, monkeypatch, tmp_path, command):
+    (card := tmp_path / "0000:3b:00.0").mkdir()
+    (card / "vendor").write_text("0x10de\n")
+    (card / "class").write_text("0x030200\n")
+    monkeypatch.setattr(driver, "_PCI_DEVICES", tmp_path)
+    monkeypatch.setattr(driver, "load_driver", lambda: None)
+    result = neve(command)
+    assert result.exit_code == 1 and "neve-with-host-driver" in result.output and "no GPU" not in result.output

@@ -139,3 +139,10 @@ for mask in (mask, torch.ones_like(mask)):
         assert _prepare.cache_info().currsize > 0
 """
     python(program, under_neve=True)
+
+
+def test_a_python_that_lacks_neve_is_told_so():
+    site = Path(neve.compat.__file__).with_name("site")
+    program = f"import sys; sys.path.insert(0, {str(site)!r}); import flashinfer"
+    failed = subprocess.run([sys.executable, "-I", "-S", "-c", program], capture_output=True, text=True)
+    assert "runs under `neve run`, but its Python" in failed.stderr and "has no neve" in failed.stderr

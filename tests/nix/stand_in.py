@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import shutil
 import subprocess
 import sys
@@ -18,25 +17,19 @@ ROOT = Path(__file__).parents[2]
 PYTHON_PACKAGES = [
     *("apache-tvm-ffi", "click", "filelock", "ninja", "packaging", "rich", "torch"),
     *("build", "hypothesis", "mypy", "numpy", "pip", "pytest", "pytest-timeout", "pytest-xdist", "setuptools"),
+    *("jax", "ml-dtypes", "safetensors", "transformers"),
 ]
 # nixpkgs' components, and the wheels of NVIDIA's that hold the same files.
 CUDA_COMPONENTS = {
     "cccl": ["nvidia-cuda-cccl"],
     "cuda_crt": ["nvidia-cuda-crt"],
     "cuda_cudart": ["nvidia-cuda-runtime"],
+    "cuda_cuobjdump": ["nvidia-cuda-cuobjdump"],
+    "cuda_nvdisasm": ["nvidia-cuda-nvdisasm"],
     "cuda_nvcc": ["nvidia-cuda-nvcc", "nvidia-nvvm"],
 }
 # Without /usr/local, so that CUDA can come through the join alone.
 HOST_PATHS = "/bin /lib /lib64 /usr/bin /usr/lib /usr/lib64 /usr/include /usr/libexec /usr/share /etc/alternatives"
-# The operators' values, the other operators' contracts and compile checks, and the tests of the cache and of bundles
-# take minutes, and run outside the sandbox too.
-_LEFT_OUT = ["ops/*/*.py", "compat/*", "fuzz/*", "test_nn.py", "build/test_cache.py", "build/test_bundle.py"]
-_FEWER_TESTS = shlex.join(
-    [
-        *(f"--ignore-glob=*/{files}" for files in _LEFT_OUT),
-        *("-k", "merge_attention or not (test_compiles_cleanly_and_loads or test_contract or test_launches)"),
-    ]
-)
 
 
 class Nix:
@@ -51,7 +44,8 @@ class Nix:
             "sandbox": "true",
             "sandbox-fallback": "false",
             "sandbox-paths": " ".join(f"{path}?" for path in [*HOST_PATHS.split(), "/etc/ld.so.cache"]),
-            "system-features": "",
+            "system-features": "big-parallel",
+            "max-jobs": "auto",
         }
         (folder / "nix.conf").write_text("".join(f"{name} = {value}\n" for name, value in settings.items()))
         self.environment = {"PATH": os.environ["PATH"], "HOME": str(folder), "NIX_CONF_DIR": str(folder)}
@@ -63,26 +57,28 @@ class Nix:
         self.nixpkgs = shutil.copytree(Path(__file__).with_name("nixpkgs"), folder / "nixpkgs")
         (self.nixpkgs / "host.json").write_text(json.dumps(self._describe_host()))
 
-    def __call__(self, *arguments, check=True):
+    def __call__(self, *arguments, check=True, first_on_path=None):
+        path = os.pathsep.join(filter(None, [first_on_path and str(first_on_path), self.environment["PATH"]]))
         finished = subprocess.run(
             ["nix", "--offline", *arguments],
             cwd=self.project,
-            env=self.environment,
+            env=self.environment | {"PATH": path},
             capture_output=True,
             errors="replace",
         )
         assert finished.returncode == 0 or not check, finished.stdout + finished.stderr[-8000:]
         return finished
 
-    def flake(self, command, *arguments, check=True, input_name="nixpkgs"):
+    def flake(self, command, *arguments, **options):
         """A command on the untouched flake, with the stand-in for its input."""
-        override = ["--override-input", input_name, f"path:{self.nixpkgs}", "--no-write-lock-file"]
-        return self(*command.split(), "--print-build-logs", *override, *arguments, check=check)
+        override = ["--override-input", "nixpkgs", f"path:{self.nixpkgs}", "--no-write-lock-file"]
+        return self(*command.split(), "--print-build-logs", *override, *arguments, **options)
 
-    def evaluate(self, expression, *, config="", check=True):
+    def evaluate(self, expression, *, config="", release="26.11", check=True):
         """With `pkgs` as a user of the overlay has it."""
         pkgs = f"""import ../nixpkgs {{
-          system = "x86_64-linux"; overlays = [ (import ./overlays) ];
+          system = "x86_64-linux"; release = "{release}";
+          overlays = [ (import ./overlays {{ }}) (import ./overlays/engines.nix) ];
           config = {{ cudaSupport = true; allowUnfreePredicate = _: true; {config} }};
         }}"""
         return self("eval", "--impure", "--json", "--expr", f"let pkgs = {pkgs}; in {expression}", check=check)
@@ -113,11 +109,25 @@ class Nix:
             if name not in packages:
                 packages[name] = {"path": self._add(name, _files(name)), "requires": _requirements(name)}
                 wanted += packages[name]["requires"]
+        # What the overlay fetches, so that its digest is checked too.
+        wanted_wheel = f"jax-tvm-ffi=={metadata.version('jax-tvm-ffi')}"
+        download = [
+            sys.executable,
+            "-m",
+            "pip",
+            "download",
+            "--no-deps",
+            "--dest",
+            self.folder / "wheels",
+            wanted_wheel,
+        ]
+        subprocess.run(download, check=True, capture_output=True)
+        self("store", "add", "--mode", "flat", str(next((self.folder / "wheels").iterdir())))
         scripts = Path(sysconfig.get_path("scripts"))
         return {
             "python": python,
             # One variant of each family, to keep the run short. `make test-compile` has every kernel.
-            "environment": {"NEVE_BUILD_SAMPLES": "1", "PYTEST_ADDOPTS": _FEWER_TESTS},
+            "environment": {"NEVE_BUILD_SAMPLES": "1", "PYTEST_ADDOPTS": "-p tests.nix.thinning"},
             "pythonPackages": packages,
             "cuda": cuda,
             "cudaVersion": ".".join(metadata.version("nvidia-cuda-nvcc").split(".")[:2]),

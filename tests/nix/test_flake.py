@@ -1,15 +1,21 @@
 """The flake under real, sandboxed Nix. This proves the wiring, not the names and versions of the pinned nixpkgs."""
 
 import json
+import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
 from tests.nix.stand_in import ROOT, Nix
+from tests.support.toolkit import write_script
 
 pytestmark = [pytest.mark.nix, pytest.mark.timeout(1200)]
+
+FAMILIES = sorted(path.parent.name for path in ROOT.glob("src/neve/ops/*/kernels.py"))
 
 
 @pytest.fixture(scope="module")
@@ -35,11 +41,66 @@ def test_the_checks_pass_in_the_sandbox(nix):
     products = (build(nix, "checks.x86_64-linux.tests") / "nix-support/hydra-build-products").read_text()
     assert products.startswith("report junit ")
     assert 'failures="0"' in report and "test_compiles_cleanly_and_loads" in report
+    ran = {case.get("classname") for case in ElementTree.fromstring(report).iter("testcase") if not len(case)}
+    needing_more = ("build.test_bundle", "jax.test_operators", "transformers.test_attention", "ops.quant.test_formats")
+    assert {f"tests.{name}" for name in needing_more} <= ran
+    assert not re.search("could not import|needs cuobjdump", report)
 
 
 def test_nix_run_is_the_demo_or_any_command(nix):
     assert "sm_90a is built and loaded" in nix.flake("run", ".").stdout
     assert "--peers" in nix.flake("run", ".", "--", "bench", "--help").stdout
+
+
+def test_the_demo_waits_for_no_prebuilt_kernel_and_has_a_form_on_torch_bin(nix):
+    def inputs(app):
+        context = "app: builtins.head (builtins.attrNames (builtins.getContext app.program))"
+        derivation = nix.flake("eval", "--raw", f".#apps.x86_64-linux.{app}", "--apply", context).stdout
+        return {drv["name"] for drv in json.loads(nix("derivation", "show", "--recursive", derivation).stdout).values()}
+
+    assert not [name for name in inputs("default") | inputs("bin") if name.startswith("neve-kernels")]
+    assert inputs("bin") & {"torch", "torch-bin"} == {"torch-bin"}
+
+
+def test_neve_run_starts_the_users_own_python(nix, tmp_path):
+    write_script(tmp_path / "python", "echo the user own python")
+    finished = nix.flake("run", ".", "--", "run", "--", "python", first_on_path=tmp_path)
+    assert finished.stdout == "the user own python\n"
+
+
+@pytest.mark.parametrize("command", [("run", ".", "--", "run", "--"), ("develop", ".#cpu", "--command")], ids=str)
+def test_the_hosts_driver_is_found_and_none_of_its_other_libraries(nix, tmp_path, command):
+    listed = {
+        "libcuda.so.1 (libc6,x86-64)": "lib/libcuda.so.1",
+        "libcuda.so.1 (libc6)": "lib32/libcuda.so.1",
+        "libnvidia-ml.so.1 (libc6,x86-64)": "lib/libnvidia-ml.so.1",
+        "libc.so.6 (libc6,x86-64)": "lib/libc.so.6",
+    }
+    (tmp_path / "cache").write_text("".join(f"\t{entry} => /host/{path}\n" for entry, path in listed.items()))
+    write_script(tmp_path / "ldconfig", f"cat {tmp_path}/cache")
+    printed = nix.flake(*command, "printenv", "LD_LIBRARY_PATH", first_on_path=tmp_path).stdout
+    links = {link.name: str(link.readlink()) for link in Path(printed.strip()).iterdir()}
+    assert links == {"libcuda.so.1": "/host/lib/libcuda.so.1", "libnvidia-ml.so.1": "/host/lib/libnvidia-ml.so.1"}
+    shutil.rmtree(printed.strip())
+
+
+def test_an_engine_gets_neve_for_its_kernel_libraries(nix):
+    derivation = evaluate(nix, "pkgs.python3Packages.sglang.drvPath")
+    built = nix("build", "--no-link", "--print-out-paths", f"{derivation}^out").stdout.strip()
+    assert "neve-compat-0.1.0" in closure(nix, built)
+
+
+def test_an_older_nixpkgs_is_refused(nix):
+    refused = nix.evaluate("pkgs.python3Packages.neve.drvPath", release="26.05", check=False)
+    assert "neve needs nixpkgs 26.11 or later, not 26.05" in refused.stderr
+
+
+def test_every_output_evaluates_for_aarch64(nix):
+    for output in ("packages", "checks", "devShells"):
+        systems = "all: map (x: builtins.seq x.drvPath x.system) (builtins.attrValues all)"
+        evaluated = nix.flake("eval", "--json", f".#{output}.aarch64-linux", "--apply", systems)
+        assert set(json.loads(evaluated.stdout)) == {"aarch64-linux"}
+    assert nix.flake("eval", "--raw", ".#formatter.aarch64-linux.name").stdout == "treefmt"
 
 
 def test_the_package_holds_its_sources_and_names_its_toolchain(nix):
@@ -64,6 +125,7 @@ def test_cuda_home_has_the_usual_layout(nix):
     ("job", "features"),
     [
         ("neve.gpuCheck", "cuda"),
+        ("hydraJobs.benchmark.hopper", "cuda, cuda-hopper"),
         ("hydraJobs.gpuCheck.ampere", "cuda, cuda-ampere"),
         ("hydraJobs.gpuCheck.hopper", "cuda, cuda-hopper"),
         ("hydraJobs.gpuCheck.memcheck", "cuda, cuda-hopper"),
@@ -75,8 +137,35 @@ def test_a_gpu_check_needs_the_cuda_feature(nix, job, features):
 
 
 def test_a_gpu_check_fails_where_it_sees_no_gpu(nix):
-    failed = nix.flake("build", "--no-link", "--system-features", "cuda", ".#neve.gpuCheck", check=False)
+    failed = nix.flake(
+        "build", "--no-link", "--system-features", "cuda big-parallel", ".#default.gpuCheck", check=False
+    )
     assert failed.returncode != 0 and "torch sees no GPU" in failed.stderr
+
+
+def test_hydra_gets_the_reports_of_tests_that_failed(nix):
+    assert nix.flake("eval", ".#hydraJobs.gpuCheck.hopper.succeedOnFailure").stdout.strip() == "true"
+    failing = """pkgs.python3Packages.neve.tests.cpu.override {
+      succeedOnFailure = true;
+      runs.first = "echo 'def test_it(): assert 1 == 2' > test_it.py; python -m pytest test_it.py";
+      runs.second = "python -m pytest tests/build/test_jobs.py";
+    }"""
+    derivation = evaluate(nix, f"({failing}).drvPath")
+    built = nix.real_path(nix("build", "--no-link", "--print-out-paths", f"{derivation}^out").stdout)
+    assert (built / "nix-support/failed").exists() and 'failures="1"' in (built / "first.xml").read_text()
+    assert (built / "nix-support/hydra-build-products").read_text().count("report junit") == 2
+
+
+def test_hydra_gets_the_sizes_of_the_closures(nix):
+    metrics = (build(nix, "hydraJobs.closure-size") / "nix-support/hydra-metrics").read_text()
+    sizes = {name: int(size) for name, size, _ in map(str.split, metrics.splitlines())}
+    assert 0 < sizes["kernels"] < sizes["neve"]
+
+
+def test_hydra_gets_a_metric_for_each_case_of_a_benchmark():
+    (results,) = (ROOT / "benchmarks/results").glob("*h100*.json")
+    printed = subprocess.check_output([sys.executable, ROOT / "pkgs/neve/hydra_metrics.py", results], text=True)
+    assert re.search(r"^decode\.1-x-32768\.neve [\d.]+ us$", printed, re.MULTILINE)
 
 
 def test_only_the_gpu_outputs_have_a_cuda_torch(nix):
@@ -127,31 +216,50 @@ def closure(nix, path):
     return {Path(line).name.partition("-")[2] for line in nix("path-info", "--recursive", path).stdout.split()}
 
 
-def test_the_kernels_are_a_verified_bundle_for_each_capability_and_need_nothing(nix):
+def test_the_kernels_are_a_verified_bundle_for_each_family_and_capability_and_need_nothing(nix):
     path = nix.flake("build", "--no-link", "--print-out-paths", ".#kernels").stdout.strip()
-    assert closure(nix, path) == {"neve-kernels", "neve-kernels-8.0", "neve-kernels-8.9", "neve-kernels-9.0"}
-    manifest = json.loads((nix.real_path(str((nix.real_path(path) / "9.0").readlink())) / "manifest.json").read_text())
+    bundles = {f"neve-kernels-{family}-{capability}" for family in FAMILIES for capability in ("8.0", "8.9", "9.0")}
+    assert closure(nix, path) == {"neve-kernels", *bundles}
+    manifest = json.loads((nix.real_path(path) / "9.0/gemm/manifest.json").read_text())
     assert {module["target"] for module in manifest["modules"]} == {"sm_90a"}
     inputs = json.loads(nix.flake("derivation show", "--recursive", ".#kernels").stdout).values()
     assert "torch" not in {derivation["name"] for derivation in inputs}
+    assert {drv["env"]["requiredSystemFeatures"] for drv in inputs if drv["name"] in bundles} == {"big-parallel"}
+
+
+def bundles_of(nix, kernels="pkgs.neve-kernels"):
+    """The derivations that compile, by family."""
+    shown = json.loads(nix("derivation", "show", "--recursive", evaluate(nix, f"({kernels}).drvPath")).stdout)
+    return {match[1]: path for path in shown if (match := re.search(r"neve-kernels-(\w+)-9\.0", path))}
+
+
+def test_the_revision_is_recorded_and_compiles_nothing(nix):
+    kernels = 'pkgs.neve-kernels.override { revision = "a1b2c3-dirty"; }'
+    assert bundles_of(nix, kernels) == bundles_of(nix)
+    derivation = evaluate(nix, f"({kernels}).drvPath")
+    built = nix.real_path(nix("build", "--no-link", "--print-out-paths", f"{derivation}^out").stdout)
+    modules = json.loads((built / "8.0/rows/manifest.json").read_text())["modules"]
+    assert {module["revision"] for module in modules} == {"a1b2c3-dirty"}
 
 
 @pytest.mark.parametrize(
-    ("file", "rebuilds"),
+    ("file", "rebuilt"),
     [
-        *((f"src/neve/{name}", False) for name in ("__init__.py", "ops/attention/select.py", "runtime/checks.py")),
-        *((name, False) for name in ("README.md", "pyproject.toml", "tests/conftest.py")),
-        *((f"src/neve/ops/attention/{name}", True) for name in ("kernels.py", "merge_attention.cu", "decode/tile.cuh")),
-        *((f"src/neve/{name}", True) for name in ("build/ninja.py", "include/neve/ffi.h")),
+        *((f"src/neve/{name}", []) for name in ("__init__.py", "ops/attention/select.py", "runtime/checks.py")),
+        *((name, []) for name in ("README.md", "pyproject.toml", "tests/conftest.py")),
+        *((f"src/neve/ops/attention/{name}", ["attention"]) for name in ("kernels.py", "decode/tile.cuh")),
+        ("src/neve/ops/rows/rope.cu", ["rows"]),
+        *((f"src/neve/{name}", FAMILIES) for name in ("build/ninja.py", "include/neve/ffi.h")),
     ],
+    ids=str,
 )
-def test_what_rebuilds_the_kernels(nix, file, rebuilds):
-    before = evaluate(nix, "pkgs.neve-kernels.drvPath")
+def test_what_rebuilds_the_kernels(nix, file, rebuilt):
+    before = bundles_of(nix)
     with (nix.project / file).open("a") as edited:
         edited.write("\n")
-    after = evaluate(nix, "pkgs.neve-kernels.drvPath")
+    after = bundles_of(nix)
     shutil.copy(ROOT / file, nix.project / file)
-    assert (after != before) == rebuilds
+    assert sorted(family for family in before if after[family] != before[family]) == rebuilt
 
 
 def test_without_the_jit_the_closure_has_no_compiler(nix):
@@ -160,7 +268,7 @@ def test_without_the_jit_the_closure_has_no_compiler(nix):
             nix, f"(pkgs.python3Packages.neve.override {{ withJit = {str(with_jit).lower()}; }}).drvPath"
         )
         names = closure(nix, nix("build", "--no-link", "--print-out-paths", f"{derivation}^out").stdout.strip())
-        assert "neve-kernels-9.0" in names
+        assert "neve-kernels-gemm-9.0" in names
         assert names & {"cuda_nvcc", "gcc"} == ({"cuda_nvcc", "gcc"} if with_jit else set())
 
 
@@ -178,11 +286,16 @@ def test_overrides_reach_the_kernels_the_toolkit_and_the_gpu_check(nix):
     assert evaluate(nix, f"({check}).requiredSystemFeatures") == ["h100"]
 
 
-def test_the_release_job_holds_all_others(nix):
-    names = json.loads(
-        nix.flake("eval", "--json", ".#hydraJobs.release.constituents", "--apply", "map (x: x.name)").stdout
-    )
-    assert {"neve-kernels", "neve-jit", "neve-gpu-check-0.1.0", "neve-memcheck-0.1.0"} <= set(names)
+def test_a_release_holds_every_build_and_check_and_only_its_own_class_of_gpu(nix):
+    def constituents(job):
+        described = "map (x: { inherit (x) name; features = x.requiredSystemFeatures or [ ]; })"
+        return json.loads(nix.flake("eval", "--json", f".#hydraJobs.{job}.constituents", "--apply", described).stdout)
+
+    common = {"neve-kernels", "neve-compat-0.1.0", "neve-compat-check", "neve-closure-size", "neve-gpu-check-0.1.0"}
+    for job, classes in (("release", ["ampere", "hopper"]), *((f"release-{x}", [x]) for x in ("ampere", "hopper"))):
+        jobs = constituents(job)
+        assert common <= {each["name"] for each in jobs}
+        assert {name for each in jobs for name in each["features"]} == {"cuda", *(f"cuda-{x}" for x in classes)}
 
 
 def test_the_builder_module_declares_what_the_jobs_require(nix):
@@ -192,10 +305,12 @@ def test_the_builder_module_declares_what_the_jobs_require(nix):
     assert config["programs"]["nix-required-mounts"] == {"enable": True, "presets": {"nvidia-gpu": {"enable": True}}}
 
 
-def test_the_template_builds_a_bundle(nix):
+def test_the_template_builds_a_bundle_after_the_command_of_its_welcome_text(nix):
     made = nix.folder / "from-template"
-    template = nix.flake("eval", "--raw", ".#templates.default.path", "--apply", "toString").stdout
-    shutil.copytree(template, made)
-    arguments = ["--override-input", "neve", f"path:{nix.project}", "--no-link", "--print-out-paths", f"path:{made}"]
-    path = nix.flake("build", *arguments, input_name="neve/nixpkgs").stdout.strip()
+    shutil.copytree(nix.flake("eval", "--raw", ".#templates.default.path", "--apply", "toString").stdout, made)
+    welcome = nix.flake("eval", "--raw", ".#templates.default.welcomeText").stdout
+    (command,) = re.findall(r"^ +nix (.*)", welcome, re.MULTILINE)
+    nix(*command.split(), "--override-input", "neve/nixpkgs", f"path:{nix.nixpkgs}", f"path:{made}")
+    path = nix("build", "--no-link", "--print-out-paths", f"path:{made}").stdout.strip()
     assert closure(nix, path) == {f"softsign-kernels{arch}" for arch in ("", "-8.0", "-8.9", "-9.0")}
+    assert (nix.real_path(path) / "9.0/manifest.json").is_file()

@@ -69,11 +69,11 @@ class Prebuilt:
 
 
 def bundles_in(folder: Path) -> list[Path]:
-    """The folder itself, or the bundles that it holds."""
-    found = [folder] if (folder / MANIFEST).exists() else sorted(path.parent for path in folder.glob(f"*/{MANIFEST}"))
-    if not found:
-        raise BuildError(f"{folder} is not a bundle: it has no {MANIFEST}")
-    return found
+    """The folder itself, or the bundles that it holds, which may be in a folder for each capability."""
+    for depth in ("", "*/", "*/*/"):
+        if found := sorted(path.parent for path in folder.glob(depth + MANIFEST)):
+            return found
+    raise BuildError(f"{folder} is not a bundle: it has no {MANIFEST}")
 
 
 def bundle_folders() -> list[Path]:

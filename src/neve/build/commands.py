@@ -1,6 +1,7 @@
 """`neve build` and `neve verify`. They are here so that Nix needs only this folder to build kernels."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -58,6 +59,7 @@ def _progress(action: str, total: int) -> Iterator[bundler.OnDone]:
 @kernels_option
 @click.option("--wheel", is_flag=True, help="Write a wheel into the folder instead.")
 @click.option("--name", help="The wheel's name.  [default: neve-kernels]")
+@click.option("--revision", default="", metavar="TEXT", help="The sources' revision, to record in the manifest.")
 @click.option("--samples", is_flag=True, hidden=True, envvar="NEVE_BUILD_SAMPLES")
 def build(
     out: Path,
@@ -67,6 +69,7 @@ def build(
     files: tuple[Path, ...],
     wheel: bool,
     name: str | None,
+    revision: str,
     samples: bool,
 ) -> None:
     """Build kernels ahead of time, with no GPU and no torch."""
@@ -96,6 +99,7 @@ def build(
 
     with _progress("Building", len(recipes)) as on_done:
         entries, contents = bundler.build_modules(recipes, on_done)
+    entries = [dataclasses.replace(entry, revision=revision) for entry in entries]
     if wheel:
         out = write_wheel(out, name, {**contents, MANIFEST: manifest_bytes(entries)})
     else:

@@ -5,7 +5,14 @@ from pathlib import Path
 
 from neve.build.arch import Capability
 
+DRIVER_REMEDY = (
+    "install NVIDIA's driver; under Nix on another distribution, use `nix run` or the flake's shells, "
+    "or start the program through neve-with-host-driver"
+)
 _NIXOS_DRIVER = Path("/run/opengl-driver/lib/libcuda.so.1")
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
+# The driver's own device, and that of WSL.
+_DEVICE_FILES = (Path("/dev/nvidiactl"), Path("/dev/dxg"))
 _CAPABILITY_ATTRIBUTES = (75, 76)  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
 
 
@@ -14,6 +21,17 @@ def load_driver() -> ctypes.CDLL | None:
         return ctypes.CDLL(str(_NIXOS_DRIVER) if _NIXOS_DRIVER.exists() else _NIXOS_DRIVER.name)
     except OSError:
         return None
+
+
+def has_gpu_without_driver() -> bool:
+    """Whether the machine has an NVIDIA GPU, although this process cannot load the driver's library."""
+
+    def is_nvidia_gpu(device: Path) -> bool:
+        return (device / "vendor").read_text().strip() == "0x10de" and (device / "class").read_text().startswith("0x03")
+
+    if load_driver():
+        return False
+    return any(file.exists() for file in _DEVICE_FILES) or any(map(is_nvidia_gpu, _PCI_DEVICES.glob("*")))
 
 
 def driver_version() -> tuple[int, int] | None:

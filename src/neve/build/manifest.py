@@ -36,6 +36,8 @@ class Entry:
     neve: str
     headers: list[str] = field(default_factory=list)
     """What `Recipe.outside_headers` gave. Manifests of neve 0.1.0 lack it."""
+    revision: str = ""
+    """The revision of the sources, if whoever built it named one."""
 
     def __post_init__(self) -> None:
         for declared in fields(self):

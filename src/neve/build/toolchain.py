@@ -22,6 +22,7 @@ from neve.build.packaged import installed, packaged
 OLDEST_NVCC = Version("12.8")
 SYSTEM_CUDA = Path("/usr/local/cuda")
 _OWN_TOOLKIT = "the package's own toolkit"
+_SETTINGS = ("NEVE_CUDA_HOME", "CUDA_HOME", "CXX", "PATH")
 
 # NVIDIA's installer, its wheels and nixpkgs; then conda; then Debian.
 _INCLUDE_FOLDERS = ("include", "targets/*/include")
@@ -56,7 +57,7 @@ class _UnusableToolkit(Exception):
 
 def find_toolchain(archs: Iterable[Arch] = (), driver: tuple[int, int] | None = None) -> Toolchain:
     """The first toolkit that builds for all of `archs`, and whose modules a driver for that CUDA version runs."""
-    found = _find_toolchain(frozenset(archs), driver, *(os.environ.get(x, "") for x in ("CUDA_HOME", "CXX", "PATH")))
+    found = _find_toolchain(frozenset(archs), driver, *(os.environ.get(name, "") for name in _SETTINGS))
     # nvcc adds these to every command.
     extra = [
         f"{name}={os.environ[name]}" for name in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS") if os.environ.get(name)
@@ -78,17 +79,21 @@ def knows_option(toolkit: Toolkit, option: str) -> bool:
 
 @functools.cache
 def _find_toolchain(
-    archs: frozenset[Arch], driver: tuple[int, int] | None, cuda_home: str, cxx_name: str, path: str
+    archs: frozenset[Arch], driver: tuple[int, int] | None, chosen_home: str, cuda_home: str, cxx_name: str, path: str
 ) -> Toolchain:
     searched: list[str] = []
-    for origin, nvcc in _nvcc_candidates(cuda_home, path):
+    passed_over: list[str] = []
+    for origin, nvcc in _nvcc_candidates(chosen_home, cuda_home, path):
         try:
             _check_fit(toolkit := _inspect(nvcc), archs, driver)
         except _UnusableToolkit as reason:
             searched.append(f"{origin}: {reason}")
+            if nvcc and origin.endswith("CUDA_HOME"):
+                passed_over.append(origin)
             continue
-        if origin != "CUDA_HOME" and cuda_home.strip(os.pathsep):
-            warnings.warn(f"{searched[0]}; using {toolkit.nvcc} instead", stacklevel=3)
+        if passed_over and origin != passed_over[0]:
+            reason_given = next(line for line in searched if line.startswith(passed_over[0]))
+            warnings.warn(f"{reason_given}; using {toolkit.nvcc} instead", stacklevel=3)
         cxx = _find_cxx(cxx_name, path, own_toolkit=origin == _OWN_TOOLKIT)
         # The first word of a compiler's banner is the name that it was called by.
         cxx_version = _output(*cxx, "--version").partition("\n")[0].partition(" ")[2]
@@ -112,15 +117,14 @@ def _check_fit(toolkit: Toolkit, archs: Iterable[Arch], driver: tuple[int, int] 
         raise _UnusableToolkit(f"nvcc {toolkit.version} cannot build for {', '.join(map(str, unknown))}")
 
 
-def _nvcc_candidates(cuda_home: str, path: str) -> Iterator[tuple[str, Path | None]]:
-    # CUDA_HOME is often extended like PATH, which leaves colons in it.
-    homes = [Path(home).expanduser().absolute() for home in cuda_home.split(os.pathsep) if home]
-    for home in homes:
-        yield "CUDA_HOME", home / "bin/nvcc"
-    if not homes:
-        yield "CUDA_HOME", None
+def _nvcc_candidates(chosen_home: str, cuda_home: str, path: str) -> Iterator[tuple[str, Path | None]]:
+    yield from (("NEVE_CUDA_HOME", nvcc) for nvcc in _nvccs_in(chosen_home))
+    # Many hosts set CUDA_HOME for every program, and it must not change the bytes that a Nix package builds.
     if own_home := packaged("cuda_home"):
         yield _OWN_TOOLKIT, Path(own_home, "bin/nvcc")
+    yield from (("CUDA_HOME", nvcc) for nvcc in _nvccs_in(cuda_home))
+    if not _nvccs_in(cuda_home):
+        yield "CUDA_HOME", None
     on_path = filter(None, (shutil.which("nvcc", path=folder) for folder in path.split(os.pathsep)))
     candidates = dict.fromkeys(Path(found).absolute() for found in on_path)
     yield from (("PATH", nvcc) for nvcc in candidates)
@@ -128,6 +132,11 @@ def _nvcc_candidates(cuda_home: str, path: str) -> Iterator[tuple[str, Path | No
         yield "PATH", None
     yield "NVIDIA's wheels", next(iter(installed("nvidia/cu*/bin/nvcc")), None)
     yield "the usual place", SYSTEM_CUDA / "bin/nvcc"
+
+
+def _nvccs_in(homes: str) -> list[Path]:
+    # CUDA_HOME is often extended like PATH, which leaves colons in it.
+    return [Path(home).expanduser().absolute() / "bin/nvcc" for home in homes.split(os.pathsep) if home]
 
 
 def _inspect(nvcc: Path | None) -> Toolkit:
@@ -171,9 +180,9 @@ def _output(*command: Path | str) -> str:
 
 
 def _find_cxx(cxx_name: str, path: str, *, own_toolkit: bool) -> tuple[str, ...]:
-    # A packaged nvcc comes with its compiler, as a shell's CXX is often one that it refuses.
-    chosen = (packaged("cxx") if own_toolkit else None) or cxx_name or packaged("cxx")
-    names = [chosen] if chosen else ["g++", "c++", "clang++"]
+    # An nvcc often refuses a compiler from elsewhere, so each toolkit gets the one that it came with.
+    chosen = (packaged("cxx") if own_toolkit else None) or cxx_name
+    names = [chosen] if chosen else ["g++", "c++", "clang++", *filter(None, [packaged("cxx")])]
     for name in names:
         # As for make, CXX is a command line, such as "ccache g++". A path with spaces needs no quotes.
         program, *arguments = [name] if shutil.which(name, path=path) else shlex.split(name) or [name]

@@ -6,7 +6,7 @@ import click
 
 from neve.bench.attention_cases import AttentionCase
 from neve.build.arch import HOPPER
-from neve.build.driver import current_gpu
+from neve.build.driver import DRIVER_REMEDY, current_gpu, has_gpu_without_driver, load_driver
 from neve.build.target import choose_target
 from neve.ops.attention.kernels import PAGED_ATTENTION
 
@@ -26,13 +26,17 @@ def demo() -> None:
     from neve.bench.timing import Timer, input_sets, read_bandwidth
 
     on_gpu = torch.cuda.is_available()
+    if not on_gpu and has_gpu_without_driver():
+        raise click.ClickException(f"this machine has an NVIDIA GPU, but libcuda.so.1 was not found: {DRIVER_REMEDY}")
     target = choose_target(torch.cuda.get_device_capability() if on_gpu else HOPPER)
     PAGED_ATTENTION.load_for(target, {"dtype": "bfloat16", "cache_dtype": "bfloat16", "head_dim": 128})
     click.echo(f"Kernel:  paged_attention for {target} is built and loaded")
     if on_gpu:
         click.echo(f"Ran:     that kernel, on {torch.cuda.get_device_name()}")
     else:
-        reason = f"torch {torch.__version__} cannot use this machine's GPU" if current_gpu() else "there is no GPU"
+        reason = "NVIDIA's driver shows no GPU to this process" if load_driver() else "there is no GPU"
+        if current_gpu():
+            reason = f"torch {torch.__version__} cannot use this machine's GPU"
         click.echo(f"Ran:     the PyTorch reference on the CPU, not the kernel: {reason}")
 
     case = _ON_GPU if on_gpu else _ON_CPU

@@ -14,7 +14,7 @@ import click
 from neve.build import bundler, cache, selection
 from neve.build.arch import Arch
 from neve.build.bundle import all_prebuilt, bundle_folders, find_prebuilt
-from neve.build.driver import current_gpu, driver_version
+from neve.build.driver import DRIVER_REMEDY, current_gpu, driver_version, has_gpu_without_driver
 from neve.build.errors import BuildError, UnsupportedError
 from neve.build.loader import jit_enabled
 from neve.build.target import choose_target
@@ -30,6 +30,8 @@ class Finding:
 
 
 def _gpu() -> Finding:
+    if has_gpu_without_driver():
+        return Finding("problem", "the machine has one, but the driver's library cannot be loaded", DRIVER_REMEDY)
     if (gpu := current_gpu()) is None:
         return Finding("note", "none is visible, so only CPU tensors work", "check nvidia-smi and CUDA_VISIBLE_DEVICES")
     return Finding("ok", "compute capability {}.{}, served by {}".format(*gpu, choose_target(gpu)))
@@ -37,8 +39,7 @@ def _gpu() -> Finding:
 
 def _driver() -> Finding:
     if (version := driver_version()) is None:
-        fix = "install NVIDIA's driver; under Nix, make libcuda.so.1 visible in /run/opengl-driver/lib"
-        return Finding("note", "libcuda.so.1 was not found", fix)
+        return Finding("note", "libcuda.so.1 was not found", DRIVER_REMEDY)
     needed = [int(built.entry.runtime.rpartition(".")[2]) for built in all_prebuilt()]
     if _attempt(_toolchain, "").status != "ok":  # The reason may be that every toolkit is too new for the driver.
         with contextlib.suppress(BuildError, ValueError):

@@ -23,7 +23,7 @@ def install() -> None:
         RuntimeError: if one of the real libraries has been imported already.
         ValueError: if neve is installed under a path that PYTHONPATH cannot hold.
     """
-    for name in sorted(path.stem for path in _SITE.glob("*.py")):
+    for name in sorted(path.stem for path in _SITE.glob("[!_]*.py")):
         if sys.modules.get(name) is not None and sys.modules[name].__name__ != f"{__name__}.{name}":
             raise RuntimeError(f"{name} is imported already: call neve.compat.install() before that, or use `neve run`")
     site = str(_SITE)

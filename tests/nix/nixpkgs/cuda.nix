@@ -12,7 +12,7 @@ let
 
   component =
     name: outputs:
-    if pkgs.config.allowUnfreePredicate { inherit meta; } then
+    if pkgs.config.allowUnfreePredicate { inherit meta name; } then
       outputs
       // {
         outputs = builtins.attrNames outputs;
@@ -30,6 +30,8 @@ in
 
   cccl = whole "cccl";
   cuda_crt = whole "cuda_crt";
+  cuda_cuobjdump = whole "cuda_cuobjdump";
+  cuda_nvdisasm = whole "cuda_nvdisasm";
   cuda_cudart = component "cuda_cudart" {
     out = fromHost host.cuda.cuda_cudart;
     static = fromHost host.cuda.cuda_cudart_static;

@@ -4,10 +4,13 @@
   system,
   config ? { },
   overlays ? [ ],
+  release ? "26.11",
 }:
 
 let
-  lib = import ./lib.nix;
+  lib = import ./lib.nix // {
+    trivial = { inherit release; };
+  };
   host = lib.importJSON ./host.json;
   fromHost = path: builtins.appendContext path { ${path}.path = true; };
 
@@ -32,7 +35,11 @@ let
       ninja = pkgs.hostProgram "ninja" (fromHost host.programs.ninja);
       ruff = pkgs.hostProgram "ruff" (fromHost host.programs.ruff);
       git = pkgs.hostProgram "git" "/usr/bin/git";
-      # Only the shells name these.
+      coreutils = pkgs.hostProgram "env" "/usr/bin/env";
+      # The host's loader finds what this would patch in.
+      autoPatchelfHook = pkgs.runCommand "auto-patchelf-hook" { } "mkdir $out";
+      # These are named, and never run.
+      nixfmt-tree = pkgs.writeShellScriptBin "treefmt" "";
       clang-tools = pkgs.writeShellScriptBin "clang-format" "";
       deadnix = pkgs.writeShellScriptBin "deadnix" "";
       statix = pkgs.writeShellScriptBin "statix" "";

@@ -8,6 +8,11 @@ rec {
     ;
 
   optional = condition: value: if condition then [ value ] else [ ];
+  optionalString = condition: text: if condition then text else "";
+  concatMapStrings = textOf: values: builtins.concatStringsSep "" (map textOf values);
+  throwIfNot = condition: message: if condition then value: value else throw message;
+  getName = package: (builtins.parseDrvName package.name).name;
+  functionArgs = function: function.__functionArgs or (builtins.functionArgs function);
   optionalAttrs = condition: attrs: if condition then attrs else { };
   genAttrs =
     names: valueOf:
@@ -35,6 +40,7 @@ rec {
   };
 
   licenses.asl20.free = true;
+  sourceTypes.binaryNativeCode = { };
   platforms.linux = [ "x86_64-linux" ];
 
   fileset = {
@@ -56,13 +62,30 @@ rec {
       { root, fileset }:
       let
         within = outer: inner: builtins.substring 0 (builtins.stringLength outer + 1) "${inner}/" == "${outer}/";
+        members = if builtins.isList fileset then fileset else [ (toString fileset) ];
       in
       builtins.path {
         name = "source";
         path = root;
-        filter = path: _: builtins.any (member: within member path || within path member) fileset;
+        filter = path: _: builtins.any (member: within member path || within path member) members;
       };
   };
+
+  # Not nixpkgs' own: packages, with all that they propagate.
+  withPropagated =
+    packages:
+    let
+      node = package: {
+        key = builtins.unsafeDiscardStringContext "${package}";
+        inherit package;
+      };
+    in
+    map (found: found.package) (
+      builtins.genericClosure {
+        startSet = map node packages;
+        operator = found: map node (found.package.propagatedBuildInputs or [ ]);
+      }
+    );
 
   # The fixed point of a set's definition and its overlays.
   extend =
@@ -76,7 +99,10 @@ rec {
     function: arguments:
     let
       result = function arguments;
-      override = changes: makeOverridable function (arguments // changes);
+      override = {
+        __functor = _: changes: makeOverridable function (arguments // changes);
+        __functionArgs = functionArgs function;
+      };
     in
     (if builtins.isFunction result then { __functor = _: result; } else result) // { inherit override; };
 

@@ -8,70 +8,81 @@
 let
   inherit (pkgs) lib;
 
-  closure =
-    packages:
-    let
-      node = package: {
-        key = builtins.unsafeDiscardStringContext package.outPath;
-        inherit package;
-      };
-    in
-    map (found: found.package) (
-      builtins.genericClosure {
-        startSet = map node packages;
-        operator = found: map node found.package.dependencies;
-      }
-    );
-  pathOf = packages: builtins.concatStringsSep ":" (map (package: "${package}/site-packages") (closure packages));
+  barePython = pkgs.hostProgram "python" host.python;
 
+  # An application is no module, and is left out.
   withPackages =
     choose:
+    let
+      modules = lib.withPropagated (builtins.filter (package: package.pythonModule) (choose packages));
+      path = builtins.concatStringsSep ":" (map (package: "${package}/site-packages") modules);
+    in
     pkgs.writeShellScriptBin "python" ''
-      PYTHONPATH=''${PYTHONPATH:+$PYTHONPATH:}${pathOf (choose packages)} exec ${host.python} "$@"
+      PYTHONPATH=''${PYTHONPATH:+$PYTHONPATH:}${path} exec ${host.python} "$@"
     '';
+
+  asModule =
+    pythonModule: package:
+    package.overrideAttrs (old: {
+      passthru = old.passthru or { } // {
+        inherit pythonModule;
+      };
+    });
 
   fromHostPackage =
     name: package:
-    pkgs.runCommand name {
-      passthru.dependencies = map (dependency: packages.${dependency}) package.requires;
+    pkgs.stdenv.mkDerivation {
+      inherit name;
+      propagatedBuildInputs = map (dependency: packages.${dependency}) package.requires;
+      installPhase = "mkdir $out; ln -s ${fromHost package.path} $out/site-packages";
       # What a rebuild of nixpkgs' torch depends on.
       cudaSupport = name == "torch" && pkgs.config.cudaSupport;
       cudaCapabilities = if name == "torch" then pkgs.config.cudaCapabilities else [ ];
-    } "mkdir $out; ln -s ${fromHost package.path} $out/site-packages";
+      passthru = {
+        pythonModule = true;
+        setupHook = lib.optionalString (name == "ninja") "[[ $dontUseNinjaBuild || $buildPhase ]] || buildPhase=ninja;";
+      };
+    };
 
   buildPythonPackage =
     definition:
-    pkgs.stdenv.mkDerivation (
-      finalAttrs:
-      let
-        attrs = definition finalAttrs;
-        builder = withPackages (_: attrs.build-system ++ [ packages.build ]);
-        interpreter = withPackages (_: attrs.dependencies);
-      in
-      attrs
-      // {
-        buildPhase = "${builder}/bin/python -m build --wheel --no-isolation";
-        installPhase = ''
-          ${host.python} -m zipfile -e dist/*.whl $out/site-packages
-          mkdir $out/bin
-          sed -n 's/^\(.*\) = \(.*\):\(.*\)/\1 \2 \3/p' $out/site-packages/*.dist-info/entry_points.txt |
-            while read -r name module function; do
-              printf '#!/bin/bash\nPYTHONPATH=%s exec %s -c "import %s as m; m.%s()" "$@"\n' \
-                $out/site-packages ${interpreter}/bin/python $module $function > $out/bin/$name
-              chmod +x $out/bin/$name
-            done
-          cd $TMPDIR
-          for module in $pythonImportsCheck; do
-            PYTHONPATH=$out/site-packages ${interpreter}/bin/python -B -c "import $module"
-          done
-        '';
-      }
-    );
+    let
+      attrsOf = if builtins.isFunction definition then definition else _: definition;
+      derivationOf =
+        attrs:
+        attrs
+        // {
+          inherit barePython;
+          propagatedBuildInputs = attrs.dependencies;
+          postPatch = "source ${./python-hooks.sh}\n${attrs.postPatch or ""}";
+          defaultBuildPhase =
+            if attrs.format or "" == "wheel" then
+              "mkdir dist; cp $src dist"
+            else
+              lib.optionalString attrs.pyproject "${
+                withPackages (_: attrs.build-system ++ [ packages.build ])
+              }/bin/python -m build --wheel --no-isolation";
+          defaultInstallPhase = "installWheel";
+          postFixup = "[[ $dontWrapPythonPrograms ]] || wrapPythonPrograms\n${attrs.postFixup or ""}";
+          installCheckPhase = "checkPythonPackage";
+          passthru = attrs.passthru or { } // {
+            pythonModule = true;
+            overridePythonAttrs = changesTo: buildPythonPackage (final: attrsOf final // changesTo (attrsOf final));
+          };
+        };
+    in
+    pkgs.stdenv.mkDerivation (finalAttrs: derivationOf (attrsOf finalAttrs));
 
   python = {
     inherit withPackages;
+    interpreter = host.python;
     sitePackages = "site-packages";
     pkgs = packages;
+  };
+
+  wheelsTorch = {
+    name = "torch-2.0";
+    meta.license.shortName = "issl";
   };
 
   packages = lib.extend (
@@ -79,11 +90,17 @@ let
     builtins.mapAttrs fromHostPackage host.pythonPackages
     // {
       inherit python buildPythonPackage;
-      # The real one is large, and its tests run outside the sandbox.
-      jax = pkgs.runCommand "jax" { passthru.dependencies = [ ]; } "mkdir $out";
+      buildPythonApplication = attrs: asModule false (buildPythonPackage attrs);
       callPackage = lib.callPackageWith (pkgs // self);
-      toPythonApplication = package: package;
-      toPythonModule = package: package // { dependencies = package.propagatedBuildInputs; };
+      toPythonApplication = asModule false;
+      toPythonModule = asModule true;
+
+      torch-bin = lib.throwIfNot (pkgs.config.allowUnfreePredicate wheelsTorch) "torch-bin has an unfree license" (
+        fromHostPackage "torch-bin" host.pythonPackages.torch
+      );
+      sglang = self.callPackage ./sglang.nix { };
+      flashinfer = throw "the stand-in has no real flashinfer";
+      sglang-kernel = throw "the stand-in has no real sglang-kernel";
     }
   ) pkgs.pythonPackagesExtensions;
 in

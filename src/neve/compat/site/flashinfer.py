@@ -1,3 +1,3 @@
-from neve.compat.aliases import stand_in
+from _neve_site import stand_in
 
 stand_in(__name__)
