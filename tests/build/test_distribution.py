@@ -199,7 +199,8 @@ from neve.ops.attention.kernels import PAGED_ATTENTION as kernel
 print(kernel.load_for(choose_target((9, 0)), {"dtype": "bfloat16", "cache_dtype": "bfloat16", "head_dim": 128}).facts())
 print(*{line.split(None, 5)[-1].strip() for line in open("/proc/self/maps") if "libcudart" in line})
 """
-    environment = {"PATH": "", "NEVE_BUNDLE_PATH": str(bundle), "NEVE_CACHE_DIR": str(tmp_path)}
+    environment = {"PATH": "", "PYTHONPATH": os.pathsep.join(sys.path), "NEVE_BUNDLE_PATH": str(bundle)}
+    environment["NEVE_CACHE_DIR"] = str(tmp_path)
     facts, *_, runtime = run_python(program, env=environment).splitlines()
     assert "piece_rows=" in facts and Path(runtime).parent == bundle
 

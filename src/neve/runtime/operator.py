@@ -13,7 +13,6 @@ from typing import Any, Generic, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from neve.build.errors import UnsupportedError
 from neve.build.settings import is_on
@@ -25,9 +24,9 @@ from neve.runtime.library import define_op
 from neve.runtime.log import log_steps
 from neve.runtime.program import Program
 from neve.runtime.ranges import Range, check_ranges
-from neve.runtime.records import R, Record
+from neve.runtime.records import Picker, R, Record, picker
 from neve.runtime.steps import Steps
-from neve.runtime.torch_private import is_eager
+from neve.runtime.torch_private import increment_versions, is_eager
 
 Results = Sequence[Any]
 """A call's outputs, in the record's order. One that the call does not have is None."""
@@ -38,13 +37,14 @@ OPERATORS: dict[str, "Operator[Any]"] = {}
 _MOST_SIGNATURES = 16384
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 _LOW_BITS = ADDRESS_PERIOD - 1
+_address_of = Tensor.data_ptr
 
 
 class _Prepared(NamedTuple):
     program: Program
     aliasing: overlap.Aliasing | None
     """None if the caller brought no tensor to be written."""
-    written: Sequence[int]
+    pick_written: Picker
     needs_gradients: bool
 
 
@@ -91,6 +91,7 @@ class Operator(Generic[R]):
         self._option_fields = [(slot, field) for slot, field in fields if not field.role.is_tensor]
         self._output_fields = [(slot, field) for slot, field in fields if field.role.is_output]
         self._output_slots = [slot for slot, _ in self._output_fields]
+        self._pick_outputs = picker(self._output_slots)
         self._written_slots = [slot for slot, field in fields if field.role.is_written]
         self._per_call_slots = [slot for slot, field in fields if field.role.is_per_call]
         self._list_slots = [slot for slot, field in fields if field.schema_type.endswith("[]")]
@@ -128,7 +129,7 @@ class Operator(Generic[R]):
         return self._run_real(self.record.flatten(call))
 
     def _run_op(self, *values: Any) -> None:
-        self._run_real(list(values))
+        self._run_real([*values])
 
     def _run_real(self, values: list[Any]) -> Results:
         for slot in self._list_slots:
@@ -142,9 +143,16 @@ class Operator(Generic[R]):
     def _look_up(self, values: list[Any], grad_enabled: bool) -> _Prepared:
         try:
             signature = [
-                (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & _LOW_BITS, grad_enabled and x.requires_grad)
-                if type(x) in _PLAIN_TYPES
-                else x
+                x
+                if x is None or type(x) not in _PLAIN_TYPES
+                else (
+                    x.shape,
+                    x.stride(),
+                    x.dtype,
+                    x.device,
+                    x.data_ptr() & _LOW_BITS,
+                    x.requires_grad and grad_enabled,
+                )
                 for x in values
             ]
         except RuntimeError:  # Sparse and nested tensors have no strides.
@@ -154,13 +162,13 @@ class Operator(Generic[R]):
         return _prepare(self, *signature)
 
     def _execute(self, prepared: _Prepared, values: list[Any]) -> Results:
-        program, aliasing, written, _ = prepared
+        program, aliasing, pick_written, _ = prepared
         if aliasing:
-            if copied := overlap.inputs_to_copy(aliasing, *[values[slot].data_ptr() for slot in aliasing.slots]):
+            if copied := overlap.inputs_to_copy(aliasing, *map(_address_of, aliasing.pick(values))):
                 return self._run_real([x.detach().clone() if slot in copied else x for slot, x in enumerate(values)])
-            increment_version([values[slot] for slot in written])
+            increment_versions(pick_written(values))
         program.run(values)
-        return [values[slot] for slot in self._output_slots]
+        return self._pick_outputs(values)
 
     def _dispatch(self, values: list[Any]) -> Results:
         """The route that torch.compile traces, and that modes, subclasses and meta tensors take."""
@@ -252,7 +260,7 @@ class Operator(Generic[R]):
             self._steps(self.record.build(described), steps)
         if gpu is not None and is_on("NEVE_LOG"):
             log_steps(self.name, described, steps)
-        return _Prepared(Program(steps, len(described), device), aliasing, written, needs_gradients)
+        return _Prepared(Program(steps, len(described), device), aliasing, picker(written), needs_gradients)
 
     def _read_signature(self, signature: tuple[Any, ...]) -> tuple[list[Any], torch.device]:
         described, found = list(signature), None

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from neve.runtime.arrays import Array
+from neve.runtime.records import picker
 
 # The exact test is NP-hard. Layouts that take more steps than this count as overlapping.
 _MOST_WORK = 100_000
@@ -26,7 +27,7 @@ class Aliasing:
         self._arrays, self._written = [*written, *read], len(written)
         self._extents = [_extent(array) for array in self._arrays]
         self._in_place = in_place if in_place and in_place[0][1:4] == in_place[1][1:4] else None
-        self.slots = [array.slot for array in self._arrays]
+        self.pick = picker([array.slot for array in self._arrays])
 
     def with_rows(self, slots: Sequence[int], rows: int) -> "Aliasing":
         """Returns the aliasing of a signature in which those tensors have so many rows."""
@@ -34,7 +35,7 @@ class Aliasing:
         return Aliasing(arrays[self._written :], arrays[: self._written], None)
 
     def find_inputs_to_copy(self, *addresses: int) -> list[int]:
-        """Takes the tensors' addresses in the order of `slots`, and returns slots."""
+        """Takes the tensors' addresses in the order that `pick` gives, and returns slots."""
         copied = set()
         for i in range(self._written):
             written, first, end = self._arrays[i], addresses[i], addresses[i] + self._extents[i]

@@ -1,7 +1,6 @@
 """Runs a call's steps on torch's tensors. Names are resolved when it is made, so they cost nothing later."""
 
 from collections.abc import Callable, Iterable
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from neve.runtime import exports, torch_private
 from neve.runtime.arrays import Array
+from neve.runtime.records import Picker, picker
 from neve.runtime.steps import Launch, Steps
 from neve.runtime.tensors import DTYPES
 
@@ -22,7 +22,7 @@ class Program:
         # After a call's own values come its scratch and views, and then the steps' constants.
         self._field_count = field_count
         self._later_values: list[Any] = [None] * (steps.slot_count - field_count)
-        self._calls: list[tuple[Callable[..., object], Callable[[list[Any]], Any]]] = []
+        self._calls: list[tuple[Callable[..., object], Picker]] = []
         for step in steps.steps:
             if type(step) is Launch:
                 launcher = exports.load_launcher(step.kernel, steps.gpu, **step.variant)
@@ -56,7 +56,7 @@ class Program:
     def _empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
 
-    def _picker(self, arguments: Iterable[Any]) -> Callable[[list[Any]], Any]:
+    def _picker(self, arguments: Iterable[Any]) -> Picker:
         slots, constants = [], self._later_values
         for argument in arguments:
             if type(argument) is Array:
@@ -64,4 +64,4 @@ class Program:
             else:
                 slots.append(self._field_count + len(constants))
                 constants.append(argument)
-        return itemgetter(*slots) if len(slots) > 1 else itemgetter(slice(slots[0], slots[0] + 1))
+        return picker(slots)

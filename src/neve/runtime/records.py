@@ -7,6 +7,7 @@ is checked or turned into steps. Its first fields may be records themselves, suc
 import types
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import Annotated, Any, Generic, NamedTuple, TypeVar
 
 from neve.runtime.checks import as_float, as_integer
@@ -51,6 +52,16 @@ _OPTION_TYPES: dict[Any, tuple[str, Callable[[str, Any], Any]]] = {
 }
 
 
+Picker = Callable[[list[Any]], Sequence[Any]]
+
+
+def picker(slots: Sequence[int]) -> Picker:
+    """Takes those of a call's flat values, in a fraction of a comprehension's time."""
+    if len(slots) > 1:
+        return itemgetter(*slots)
+    return itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
+
+
 class Field(NamedTuple):
     path: str
     """Its place in the record, as in "x.scale"."""
@@ -91,6 +102,10 @@ class Record(Generic[R]):
         )
 
     def flatten(self, record: R) -> list[Any]:
+        if self._part_count == 0:
+            return [*record]
+        if self._part_count == 1:
+            return [*record[0], *record[1:]]
         values: list[Any] = []
         for part in record[: self._part_count]:
             values.extend(part)  # The compiler of torch 2.11 cannot trace `+=` here.

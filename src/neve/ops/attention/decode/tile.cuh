@@ -3,7 +3,7 @@
 // FP8 caches are widened to float16, in one instruction for two values. Their bytes pass through ldmatrix as
 // if they were 16-bit, which permutes each 16 columns of K and V; Q and the output follow that order.
 // Beside bfloat16 queries the weights need that type's range. Converting V on to bfloat16 for every tile would cost 8%
-// (H200), so only a tile with a weight too small for float16 gets a second product, of what the rounding lost.
+// (H200), so that is done only for a tile with a weight that is too small for float16.
 #pragma once
 
 #include <neve/attention/softmax.cuh>
@@ -14,7 +14,7 @@
 namespace neve::paged {
 
 using Operand = std::conditional_t<kFp8, float16, Query>;
-// Wider heads have no registers to keep the exact weights for a second product, so they always convert V.
+// Wider heads have no registers to spare for the test of the weights, so they always convert V.
 using Weight = std::conditional_t<kHeadDim <= 128, Operand, Query>;
 
 // A row of a stage holds one head of one key: K, then V. Its 16-byte chunks are swizzled by the key.
@@ -85,13 +85,13 @@ class WarpAttention {
     softmax_.weigh(logits, 1).apply(output_);
     uint32_t packed[kTileKeys / 16][4];
     pack_weights<Weight>(packed, logits);
-    multiply_values<kTileKeys, Weight>(tile, packed);
     if constexpr (!std::is_same_v<Query, Weight>) {
       if (__any_sync(kAllLanes, has_tiny_weight(packed, visible))) [[unlikely]] {
-        keep_remainders(packed, logits);
-        multiply_values<kTileKeys, Query>(tile, packed);
+        pack_weights<Query>(packed, logits);
+        return multiply_values<kTileKeys, Query>(tile, packed);
       }
     }
+    multiply_values<kTileKeys, Weight>(tile, packed);
   }
 
   // Every lane calls it.
@@ -174,17 +174,6 @@ class WarpAttention {
       return (visible[row] != 0) & !__hbge2(least[row], __float2half2_rn(0x1p-14f));
     };
     return is_tiny(0) | is_tiny(1);
-  }
-
-  // Replaces the float16 weights by what their rounding lost, in the queries' type.
-  template <int kSteps>
-  __device__ static void keep_remainders(uint32_t (&packed)[kSteps][4], const float (&weights)[2 * kSteps][4]) {
-#pragma unroll
-    for (int i = 0; i < 4 * kSteps; ++i) {
-      const float2 rounded = unpack<float16>(packed[i / 4][i % 4]);
-      const float* exact = &weights[i / 2][i % 2 * 2];
-      packed[i / 4][i % 4] = pack<Query>(exact[0] - rounded.x, exact[1] - rounded.y);
-    }
   }
 
   template <int kTileKeys, class T>
