@@ -24,6 +24,7 @@ _KNOWS_WHO_WATCHES = bool(_count_dispatch_modes and _is_transformed and _is_jit_
 is_deterministic: Callable[[], bool] = (
     _find("_C._get_deterministic_algorithms") or torch.are_deterministic_algorithms_enabled
 )
+increment_versions: Callable[[Any], None] = _find("_C._increment_version") or torch.autograd.graph.increment_version
 current_gpu: Callable[[], int] = _find("_C._cuda_getDevice") or torch.cuda.current_device
 # What Inductor's code calls, at a third of the cost of `torch.empty`. It fills nothing in deterministic mode.
 empty_on_current_gpu: Callable[..., torch.Tensor] | None = _find("_C._dynamo.guards._empty_strided_cuda")
