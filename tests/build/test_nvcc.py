@@ -30,7 +30,12 @@ def as_users_build(monkeypatch):
     monkeypatch.delenv("NVCC_APPEND_FLAGS", raising=False)
 
 
-@pytest.mark.parametrize("target", TARGETS, ids=str)
+@pytest.mark.parametrize(
+    "target",
+    # The oldest and the newest have the two tiers' code between them.
+    [pytest.param(x, marks=() if x in (TARGETS[0], TARGETS[-1]) else pytest.mark.all_variants) for x in TARGETS],
+    ids=str,
+)
 @pytest.mark.parametrize(
     ("kernel", "variant"),
     [case(k, v) if k.label(v) in SAMPLED else case(k, v, pytest.mark.all_variants) for k, v in VARIANTS],

@@ -2,8 +2,8 @@
 //
 // FP8 caches are widened to float16, in one instruction for two values. Their bytes pass through ldmatrix as
 // if they were 16-bit, which permutes each 16 columns of K and V; Q and the output follow that order.
-// Beside bfloat16 queries the weights need that type's range. Converting V on to bfloat16 for every tile would cost 8%
-// (H200), so that is done only for a tile with a weight that is too small for float16.
+// Beside bfloat16 queries the weights need that type's range. Converting V on to bfloat16 is slow,
+// so that is done only for a tile with a weight that is too small for float16.
 #pragma once
 
 #include <neve/attention/softmax.cuh>
@@ -83,15 +83,12 @@ class WarpAttention {
       hide_logits(logits, row, {visible[row]});
     }
     softmax_.weigh(logits, 1).apply(output_);
-    uint32_t packed[kTileKeys / 16][4];
-    pack_weights<Weight>(packed, logits);
     if constexpr (!std::is_same_v<Query, Weight>) {
-      if (__any_sync(kAllLanes, has_tiny_weight(packed, visible))) [[unlikely]] {
-        pack_weights<Query>(packed, logits);
-        return multiply_values<kTileKeys, Query>(tile, packed);
+      if (__any_sync(kAllLanes, has_tiny_weight(logits))) [[unlikely]] {
+        return multiply_values<kTileKeys, Query>(tile, logits);
       }
     }
-    multiply_values<kTileKeys, Weight>(tile, packed);
+    multiply_values<kTileKeys, Weight>(tile, logits);
   }
 
   // Every lane calls it.
@@ -161,24 +158,20 @@ class WarpAttention {
     }
   }
 
-  // Whether a row that sees any key has a weight below float16's normal range.
-  template <int kSteps>
-  __device__ static bool has_tiny_weight(const uint32_t (&packed)[kSteps][4], const uint32_t (&visible)[2]) {
-    __half2 least[2];
+  // Whether a weight is below float16's normal range. Subtracting 1 from the bits passes over hidden keys' zeros.
+  template <int kFragments>
+  __device__ static bool has_tiny_weight(const float (&weights)[kFragments][4]) {
+    uint32_t least = ~0u;
 #pragma unroll
-    for (int i = 0; i < 4 * kSteps; ++i) {
-      const auto pair = bit_cast<__half2>(packed[i / 4][i % 4]);
-      least[i % 2] = i < 2 ? pair : __hmin2(least[i % 2], pair);
-    }
-    const auto is_tiny = [&](int row) {
-      return (visible[row] != 0) & !__hbge2(least[row], __float2half2_rn(0x1p-14f));
-    };
-    return is_tiny(0) | is_tiny(1);
+    for (int i = 0; i < 4 * kFragments; ++i) least = min(least, __float_as_uint(weights[i / 4][i % 4]) - 1);
+    return least < __float_as_uint(0x1p-14f);
   }
 
   template <int kTileKeys, class T>
-  __device__ void multiply_values(KeyTile tile, const uint32_t (&packed)[kTileKeys / 16][4]) {
+  __device__ void multiply_values(KeyTile tile, const float (&weights)[kTileKeys / 8][4]) {
     const int lane = threadIdx.x % 32;
+    uint32_t packed[kTileKeys / 16][4];
+    pack_weights<T>(packed, weights);
 #pragma unroll
     for (int k = 0; k < kTileKeys / 16; ++k) {
 #pragma unroll
