@@ -1,6 +1,7 @@
 """Decides which tests this machine can run, and says at the end which did not."""
 
 import collections
+import gc
 import os
 import shutil
 import subprocess
@@ -89,6 +90,11 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if need := next((need for need in NEEDS if item.get_closest_marker(need) and need not in available), None):
             item.add_marker(pytest.mark.skip(f"needs {need}"))
+
+
+def pytest_collection_finish():
+    # Or every full collection of garbage would walk through torch, JAX, transformers and all the tests' items again.
+    gc.freeze()
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -167,6 +167,7 @@ def test_fp4(device, block):
         flashinfer.mm_fp4(a, b.T, of_a[:5], of_b.T, alpha, **options)
 
 
+@pytest.mark.filterwarnings("error:Accessing the data pointer")
 def test_raw_products_have_shapes_under_fake_tensors():
     with torch._subclasses.FakeTensorMode():
         a, w, scale = torch.empty(5, 64, dtype=E4M3), torch.empty(48, 64, dtype=E4M3), torch.empty(1)

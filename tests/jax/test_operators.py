@@ -100,11 +100,12 @@ def test_jit_vmap_and_grad_compose(platform, with_sinks):
         return jnp.square(out.astype(jnp.float32)).sum()
 
     gradient = jax.grad(loss, (0, 1))
-    expected = [gradient(q[i], v[:, i], sinks[i] if with_sinks else None) for i in range(3)]
+    alone = jax.jit(gradient)
+    expected = [alone(q[i], v[:, i], sinks[i] if with_sinks else None) for i in range(3)]
     dq, dv = map(jnp.stack, zip(*expected, strict=True))
     torch.testing.assert_close(*to_torch([jax.jit(jax.vmap(gradient, (0, 1, 0)))(q, v, sinks)[1], dv]))
     summed = jax.grad(lambda q: jax.vmap(jax.checkpoint(loss), (0, 1, 0))(q, v, sinks).sum())
-    torch.testing.assert_close(*to_torch([summed(q), dq]), atol=1e-4, rtol=2**-7)
+    torch.testing.assert_close(*to_torch([jax.jit(summed)(q), dq]), atol=1e-4, rtol=2**-7)
 
 
 @pytest.mark.parametrize("causal", [False, True])

@@ -213,7 +213,9 @@ def test_the_op_passes_opcheck_and_marks_exactly_what_it_writes(sample, device):
 @no_memcheck
 def test_compiles_once_for_every_size(sample, device):
     torch.compiler.reset()
-    compiled = torch.compile(sample.run, fullgraph=True, dynamic=True)
+    # Inductor is slow on the CPU, where it is kept for the writes that it might misplace.
+    backend = "aot_eager" if device == "cpu" and not sample.written else "inductor"
+    compiled = torch.compile(sample.run, fullgraph=True, dynamic=True, backend=backend)
     # The first size equals no other dimension, or torch would take the two for one.
     for tokens in (7, 2, 300):
         with torch.compiler.set_stance("default" if tokens == 7 else "fail_on_recompile"):

@@ -18,6 +18,8 @@ _is_compiling = torch.compiler.is_dynamo_compiling
 _count_dispatch_modes = _find("_C._len_torch_dispatch_stack")
 _is_transformed = _find("_C._are_functorch_transforms_active")
 _is_jit_tracing = _find("_C._is_tracing")
+# True while a fake tensor's op runs its real implementation, where views of fake tensors pass for plain ones.
+_is_faking = _find("_C._meta_in_tls_dispatch_include") or (lambda: False)
 _KNOWS_DUAL_LEVEL = hasattr(forward_ad, "_current_level")
 _KNOWS_WHO_WATCHES = bool(_count_dispatch_modes and _is_transformed and _is_jit_tracing and _KNOWS_DUAL_LEVEL)
 
@@ -32,7 +34,7 @@ empty_on_current_gpu: Callable[..., torch.Tensor] | None = _find("_C._dynamo.gua
 
 def is_eager() -> bool:
     """Whether it is certain that nothing watches or transforms the ops that torch dispatches."""
-    if _is_compiling() or not _KNOWS_WHO_WATCHES:
+    if _is_compiling() or not _KNOWS_WHO_WATCHES or _is_faking():
         return False
     return not (_count_dispatch_modes() or _is_transformed() or _is_jit_tracing() or forward_ad._current_level >= 0)
 

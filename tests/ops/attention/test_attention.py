@@ -20,6 +20,8 @@ RAGGED = {"kv_lens": [1, 127, 128, 129, 300, 0, 31, 80, 513], "q_lens": [1, 127,
 @pytest.mark.parametrize(("width", "v_width"), WIDTHS)
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 def test_every_variant(device, dtype, width, v_width, causal):
+    if device == "cpu" and width > 128:
+        pytest.skip("the reference has no variants")
     shape = {"width": width, "v_width": v_width, "dtype": dtype}
     batch = Batch.random(device, [333, 333], [200, 200], heads=(4, 2), **shape)
     batch.check(batch.dense(), causal=causal)

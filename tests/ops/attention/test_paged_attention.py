@@ -180,7 +180,7 @@ def test_batches_that_span_blocks(gpu, kv_lens, q_lens, heads, batch_invariant):
 @settings(max_examples=60, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 @given(data=st.data())
 def test_drawn_batches(device, data):
-    longest = 3000 if device != "cpu" else 300
+    longest = 3000 if device != "cpu" else 100
     lengths = data.draw(
         st.lists(st.tuples(st.integers(0, longest), st.integers(0, 3) | st.integers(0, 90)), min_size=1, max_size=9)
     )

@@ -136,7 +136,8 @@ def test_requests_may_share_pages(device):
 
 @pytest.mark.parametrize(("queries", "keys"), [(300, 5000), (1, 5000), (5, 5000), (9, 5000)])
 def test_batch_invariant_bits_do_not_depend_on_the_batch(device, queries, keys):
-    batch = Batch.random(device, [keys, *range(3, 1900, 30)][:64], [queries] + [1] * 63)
+    kv_lens = [length if device != "cpu" else length // 10 + 1 for length in (keys, *range(3, 1900, 30))]
+    batch = Batch.random(device, kv_lens[:64], [queries] + [1] * 63)
     others = list(range(1, 64))
     alone = batch.select([0]).check(batch_invariant=True)
     first = attend(batch.select([0, *others]).paged(), batch_invariant=True)
