@@ -121,6 +121,22 @@ def test_version_1_loads_into_a_layer_and_may_lack_a_global_scale():
     assert QuantizedLinear.from_state_dict(state)(torch.ones(32)).item() == 64.25
 
 
+def test_a_state_loads_into_a_layer_of_the_other_packing(device):
+    rounded = neve.quantize(torch.randn(8, 128, device=device), "int4", block=(1, 32))
+    weights = rounded, neve.Quantized(rounded.data, rounded.scale.bfloat16(), format="int4", block=(1, 32))
+    x = torch.randn(3, 128, dtype=torch.bfloat16, device=device)
+    for saved_weight, own_weight in (weights, weights[::-1]):
+        saved, layer = QuantizedLinear(saved_weight), QuantizedLinear(own_weight)
+        assert {saved.weight.packing, layer.weight.packing} == {1, 2}
+        before, state = layer(x), saved.state_dict()
+        with pytest.raises(ValueError, match="scale is"):
+            layer.load_state_dict(state | {"scale": layer.scale})
+        assert_same_bits(layer(x), before)
+        layer.load_state_dict(state)
+        assert_same_bits(layer.state_dict().values(), state.values())
+        assert_same_bits(layer(x), saved(x))
+
+
 @pytest.mark.parametrize(("recipe", "name"), [("fp8", "scale"), ("fp8", "data"), ("nvfp4", "global_scale")])
 def test_a_tensor_that_is_not_the_saved_bits_is_refused(recipe, name):
     layer = layers(recipe)[1]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from neve.ops.gemm.dense.linear import linear
 from neve.ops.quant import formats
+from neve.ops.quant.operand import packed_scale_layout
 from neve.ops.quant.pack_weight import pack_weight
 from neve.ops.quant.quantize import quantize
 from neve.ops.quant.quantized import Quantized
@@ -205,22 +206,37 @@ class QuantizedLinear(torch.nn.Module):
     def set_extra_state(self, state: Tensor) -> None:
         headers = _read_header(state), _read_header(self.get_extra_state())
         theirs, ours = ({name: header[name] for name in _FORMAT_FIELDS} for header in headers)
-        if theirs != ours:
+        if theirs | {"packing": ours["packing"]} != ours:
             raise ValueError(f"the state is of a layer {theirs}, but this one is {ours}: use from_state_dict")
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
         # torch would check the header only after it has overwritten the weight, and would cast the bits by value.
+        encoding, scale = self._encoding, self.scale
         if prefix + _HEADER in state_dict:
             self.set_extra_state(state_dict[prefix + _HEADER])
+            if prefix + "scale" in state_dict:
+                encoding, scale = self._in_packing(_read_header(state_dict[prefix + _HEADER])["packing"])
         _check_bits(state_dict, prefix, self._encoding.format)
         for name in _BITS:
-            theirs, ours = state_dict.get(prefix + name), getattr(self, name)
+            theirs, ours = state_dict.get(prefix + name), scale if name == "scale" else getattr(self, name)
             if theirs is not None and (ours is None or (theirs.shape != ours.shape and ours.numel() != 1)):
                 ours_has = "has none" if ours is None else f"has {list(ours.shape)}"
                 raise ValueError(
                     f"{prefix}{name} is {list(theirs.shape)}, but this layer {ours_has}: use from_state_dict"
                 )
+        self._encoding, self.scale = encoding, scale
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def _in_packing(self, packing: int) -> tuple[formats.Encoding, Tensor]:
+        """The encoding and the room for scales that a state needs. Its values chose its packing, as ours did ours."""
+        format, block, layout, own = self._encoding
+        if packing == own:
+            return self._encoding, self.scale
+        formats.check_packing(packing, format, block, layout)
+        if not packing:
+            raise ValueError("the state's weight is not packed, so it is no QuantizedLinear's")
+        room = packed_scale_layout("weight", (self.out_features, self.in_features), format, block, packing)
+        return self._encoding._replace(packing=packing), self.scale.new_empty(room.shape)
 
     def _multiply(self, x: Tensor, weight: Quantized, bias: Tensor | None, static: Tensor | None) -> Tensor:
         if self.activations is None:

@@ -56,6 +56,8 @@ class Side(NamedTuple):
         if not isinstance(self.format, str):
             return values.to(self.format), values.to(self.format).double()
         rounded = neve.quantize(values, self.format, block=self.block, scale_layout=self.layout)
+        if self == INT4_PAIRED:
+            rounded = dataclasses.replace(rounded, scale=rounded.scale.to(BF16))
         if self.zeros:
             zeros = torch.randint(16, rounded.scale.shape, dtype=torch.uint8, device=values.device)
             rounded = dataclasses.replace(rounded, zeros=zeros)
@@ -106,14 +108,23 @@ def assert_accurate(device, x, w, dtype=BF16, bias=None, **options):
     if dtype == FP32 and torch.cuda.is_available():  # Only then does it show that tensor cores truncate their sums.
         left, right = (values.to("cuda", half) for _, values in (x, w))
         plain = torch.mm(left, right.T, out_dtype=FP32).to(plain.device) + (0 if bias is None else bias)
-    in_fp8 = all(getattr(side, "format", "").startswith(("fp8", "fp6")) for side, _ in (x, w))
+    x_format, w_format = (getattr(side, "format", "") for side, _ in (x, w))
+    in_fp8 = x_format.startswith("fp8") and w_format.startswith(("fp8", "fp6"))
+    in_fp8 |= x_format == "fp8" and w_format in ("mxfp4", "int4") and w[0].block != (1, 32) * (w_format == "int4")
     assert_within_bound(
         result, product(x[1], w[1], bias), plain, 2**-11 * product(x[1].abs(), w[1].abs()) if in_fp8 else 0
     )
 
 
 INT4 = Side("int4", GROUP, packed=True, zeros=True)
+INT4_PAIRED = Side("int4", (1, 32), packed=True)
 FP8_BLOCKS = Side("fp8", GROUP, "column"), Side("fp8", BLOCK)
+W4A8 = [
+    (Side("fp8", ROW), Side("mxfp4", packed=True)),
+    (Side("fp8", GROUP), Side("mxfp4")),
+    (Side("fp8", GROUP, "column"), INT4),
+    (Side("fp8"), Side("int4", GROUP)),
+]
 
 # Between them these reach every variant of the kernel.
 PAIRS = [
@@ -131,6 +142,7 @@ PAIRS = [
     *((Side(dtype), INT4) for dtype in (BF16, FP16)),
     (Side(BF16), INT4._replace(block=(1, 32))),
     (Side(FP16), INT4._replace(block=(1, 64))),
+    *((Side(dtype), INT4_PAIRED) for dtype in (BF16, FP16)),
     (Side(BF16), Side("mxfp4", packed=True)),
     (Side(FP16), Side("mxfp4")),
     (Side(BF16), Side("nvfp4", layout="swizzled")),
@@ -143,17 +155,20 @@ PAIRS = [
     (Side(FP16), Side("int8", GROUP, "column")),
     (Side(BF16), Side("mxfp8", layout="swizzled")),
     (Side(FP16), Side("mxfp8", layout="column")),
+    *W4A8,
 ]
 # These are first brought into the form of one of those.
 CONVERTED_PAIRS = [
     (Side("nvfp4", layout="swizzled"), Side("nvfp4", layout="swizzled")),
     (Side("mxfp4"), Side("mxfp4")),
-    (Side("fp8", ROW), Side("mxfp4", packed=True)),
+    (Side("fp8_e5m2", ROW), Side("mxfp4", packed=True)),
+    (Side("fp8", ROW), INT4._replace(block=(1, 32))),
     (Side("mxfp8", layout="swizzled"), Side("mxfp4", layout="swizzled")),
     (Side("mxfp8"), Side("mxfp8")),
     (Side("fp8", GROUP), Side("fp6", BLOCK)),
     (Side(BF16), Side("fp6", BLOCK)),
     (Side("int8", ROW), INT4),
+    (Side("fp8", GROUP), INT4_PAIRED),
     (Side("fp8", GROUP), Side("int8", ROW)),
     (Side("fp8", BLOCK), Side(FP16)),
     (Side("fp8", (1, 64)), Side("fp8", (16, 16))),
@@ -169,13 +184,22 @@ def own_dtype(*sides):
     return next((side.format for side in sides if not isinstance(side.format, str)), BF16)
 
 
-def force_grouped_tile(patch_steps, index, paired):
-    """The tile at that place in order of size, or the largest. Every other one is not given all its features."""
+def every_grouped_tiling(patch_steps):
+    """Forces each in turn, with so few blocks that they take many tiles. Every other one gets fewer features."""
+    turn, count = 0, 1
 
-    def forced(rows, segments, features, depth, gated, variant, gpu):
-        tiles = tiles_of(GROUPED_LINEAR, variant, gpu)
-        place = min(index, len(tiles) - 1)
-        part_rows = tiles[place].features // 2 - 24 * (place % 2)
-        return tiling.GroupedTiling(tiles[place], part_rows, paired and gpu.tier.clusters, 6)
+    def forced(shape, needs, variant, gpu):
+        nonlocal count
+        options = [
+            tiling.GroupedTiling(tile, tile.features // 2 - 24 * (place % 2 and tile.swap_ab), paired, 6)
+            for place, tile in enumerate(tiles_of(GROUPED_LINEAR, variant, gpu))
+            for paired in (False, True)[: 1 + (tile.features == 256)]
+            if (tile.swap_ab or needs.may_skip_swap) and not (needs.accumulates and tile.tokens == 8)
+        ]
+        count = max(count, len(options))
+        return options[turn % len(options)]
 
-    patch_steps(tiling, "choose_tiling", forced)
+    while turn < count:
+        patch_steps(tiling, "choose_tiling", forced)
+        yield
+        turn += 1

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 
 from neve.build.errors import UnsupportedError
@@ -71,3 +72,10 @@ def follow_autocast(x: Tensor) -> Tensor:
     """Casts as torch's own attention and `Linear` do, for the layers that stand in for those."""
     follows = isinstance(x, Tensor) and x.dtype != torch.float64 and (x.is_cuda or x.is_cpu)
     return x.to(torch.get_autocast_dtype(x.device.type)) if follows and torch.is_autocast_enabled(x.device.type) else x
+
+
+def host_may_read(tensor: object) -> bool:
+    """Whether it is a tensor whose values the host may wait for. Compiled code and CUDA graphs cannot."""
+    if torch.compiler.is_compiling() or not isinstance(tensor, Tensor) or tensor.is_meta or is_fake(tensor):
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())

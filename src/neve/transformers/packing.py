@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from neve.runtime.tensors import host_may_read
 from neve.transformers.masks import Visibility
 
 
@@ -30,7 +31,7 @@ def from_positions(position_ids: Tensor, batch: int, seen: Visibility) -> Packin
     starts = (position_ids == 0).expand(batch, -1)
     if seen.mask is not None:
         starts = starts & seen.mask.expand(batch, 1, *[starts.shape[1]] * 2).diagonal(dim1=2, dim2=3)[:, 0]
-    if _may_wait(starts) and not (starts.sum(-1) > 1).any():
+    if host_may_read(starts) and not (starts.sum(-1) > 1).any():
         return None
     if not _hides_nothing(seen):
         return Packing(starts, None)
@@ -38,14 +39,9 @@ def from_positions(position_ids: Tensor, batch: int, seen: Visibility) -> Packin
     # The samples that the batch does not have are empty ones at its end.
     offsets = torch.arange(len(flat), device=flat.device).masked_fill(~flat, len(flat)).sort().values
     offsets = torch.nn.functional.pad(offsets, (0, 1), value=len(flat))
-    return Packing(starts, offsets[: int(flat.sum()) + 1] if _may_wait(flat) else offsets)
+    return Packing(starts, offsets[: int(flat.sum()) + 1] if host_may_read(flat) else offsets)
 
 
 def _hides_nothing(seen: Visibility) -> bool:
     mask = seen.mask
-    return mask is None or (mask.dtype == torch.bool and _may_wait(mask) and bool(mask.all()))
-
-
-def _may_wait(tensor: Tensor) -> bool:
-    """Whether the host may read the tensor's values, which compiled code and CUDA graphs cannot."""
-    return not (torch.compiler.is_compiling() or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()))
+    return mask is None or (mask.dtype == torch.bool and host_may_read(mask) and bool(mask.all()))

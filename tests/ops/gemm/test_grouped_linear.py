@@ -18,8 +18,9 @@ from tests.support.products import (
     INT4,
     PAIRS,
     ROW,
+    W4A8,
     Side,
-    force_grouped_tile,
+    every_grouped_tiling,
     on,
     own_dtype,
 )
@@ -30,6 +31,7 @@ MAIN_PAIRS = [
     FP8_BLOCKS,
     (Side(BF16), INT4),
     (Side(BF16), Side("mxfp4", packed=True)),
+    W4A8[0],
 ]
 main_pairs = pytest.mark.parametrize(("x", "w"), MAIN_PAIRS, ids=str)
 
@@ -84,8 +86,7 @@ def test_every_tiling_is_exact(gpu, patch_steps, x, w):
         w.exact(len(counts), 328, 800),
         torch.randint(-4, 5, (6, 328)).float(),
     )
-    for index, paired in [*itertools.product(range(4), [False]), (2, True), (3, True)]:
-        force_grouped_tile(patch_steps, index, paired)
+    for _ in every_grouped_tiling(patch_steps):
         assert_exact(gpu, left, right, offsets_of(counts), own_dtype(x, w), bias)
 
 

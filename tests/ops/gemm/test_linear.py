@@ -23,6 +23,7 @@ from tests.support.products import (
     INT4,
     PAIRS,
     ROW,
+    W4A8,
     Side,
     assert_accurate,
     assert_exact,
@@ -33,7 +34,7 @@ from tests.support.products import (
 
 every_pair = pytest.mark.parametrize(("x", "w"), PAIRS + CONVERTED_PAIRS, ids=str)
 FP8, INT8, PLAIN = (Side("fp8", ROW),) * 2, (Side("int8", ROW),) * 2, (Side(BF16),) * 2
-MAIN_PAIRS = [PLAIN, FP8, FP8_BLOCKS, INT8, (Side(BF16), INT4), CONVERTED_PAIRS[0]]
+MAIN_PAIRS = [PLAIN, FP8, FP8_BLOCKS, INT8, (Side(BF16), INT4), CONVERTED_PAIRS[0], W4A8[0]]
 main_pairs = pytest.mark.parametrize(("x", "w"), MAIN_PAIRS, ids=str)
 gpu_only, no_memcheck = pytest.mark.gpu, pytest.mark.no_memcheck
 
@@ -81,12 +82,15 @@ def test_every_tiling_is_exact(gpu, patch_steps, x, w):
         if not tilings:
             every = tiling.candidates(shape._replace(tokens=4096), variant, card, may_skip_swap)
             # Both with tiles that are full, and with some that are not.
-            tilings.extend(each._replace(features=each.tile.features - 24 * (each.splits in (2, 8))) for each in every)
+            tilings.extend(
+                each._replace(features=each.tile.features - 24 * (each.splits in (2, 8) or each.pieces == 4))
+                for each in every
+            )
         return tilings.pop()
 
     patch_steps(tiling, "choose_tiling", each_in_turn)
-    # Unswapped blocks then take several tiles in turn.
-    patch_steps(tiling, "usable_sms", lambda *_: 4)
+    # Blocks then take several tiles in turn, and the last round leaves some idle.
+    patch_steps(tiling, "most_blocks", lambda *_: 14)
     (left, left_values), (right, right_values) = x.exact(268, 2336), w.exact(600, 2336)
     bias = torch.randint(-4, 5, [600]).float()
     expected = (left_values @ right_values.T + bias).to(own_dtype(x, w))

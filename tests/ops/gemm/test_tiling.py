@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 import neve
 from neve.build.arch import parse_target
-from neve.ops.gemm.dense import steps, tiling
+from neve.ops.gemm import forms
+from neve.ops.gemm.dense import tiling
 from neve.ops.gemm.forms import Variant
 from neve.ops.gemm.grouped import tiling as grouped_tiling
 from neve.ops.gemm.kernels import LINEAR
@@ -48,7 +49,7 @@ def test_the_tested_pairs_reach_every_variant(patch_steps):
 def test_a_module_without_fp8_products_leaves_large_ones_to_cublas(patch_steps, served, kernel):
     """On 8.9, a bundle may have only the module for 8.0."""
     patch_steps(tiling, "choose_tiling", lambda *_: tiling.Tiling(Tile(64, 16, True, 1, 2, 128, 1), 64, 1))
-    patch_steps(steps, "served_capability", lambda *_, **variant: served)
+    patch_steps(forms, "served_capability", lambda *_, **variant: served)
     x = neve.quantize(torch.randn(512, 256), "fp8")
     with dry_run(gpu_for(parse_target("sm_89"), 128)) as launches:
         neve.linear(x, x, out_dtype=torch.bfloat16)

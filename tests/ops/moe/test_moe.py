@@ -10,7 +10,7 @@ import neve
 from tests.support.accuracy import assert_within_bound
 from tests.support.graphs import assert_same_bits_side_by_side, capture
 from tests.support.memory import Embedded, assert_same_bits, poisoned, poisoned_allocations, with_peak_bytes
-from tests.support.products import BF16, FP8_BLOCKS, FP16, INT4, ROW, Side, force_grouped_tile, on, own_dtype
+from tests.support.products import BF16, FP8_BLOCKS, FP16, INT4, ROW, W4A8, Side, every_grouped_tiling, on, own_dtype
 
 PLAIN = Side(BF16), Side(BF16)
 FORMS = [
@@ -21,6 +21,7 @@ FORMS = [
     (Side("int8", ROW), Side("int8", ROW)),
     (Side(BF16), Side("fp8", (128, 128))),
     (Side(FP16), INT4),
+    *W4A8[::2],
     (Side(BF16), Side("mxfp4", packed=True)),
     (Side("mxfp8"), Side("mxfp4")),
 ]
@@ -105,18 +106,17 @@ def test_activations(device, activation, interleaved, limit):
 
 @pytest.mark.gpu
 @every_form
-@pytest.mark.parametrize("interleaved", [False, True])
-def test_every_tiling_gives_the_same_bits(gpu, patch_steps, form, interleaved):
-    layer = Layer(form, 250, 4, interleaved=interleaved).with_biases()
+@pytest.mark.parametrize(("interleaved", "width"), [(False, 160), (True, 160), (False, 256)])
+def test_every_tiling_gives_the_same_bits(gpu, patch_steps, form, interleaved, width):
+    layer = Layer(form, 250, 4, width=width, interleaved=interleaved).with_biases()
     expected = layer.check(gpu)
-    for index in range(4):
-        force_grouped_tile(patch_steps, index, paired=index == 2)
+    for _ in every_grouped_tiling(patch_steps):
         assert_same_bits(layer.run(gpu), expected)
 
 
 @pytest.mark.gpu
 @pytest.mark.no_memcheck
-@pytest.mark.parametrize("form", [PLAIN, FP8_BLOCKS, FORMS[-2]], ids=str)
+@pytest.mark.parametrize("form", [PLAIN, FP8_BLOCKS, FORMS[-2], W4A8[0]], ids=str)
 @pytest.mark.parametrize(
     ("tokens", "experts", "hidden", "width"), [(3000, 64, 2048, 768), (70, 32, 2880, 2880), (9000, 1024, 128, 64)]
 )

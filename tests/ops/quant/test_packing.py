@@ -38,6 +38,7 @@ def test_int4_scales_fit_bfloat16_and_clip_nothing(device):
         INT4._replace(block=(1, 32)),
         INT4._replace(block=(4, 96), layout="column"),
         Side("int4", ROW),
+        Side("int4", (1, 32)),
         Side("int4", zeros=True),
         Side("mxfp4"),
         Side("nvfp4"),
@@ -48,8 +49,8 @@ def test_int4_scales_fit_bfloat16_and_clip_nothing(device):
 @pytest.mark.parametrize("shape", [(130, 288), (2, 7, 32)], ids=str)
 def test_packing_keeps_the_values(device, side, shape):
     w, values = side._replace(packed=False).exact(*shape)
-    packed = neve.pack_weight(on(device, w))
-    assert (packed.packing, packed.shape) == (1, shape) and neve.pack_weight(packed) is packed
+    packed, version = neve.pack_weight(on(device, w)), 2 if side == Side("int4", (1, 32)) else 1
+    assert (packed.packing, packed.shape) == (version, shape) and neve.pack_weight(packed) is packed
     assert all(tensor.is_contiguous() for tensor in pytree.tree_leaves(packed))
     assert_same_bits(pytree.tree_leaves(packed), pytree.tree_leaves(neve.pack_weight(w)))
     for form in (on(device, w), packed):
@@ -79,6 +80,35 @@ def test_version_1_of_the_packed_order_stays_readable():
     assert neve.dequantize(stored).tolist() == [[(code - 3) / 2 for code in codes]]
 
 
+def test_version_2_of_the_packed_order_stays_readable(device):
+    """Three groups, each with the codes of version 1's test, under scales of 0.5, -3 and 1.0078125."""
+    data = torch.tensor([list(bytes.fromhex("80c47f3b91d56e2aa2e65d19b3f74c08")) * 3], dtype=torch.uint8)
+    scale = torch.tensor([[0xC0403F00], [0x3F81]], dtype=torch.uint32).view(FP32)
+    stored = neve.Quantized(data, scale, format="int4", block=(1, 32), packing=2)
+    codes = [code for pair in range(16) for code in (pair, 15 - pair)]
+    expected = [(code - 8) * factor for factor in (0.5, -3, 1.0078125) for code in codes]
+    assert neve.dequantize(on(device, stored), dtype=FP32).tolist() == [expected]
+
+
+def test_version_2_is_taken_only_where_it_loses_nothing(device):
+    rounded = on(device, neve.quantize(torch.randn(24, 160), "int4", block=(1, 32)))
+    w = dataclasses.replace(rounded, scale=rounded.scale.to(BF16))
+    eights = torch.full_like(w.scale, 8, dtype=torch.uint8)
+    for paired in (w, dataclasses.replace(w, zeros=eights)):
+        assert neve.pack_weight(paired).scale.shape == (3, 24) and neve.pack_weight(paired, packing=2).packing == 2
+    x = torch.randn(5, 160, dtype=BF16, device=device)
+    first, second = (neve.pack_weight(w, packing=version) for version in (1, 2))
+    assert first.packing == 1 and torch.equal(neve.linear(x, first), neve.linear(x, second))
+
+    one_seven = eights.clone()
+    one_seven[-1, -1] = 7
+    on_meta = on("meta", w)
+    for other in (rounded, dataclasses.replace(w, zeros=one_seven), on_meta):
+        assert neve.pack_weight(other).packing == 1
+        with pytest.raises(ValueError, match="packing 2 needs int4"):
+            neve.pack_weight(other, packing=2)
+
+
 def test_formats_that_need_no_packing_are_returned():
     w = neve.quantize(torch.randn(4, 48), "fp8")
     assert neve.pack_weight(w) is w and w.packing == 0
@@ -90,8 +120,12 @@ def test_what_cannot_be_packed_or_is_packed_in_an_unknown_way():
         neve.pack_weight(neve.quantize(torch.randn(8, 48), "nvfp4"))
     with pytest.raises(TypeError, match="w must be a Quantized"):
         neve.pack_weight(packed.data)
-    with pytest.raises(ValueError, match="packing must be 0 or 1, not 2"):
+    with pytest.raises(ValueError, match="packing must be 0, 1 or 2, not 3"):
+        dataclasses.replace(packed, packing=3)
+    with pytest.raises(ValueError, match=r"packing 2 is for int4 in blocks of \(1, 32\)"):
         dataclasses.replace(packed, packing=2)
+    with pytest.raises(ValueError, match="packing must be None, 1 or 2, not 0"):
+        neve.pack_weight(packed, packing=0)
     with pytest.raises(ValueError, match="zeros must be None"):
         dataclasses.replace(packed, zeros=packed.data)
     with pytest.raises(ValueError, match="out must not be packed"):

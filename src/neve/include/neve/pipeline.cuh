@@ -38,6 +38,7 @@ class Ring {
   __device__ explicit Ring(RingBarriers<kStages>& barriers) : barriers_(barriers) {}
 
   __device__ int stage() const { return place_ & ~kOddLap; }
+  __device__ bool in_odd_lap() const { return place_ / kOddLap; }
   __device__ void await_empty() { await(barriers_.empty[stage()], ~place_ / kOddLap); }
   __device__ void await_full() { await(barriers_.full[stage()], place_ / kOddLap); }
   __device__ bool try_full() { return mbarrier_try_wait(barriers_.full[stage()], place_ / kOddLap); }

@@ -94,6 +94,22 @@ struct PerHead {
     if (dtype.code == kDLBfloat) return static_cast<const bfloat16*>(data)[index];
     return static_cast<const float16*>(data)[index];
   }
+
+  // The same for several heads, with all the loads in flight at once.
+  template <int kCount>
+  __device__ void gather(float (&values)[kCount], int request, const int (&heads)[kCount]) const {
+    const auto from = [&](const auto* typed) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) values[i] = typed[request * request_stride + heads[i] * stride];
+    };
+#pragma unroll
+    for (float& value : values) value = constant;
+    if (!data) return;
+    if (dtype.bits == 32) from(static_cast<const float*>(data));
+    else if (dtype.code == kDLBfloat) from(static_cast<const bfloat16*>(data));
+    else from(static_cast<const float16*>(data));
+  }
+
   __device__ float operator[](int head) const { return at(0, head); }
 };
 
@@ -113,7 +129,7 @@ struct GlobalScale {
     }
   }
 
-  __device__ bool varies_by_row() const { return half_stride != 0; }
+  __host__ __device__ bool varies_by_row() const { return half_stride != 0; }
   __device__ float at(int matrix, int row) const {
     return data ? data[matrix * matrix_stride + (row < half_rows ? 0 : half_stride)] : 1;
   }

@@ -4,8 +4,8 @@
 #include <neve/ptx/registers.cuh>
 #include <neve/ptx/tma.cuh>
 
+#include "narrow_block.cuh"
 #include "operands.cuh"
-#include "widen.cuh"
 
 namespace neve::gemm {
 
@@ -15,13 +15,12 @@ class Consumer {
   using Totals = typename Tile::Totals;
 
   // `rank` is the block's in its cluster, where it has so many `partners` that fill its stages too: 0, 1 or 3.
-  // `fences` is for stages that wgmma reads and cp.async has filled.
-  __device__ Consumer(const Operands& p, typename Tile::Shared& shared, int warp, int rank, int partners,
-                      bool fences = false)
-      : p_(p), shared_(shared), row_(16 * warp), fences_(fences), stages_(shared.stage_barriers), held_(stages_) {
+  __device__ Consumer(const Operands& p, typename Tile::Shared& shared, int warp, int rank, int partners)
+      : p_(p), shared_(shared), row_(16 * warp), stages_(shared.stage_barriers) {
     // `forget` keeps the compiler from working these out again in each stage, between the products.
     lane_ = threadIdx.x % 32;
     forget(lane_);
+    if constexpr (kWidens) narrow_ = NarrowBlock<Tile>::place_of(warp);
     if constexpr (tier::kClusters) {
       empty_ = lane_ <= partners ? mapa(shared.stage_barriers.empty, (rank & ~partners) + lane_) : 0;
       forget(empty_);
@@ -34,25 +33,52 @@ class Consumer {
     constexpr int kFragments = (kColumns ? kColumns : Tile::kPartColumns) / 8;
 #pragma unroll 1
     for (int k = work.first_k; k < work.end_k; k += Tile::kDepth) {
+      // The barrier also counts the bytes of cp.async, which are in shared memory by then. A proxy fence here would
+      // wait for the copies into later stages, and so cost each stage a trip to memory.
       if (!next_is_full_) stages_.await_full();
-      if (tier::kWgmma && Tile::kGrouped && fences_) fence_proxy_async();
-      if constexpr (kPromotes) promote_stage<kFragments>(totals, k + Tile::kDepth < work.end_k);
-      else accumulate_stage<kFragments>(totals, k > work.first_k);
+#ifdef EXP_FENCE
+      if (Tile::kGrouped) fence_proxy_async();
+#endif
+      if constexpr (kPromotes && kWidens) widen_and_promote_stage<kFragments>(totals);
+      else if constexpr (kPromotes) promote_stage<kFragments>(totals, k + Tile::kDepth < work.end_k);
+      else if constexpr (kWidens) widen_stage<kFragments>(totals);
+      else accumulate_stage<kFragments>(totals);
     }
-    if constexpr (kRunsOn) finish_stage<kFragments>(totals);
+    if constexpr (kRunsOn) {
+      await_products<0>();
+      pin_used<kFragments>(totals);
+      release_held();
+    }
+  }
+
+  // For a warpgroup that has no rows in this tile.
+  __device__ void skip(const Work& work) {
+    for (int k = work.first_k; k < work.end_k; k += Tile::kDepth) {
+      stages_.await_full();
+      release();
+    }
   }
 
  private:
   static constexpr int kSlabs = Tile::ColumnTile::kSlabs, kParts = Tile::kParts;
-  // Whether a stage's last products run on into the next stage, which hides that stage's wait and fence.
-  static constexpr bool kRunsOn = tier::kWgmma && Tile::kGrouped && Tile::kTokens > 32 && !kWidens && !kPromotes;
+  // Whether a stage's last products run on into the next stage, which hides that stage's wait.
+#ifdef EXP_B
+#define EXP_RUN (!kWidens || !Tile::kGrouped || sizeof(Totals) / 4 <= 96) &&
+#else
+#define EXP_RUN (!kWidens || sizeof(Totals) / 4 <= 96) &&
+#endif
+  static constexpr bool kRunsOn =
+      EXP_RUN tier::kWgmma && !kPromotes && (Tile::kGrouped || kWidens) && Tile::kResident == 1 && Tile::kTokens > 16;
   static_assert(kParts <= 2 && (!kScaleSpan || Tile::kDepth % kBlock == 0), "a stage must hold whole blocks of scales");
-  using Rows = std::conditional_t<kWidens, RegisterRows, PlainRows>;
 
   __device__ void release() {
-    Ring<Tile::kStages>& ring = kRunsOn ? held_ : stages_;
-    if constexpr (tier::kClusters) ring.release_at(empty_);
-    else ring.release();
+    if constexpr (tier::kClusters) stages_.release_at(empty_);
+    else stages_.release();
+  }
+
+  __device__ void release_held() {
+    if constexpr (kRunsOn) mbarrier_arrive_cluster_if_any(held_);
+    held_ = 0;
   }
 
   template <int kFragments>
@@ -61,49 +87,121 @@ class Consumer {
   }
 
   template <int kFragments>
-  __device__ void accumulate_stage(Totals& totals, bool follows) {
-    const int stage = stages_.stage();
-    Rows rows[2];  // One is widened while the other is multiplied.
-    NarrowRows<Tile> narrow[kParts];
+  __device__ static void pin_used(Totals& totals) {
 #pragma unroll
-    for (int part = 0; part < kParts; ++part) {
-      if constexpr (kWidens)
-        narrow[part].read(shared_.stages[stage].rows, shared_.scales[stage], row_ + part * Tile::kRowStep, p_.packed);
-      if constexpr (!kRunsOn) pin(used<kFragments>(totals[part]));
-    }
-#pragma unroll
-    for (int i = 0; i < kSlabs * kParts; ++i) {
-      const int slab = i / kParts, part = i % kParts, row = row_ + part * Tile::kRowStep;
-      if constexpr (kWidens) {
-        if (i >= 2) await_products<1>();
-        narrow[part].widen(rows[i % 2], slab);
-      } else {
-        take_rows<Tile>(rows[i % 2], shared_.stages, stage, row, slab);
-      }
-      start_product<Tile>(used<kFragments>(totals[part]), rows[i % 2], shared_.stages, stage, part * Tile::kColumnStep,
-                          slab, true);
-      if (kRunsOn && i == 0) {
-        await_products<1>();
-        if (follows) release();
-      }
-    }
-    if constexpr (kRunsOn) stages_.advance();
-    else finish_stage<kFragments>(totals);
+    for (int part = 0; part < kParts; ++part) pin(used<kFragments>(totals[part]));
   }
 
   template <int kFragments>
   __device__ void finish_stage(Totals& totals) {
-    await_products<0>();
+    if constexpr (kRunsOn) {
+      held_ = empty_ ? empty_ + stages_.stage() * sizeof(uint64_t) : 0;
+      stages_.advance();
+    } else {
+      await_products<0>();
+      pin_used<kFragments>(totals);
+      release();
+    }
+  }
+
+  template <int kFragments>
+  __device__ void accumulate_stage(Totals& totals) {
+    PlainRows rows;
+    const StageView<Tile> stage(shared_.stages, stages_.stage());
+    if constexpr (!kRunsOn) pin_used<kFragments>(totals);
 #pragma unroll
-    for (int part = 0; part < kParts; ++part) pin(used<kFragments>(totals[part]));
+    for (int i = 0; i < kSlabs * kParts; ++i) {
+      const int slab = i / kParts, part = i % kParts;
+      take_rows<Tile>(rows, stage, row_ + part * Tile::kRowStep, slab);
+      start_product<Tile>(used<kFragments>(totals[part]), rows, stage, part * Tile::kColumnStep, slab * kSteps, true);
+      if (kRunsOn && i == 0) {
+        await_products<1>();
+        release_held();
+      }
+    }
+    finish_stage<kFragments>(totals);
+  }
+
+  // Calls `visit(weights, block, part, is_first)` for the stage's blocks of K. If there are registers to spare, each is
+  // read while the one before is used.
+  template <class Visit>
+  __device__ void for_each_narrow_block(Visit visit) const {
+    constexpr int kCount = Tile::kDepth / kBlock * kParts;
+    typename Tile::Stage& stage = shared_.stages[stages_.stage()];
+    if (kWeightBits == 4 && !p_.packed) pack_in_place<Tile>(stage, row_);
+    const auto& scales = scales_at<Tile>(shared_, stages_);
+    constexpr int kAhead = sizeof(Totals) / 4 <= (Tile::kResident > 1 ? 16 : 96);
+    NarrowBlock<Tile> blocks[2];
+#pragma unroll
+    for (int read = 0; read < kCount + kAhead; ++read) {
+      if (read < kCount) blocks[read % 2].read(stage, scales, narrow_, read % kParts, read / kParts, p_.packed);
+      if (const int i = read - kAhead; i >= 0) visit(blocks[i % 2], i / kParts, i % kParts, i == 0);
+    }
+  }
+
+  template <int kFragments>
+  __device__ void widen_stage(Totals& totals) {
+    // A batch is widened while the one before is multiplied. ptxas gives them three or four sets of registers.
+    constexpr int kBatch = sizeof(Totals) / 4 <= 96 || !kRunsOn ? kSteps : 2;
+    const StageView<Tile> stage(shared_.stages, stages_.stage());
+    if constexpr (!kRunsOn) pin_used<kFragments>(totals);
+    for_each_narrow_block([&](const NarrowBlock<Tile>& weights, int block, int part, bool is_first) {
+#pragma unroll
+      for (int step = 0; step < kBlock / 16; step += kBatch) {
+        if (kRunsOn || !is_first || step > kBatch) await_products<1>();
+        if (is_first && step == kBatch) release_held();
+        uint32_t rows[kBatch][4];
+        weights.widen(rows, step);
+        start_product<Tile>(used<kFragments>(totals[part]), rows, stage, 0, block * kBlock / 16 + step, true);
+      }
+    });
+    finish_stage<kFragments>(totals);
+  }
+
+  // Each block of K but the stage's first is widened while the one before is multiplied.
+  template <int kFragments>
+  __device__ void widen_and_promote_stage(Totals& totals) {
+    const StageView<Tile> stage(shared_.stages, stages_.stage());
+    const typename Tile::StageScales& scales = scales_at<Tile>(shared_, stages_);
+    float sums[kFragments][4];
+    Vector<float, 2> row_scales;
+    const auto promote = [&](int i) {
+      await_products<0>();
+      pin(sums);
+      auto& total = totals[i % kParts];
+      if (p_.x.block_scales) {
+#pragma unroll
+        for (int j = 0; j < kFragments; ++j) {
+          const auto of_columns =
+              load<2>(reinterpret_cast<const float*>(scales.columns[i / kParts]) + 8 * j + lane_ % 4 * 2);
+#pragma unroll
+          for (int e = 0; e < 4; ++e)
+            total[j][e] = fmaf(sums[j][e], row_scales[e / 2] * of_columns[e % 2], total[j][e]);
+        }
+      } else {
+#pragma unroll
+        for (int e = 0; e < 4 * kFragments; ++e)
+          total[e / 4][e % 4] = fmaf(sums[e / 4][e % 4], row_scales[e / 2 % 2], total[e / 4][e % 4]);
+      }
+    };
+    for_each_narrow_block([&](const NarrowBlock<Tile>& weights, int block, int part, bool is_first) {
+      RegisterRows rows;
+      const Vector<float, 2> next_scales = weights.widen_to_fp8(rows);
+      pin(rows);
+      if (!is_first) promote(block * kParts + part - 1);
+      row_scales = next_scales;
+      start_product<Tile>(sums, rows, stage, 0, block * kSteps, false);
+    });
+    promote(kSlabs * kParts - 1);
     release();
   }
 
   // While one warpgroup scales, the other has the tensor cores.
   template <int kFragments>
   __device__ void promote_stage(Totals& totals, bool more) {
-    const int stage = stages_.stage();
-    const typename Tile::StageScales& scales = shared_.scales[stage];
+    PlainRows rows;
+    const StageView<Tile> stage(shared_.stages, stages_.stage());
+    const typename Tile::StageScales& scales = scales_at<Tile>(shared_, stages_);
     const int g = lane_ / 4, q = lane_ % 4;
     // The scales are read first, or the compiler would put their loads between the products.
     constexpr int kRuns = kScaleSpan && !Tile::kSwapped ? Tile::kPartColumns / Tile::kColumnsPerScale : 1;
@@ -117,14 +215,13 @@ class Consumer {
         if (kScaleSpan && !Tile::kSwapped) scale *= __uint_as_float(scales.columns[slab][part * kRuns + run]);
       }
     }
-    Rows rows;
 #pragma unroll
     for (int i = 0; i < kSlabs * kParts; ++i) {
       const int slab = i / kParts, part = i % kParts, row = row_ + part * Tile::kRowStep;
       const bool last = i + 1 == kSlabs * kParts;
       Partial sums[kFragments][4];
-      if (part == 0 || Tile::kSwapped) take_rows<Tile>(rows, shared_.stages, stage, row, slab);
-      start_product<Tile>(sums, rows, shared_.stages, stage, part * Tile::kColumnStep, slab, false);
+      if (part == 0 || Tile::kSwapped) take_rows<Tile>(rows, stage, row, slab);
+      start_product<Tile>(sums, rows, stage, part * Tile::kColumnStep, slab * kSteps, false);
 
       // Where each column has a scale, the factors are found while the product runs.
       float factors[kFragments][4];
@@ -137,8 +234,6 @@ class Consumer {
         for (int e = 0; e < 4; ++e) factors[j][e] = row_scales[i][e / 2][j * kRuns / kFragments] * of_columns[e % 2];
       }
       if constexpr (Tile::kSwapped && kScaleSpan > 0) pin(factors);
-      // A release does not wait for loads, and TMA would overtake those that queue behind another block's.
-      if (tier::kTma && kScaleSpan > 0 && last) fence_proxy_async();
       await_products<0>();
       pin(sums);
       if (last) release();
@@ -155,11 +250,12 @@ class Consumer {
   const Operands& p_;
   typename Tile::Shared& shared_;
   const int row_;
-  const bool fences_;
   int lane_;
+  NarrowPlace narrow_;
   int empty_;  // The barriers that this lane releases stages at: its block's, a partner's, or none.
   bool next_is_full_ = false;
-  Ring<Tile::kStages> stages_, held_;
+  uint32_t held_ = 0;  // The same for the stage whose last products run on.
+  Ring<Tile::kStages> stages_;
 };
 
 }  // namespace neve::gemm

@@ -8,7 +8,11 @@ from neve.build.own import FP8, HALF, own_kernel
 _HERE = Path(__file__).parent
 _NATIVE = [*((x, w) for x in FP8 for w in FP8), ("int8", "int8")]
 # Weights that are dequantised in registers (W8A16 and W4A16), each with the columns under one word of its scales.
-_WIDENED = [*((w, 128) for w in (*FP8, "int8", "mxfp8", "mxfp4", "int4")), ("nvfp4", 64), ("int4", 32)]
+_WIDENED = [
+    *((w, 128) for w in (*FP8, "int8", "mxfp8", "mxfp4", "int4")),
+    *((w, 64) for w in ("nvfp4", "symmetric_int4")),
+    ("int4", 32),
+]
 
 
 def _variant(x: str, w: str, span: int) -> Variant:
@@ -19,6 +23,7 @@ _VARIANTS = [
     *(_variant(x, x, 0) for x in HALF),
     *(_variant(x, w, span) for x, w in _NATIVE for span in (0, 128)),
     *(_variant(x, w, span) for x in HALF for w, span in _WIDENED),
+    *(_variant("float8_e4m3fn", w, 128) for w in ("mxfp4", "int4")),
 ]
 LINEAR = own_kernel(_HERE / "dense/linear.cu", _VARIANTS)
 GROUPED_LINEAR = own_kernel(_HERE / "grouped/grouped_linear.cu", _VARIANTS)

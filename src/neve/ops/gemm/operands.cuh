@@ -37,6 +37,7 @@ struct ScaleWords {
   int64_t matrix_stride = 0, row_stride = 0, column_stride = 0;
   Divisor rows{1}, columns{1};  // The size of the block that one word covers.
   bool swizzled = false;
+  bool in_quads = false;  // Whether the words of four rows, from a multiple of 4, are an aligned vector.
 
   ScaleWords() = default;
   ScaleWords(Tensor tensor, int64_t block_rows, int64_t block_columns, bool swizzled) : swizzled(swizzled) {
@@ -48,6 +49,8 @@ struct ScaleWords {
     column_stride = stride_from_end(tensor, 0);
     rows = Divisor(block_rows);
     columns = Divisor(std::max<int64_t>(block_columns, 1) * per_word);
+    const int64_t starts = reinterpret_cast<intptr_t>(words) / 4 | matrix_stride | column_stride;
+    in_quads = !swizzled && block_rows == 1 && row_stride == 1 && starts % 4 == 0;
     if (swizzled) {
       rows = Divisor(128);
       row_stride *= 128;
@@ -82,6 +85,13 @@ struct Operand {
     (block_columns ? block_scales : row_scales) = ScaleWords(scale, block_rows, block_columns, swizzled);
   }
 
+  // Whether a stage that takes so many bytes of each row uses up the lines of L2 that it touches. If not, they must not
+  // be evicted first: gpt-oss's rows of 1,440 bytes are then read from memory 1.3 times over (H100).
+  bool fills_lines(int stage_bytes) const {
+    return (reinterpret_cast<intptr_t>(bytes.data) | bytes.strides[0] | bytes.strides[1] | stage_bytes) % kLineBytes ==
+           0;
+  }
+
   __device__ float row_scale(int matrix, int row) const {
     return row_scales ? __uint_as_float(*row_scales.row(matrix, row)) : 1;
   }
@@ -103,18 +113,24 @@ struct Output {
     return bytes.row(matrix, token) + int64_t{feature} * element_bytes;
   }
 
+  __device__ uint32_t pack_two(float low, float high) const {
+    return half ? pack<float16>(low, high) : pack<bfloat16>(low, high);
+  }
+
   // The first `count` of four features.
   __device__ void store(char* to, Vector<float, 4> values, int count) const {
-    const Words<8> halves = half ? from_floats<float16>(values) : from_floats<bfloat16>(values);
-    if (!in_quads) store_singly(to, from_floats<float>(values), halves, count, element_bytes);
-    else if (element_bytes == 4) store_run<true>(reinterpret_cast<float*>(to), from_floats<float>(values));
-    else store_run<true>(reinterpret_cast<uint16_t*>(to), halves);
+    if (in_quads) {
+      if (element_bytes == 4) store_run<true>(reinterpret_cast<float*>(to), from_floats<float>(values));
+      else store_run<true>(reinterpret_cast<uint16_t*>(to), halves_of(values));
+    } else {
+      if (element_bytes == 4) detail::store_pieces<4>(to, from_floats<float>(values), 4 * count);
+      else detail::store_pieces<2>(to, halves_of(values), 2 * count);
+    }
   }
 
  private:
-  __device__ static void store_singly(char* to, Words<16> floats, Words<8> halves, int count, int element_bytes) {
-    if (element_bytes == 4) detail::store_pieces<4>(to, floats, 4 * count);
-    else detail::store_pieces<2>(to, halves, 2 * count);
+  __device__ Words<8> halves_of(Vector<float, 4> values) const {
+    return half ? from_floats<float16>(values) : from_floats<bfloat16>(values);
   }
 };
 
@@ -125,11 +141,15 @@ struct Operands {
   bool packed;
 
   // If features have no scales of their own, the weights' one scale joins the tokens', and the epilogue is shorter.
-  __device__ bool scales_features() const { return w.row_scales.row_stride != 0 || w.global_scale.varies_by_row(); }
+  __host__ __device__ bool scales_features() const {
+    return w.row_scales.row_stride != 0 || w.global_scale.varies_by_row();
+  }
+
+  __host__ __device__ bool features_differ() const { return scales_features() || bias.data; }
 
   __device__ float common_scale(int matrix) const {
     const float of_w = w.global_scale.varies_by_row() ? 1 : w.global_scale.at(matrix, 0);
-    const float global = x.global_scale.at(0, 0) * of_w;
+    const float global = x.global_scale.at(0, 0) * of_w * kMissingFactor;
     return scales_features() ? global : global * w.row_scale(matrix, 0);
   }
 

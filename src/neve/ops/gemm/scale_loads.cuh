@@ -4,6 +4,7 @@
 // where their layout allows.
 #pragma once
 
+#include <neve/ptx/registers.cuh>
 #include <neve/ptx/tma.cuh>
 
 #include "operands.cuh"
@@ -19,66 +20,73 @@ __device__ inline void preset_scales(const Operands& p, typename Tile::Shared& s
   fence_proxy_async();
 }
 
-struct SameRow {
-  __device__ explicit operator bool() const { return false; }
-  __device__ int operator()(int row) const { return row; }
-};
-
-// A word for each of `kCount` rows, copied by `kThreads` threads.
-template <int kCount, int kThreads>
+// A word for each of a tile's `kCount` rows, copied by `kThreads` threads. A producer warp gets about one instruction
+// in ten cycles beside the consumers, so all that can be is worked out once for a work tile.
+template <int kCount, int kThreads, bool kInBulk = false>
 class RowScales {
  public:
-  // `source`, if true, says where each row of the span is gathered from.
-  template <class Source = SameRow>
-  __device__ RowScales(const ScaleWords& scales, Span span, Source source = {})
-      : scales_(scales), thread_(threadIdx.x % kThreads), count_(scales ? span.count : 0) {
-    // A row past the end repeats the last.
+  // `row_of(i)` is the operand's row for the tile's. `adjacent` is how many of the tile's rows follow each other in the
+  // operand too, in runs of four that start on a multiple of 4. Past them it is not asked.
+  template <class RowOf>
+  __device__ RowScales(const ScaleWords& scales, int matrix, int adjacent, RowOf row_of)
+      : scales_(scales), thread_(fresh_thread_index() % kThreads),
+        adjacent_(kCount % 4 == 0 && scales.in_quads && adjacent % 4 == 0 ? adjacent : 0) {
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i)
-      rows_[i] = scales.row(span.matrix, count_ > 0 ? source(span.first + min(thread_ + i * kThreads, count_ - 1)) : 0);
-    first_ = scales.row(span.matrix, span.first);
-    const auto words = reinterpret_cast<uintptr_t>(first_) / 4 | scales.column_stride | count_;
-    in_bulk_ = tier::kTma && !source && scales.rows.value == 1 && scales.row_stride == 1 && words % 4 == 0;
+    for (int i = 0; i < kHeld; ++i) {
+      const int own = thread_ + i * kThreads;
+      if (i == 0 || !adjacent_ || (!kInBulk && 4 * i < kHeld))
+        rows_[i] = scales.row(matrix, row_of(!adjacent_ ? own : kInBulk ? 0 : min(4 * own, adjacent_ - 4)));
+    }
   }
+
+  // For rows that all follow each other. One past the end repeats the last.
+  __device__ RowScales(const ScaleWords& scales, Span span)
+      : RowScales(scales, span.matrix, span.first % 4 == 0 ? max(span.count, 0) : 0,
+                  [&](int i) { return span.count > 0 ? span.first + min(i, span.count - 1) : 0; }) {}
 
   __device__ void prefetch(int k) const {
 #pragma unroll
-    for (int i = 0; i < kHeld && count_ > 0; ++i) prefetch_l2(rows_[i] + scales_.offset(k));
+    for (int i = 0; i < kHeld; ++i) {
+      if (scales_ && (!adjacent_ || 4 * i < kHeld)) prefetch_l2(rows_[i] + scales_.offset(k));
+    }
   }
 
-  // Fills the entries of each word of `to`, starting at `place`.
+  // A word past the end of K repeats the last, and meets only zeros.
   template <int kWords, int kRoom>
-  __device__ void copy(uint32_t (&to)[kWords][kRoom], int place, int k, int end_k, uint64_t& barrier) const {
-    if (kCount == 0 || count_ <= 0) return;
-    if (in_bulk_ && k + (kWords - 1) * kScaleSpan < end_k) {
-      if constexpr (tier::kTma) {
-        if (!elect_sync()) return;
-#pragma unroll
-        for (int word = 0; word < kWords; ++word)
-          cp_async_bulk(shared_address(to[word] + place), first_ + scales_.offset(k + word * kScaleSpan), 4 * count_,
-                        barrier);
-      }
+  __device__ void copy(uint32_t (&to)[kWords][kRoom], int k, int end_k, uint64_t& barrier) const {
+    if (kCount == 0 || !scales_) return;
+    if (!adjacent_) {
+      copy_by_threads<1>(to, k, end_k);
+    } else if constexpr (kInBulk) {
+      static_assert(kWords == 1, "TMA would be asked for each word");
+      if (thread_ < 32 && elect_sync())
+        cp_async_bulk(shared_address(to), rows_[0] + scales_.offset(k), 4 * adjacent_, barrier);
     } else {
-#pragma unroll
-      for (int word = 0; word < kWords; ++word) {
-        const bool within = word == 0 || k + word * kScaleSpan < end_k;  // A word past the end becomes zeros.
-        const int64_t offset = scales_.offset(within ? k + word * kScaleSpan : k);
-#pragma unroll
-        for (int i = 0; i < kHeld; ++i) {
-          const int row = thread_ + i * kThreads;
-          if (row < kCount) cp_async<4>(shared_address(&to[word][place + row]), rows_[i] + offset, within);
-        }
-      }
+      copy_by_threads<4>(to, k, end_k);
     }
   }
 
  private:
   static constexpr int kHeld = ceil_div(kCount, kThreads);
 
+  template <int kAtOnce, int kWords, int kRoom>
+  __device__ void copy_by_threads(uint32_t (&to)[kWords][kRoom], int k, int end_k) const {
+#pragma unroll
+    for (int word = 0; word < kWords; ++word) {
+      const int64_t offset = scales_.offset(word == 0 ? k : min(k + word * kScaleSpan, end_k - 1));
+#pragma unroll
+      for (int i = 0; i * kThreads * kAtOnce < kCount; ++i) {
+        const int row = (thread_ + i * kThreads) * kAtOnce;
+        if ((i + 1) * kThreads * kAtOnce <= kCount || row < kCount)
+          cp_async<4 * kAtOnce>(shared_address(&to[word][row]), rows_[i] + offset, true);
+      }
+    }
+  }
+
   const ScaleWords& scales_;
-  const int thread_, count_;
-  const uint32_t *first_, *rows_[std::max(kHeld, 1)];
-  bool in_bulk_;
+  const unsigned thread_;
+  const int adjacent_;
+  const uint32_t* rows_[std::max(kHeld, 1)] = {};
 };
 
 // One word for each run of an unswapped tile's features. A warp holds those of 32 stages, a lane for each.
@@ -97,7 +105,7 @@ class RunScales {
   }
 
   template <int kRoom>
-  __device__ void copy(uint32_t (&to)[1][kRoom], int, int k, int, uint64_t&) const {
+  __device__ void copy(uint32_t (&to)[1][kRoom], int k, int, uint64_t&) const {
     if (!scales_ || k / kBlock % 32 != threadIdx.x % 32) return;
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) to[0][run] = held_[run];

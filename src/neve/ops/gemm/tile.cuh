@@ -19,24 +19,22 @@ constexpr int kProducerRegisters = 56, kConsumerRegisters = 224;  // These apply
 constexpr int kSteps = 4;  // A slab is multiplied in so many steps, of 16 of its columns each.
 using RegisterRows = uint32_t[kSteps][4];
 
-// Whether A and B are swapped, which dense/linear.cu explains. A grouped tile is swapped too.
-enum class TileKind { kUnswapped, kSwapped, kGrouped };
-
 // The tensor cores multiply `kRows` of one operand by `kColumns` of the other, in one or two parts, and a stage holds
-// `kDepth` of K. Registers and shared memory are cut so that an SM holds `kResident` blocks.
-template <TileKind kKind, int kTileFeatures, int kTileTokens, int kTileDepth, int kResidentBlocks>
+// `kDepth` of K. Registers and shared memory are cut so that an SM holds `kResident` blocks. dense/linear.cu explains
+// why A and B may be swapped.
+template <bool kInGroups, bool kSwapAb, int kTileFeatures, int kTileTokens, int kTileDepth, int kResidentBlocks>
 struct Tile {
-  static constexpr bool kSwapped = kKind != TileKind::kUnswapped, kGrouped = kKind == TileKind::kGrouped;
+  static constexpr bool kGrouped = kInGroups, kSwapped = kSwapAb;
   static constexpr int kFeatures = kTileFeatures, kTokens = kTileTokens, kDepth = kTileDepth;
   static constexpr int kResident = kResidentBlocks;
 
   static constexpr int kRows = kSwapped ? kFeatures : kTokens, kColumns = kSwapped ? kTokens : kFeatures;
-  static constexpr int kPartRows = kGrouped ? kRows / 2 : kRows;
+  static constexpr int kPartRows = kSwapped && kRows > (kGrouped ? 1 : 2) * kGroupRows ? kRows / 2 : kRows;
   // A part's sums and all the totals must fit the registers.
   static constexpr int kPartColumns = kSwapped || kColumns <= 192 ? kColumns : kColumns / 2;
   static constexpr int kParts = kRows * kColumns / (kPartRows * kPartColumns);
   static constexpr int kRowStep = kSwapped ? kPartRows : 0, kColumnStep = kSwapped ? 0 : kPartColumns;
-  using RowType = std::conditional_t<kSwapped, W, X>;
+  using RowType = std::conditional_t<!kSwapped, X, std::conditional_t<kWidens, WidenedW, W>>;
   using ColumnType = std::conditional_t<kSwapped, X, W>;
   using Totals = Total[kParts][kPartColumns / 8][4];
 
@@ -54,12 +52,17 @@ struct Tile {
     ColumnTile columns;
   };
 
+  static constexpr int kWeightRunBytes = kDepth * kWeightBits / 8;
   static constexpr int kScaleWords = kDepth / (kScaleSpan ? kScaleSpan : kDepth);
   static constexpr int kColumnsPerScale = kSwapped ? 1 : std::gcd(kColumns, kBlock);
   struct alignas(16) StageScales {
     uint32_t rows[kScaleWords][kScaleSpan ? kRows : 2];
     uint32_t columns[kScaleWords][kScaleSpan && kPromotes ? kColumns / kColumnsPerScale : 1];
   };
+
+  // A release does not wait for the reading of a stage's scales, which only promotion uses after it. There the ring's
+  // even and odd laps have scales of their own. A fence in each stage would cost far more.
+  static constexpr int kScaleLaps = kScaleSpan && kPromotes ? 2 : 1;
 
   // What the epilogue applies to the finished sums.
   struct alignas(16) Factors {
@@ -75,9 +78,15 @@ struct Tile {
 
   // The number of stages that fit beside so many other bytes.
   static constexpr int stages_beside(int bytes) {
-    return std::min<int>((kBudget - bytes - sizeof(Factors) - 16) / (sizeof(Stage) + sizeof(StageScales) + 16), 16);
+    return std::min<int>((kBudget - bytes) / (sizeof(Stage) + kScaleLaps * sizeof(StageScales) + 16), 16);
   }
 };
+
+// The scales of the stage at which a warp is.
+template <class Tile>
+__device__ inline auto& scales_at(typename Tile::Shared& shared, const Ring<Tile::kStages>& stages) {
+  return shared.scales[stages.stage()][Tile::kScaleLaps > 1 && stages.in_odd_lap()];
+}
 
 template <class Tile>
 __device__ inline typename Tile::Shared& shared_memory() {

@@ -77,7 +77,7 @@ def _steps(call: Lora[Array], steps: Steps) -> None:
         Encoded(call.x), Encoded(call.a), None, low, segments._replace(slots_per_token=1), Epilogue(), steps
     )
     epilogue = Epilogue(scatters=True, accumulates=True, factor=call.scale)
-    add_grouped_linear(Encoded(low), Encoded(call.b), None, call.y, segments, epilogue, steps)
+    add_grouped_linear(Encoded(low), Encoded(call.b), None, call.y, segments, epilogue, steps, is_second=True)
 
 
 _OPERATOR = Operator(

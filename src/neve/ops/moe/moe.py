@@ -8,7 +8,7 @@ from torch import Tensor
 
 from neve.build.own import HALF
 from neve.ops.gemm import checks
-from neve.ops.gemm.forms import is_native
+from neve.ops.gemm.forms import meet_in_8_bits
 from neve.ops.gemm.grouped.steps import GATINGS, Epilogue, Segments, add_grouped_linear
 from neve.ops.gemm.reference import multiply_by_matrix
 from neve.ops.moe.choices import check_choices, choice_ranges, local_experts, sorted_by_expert
@@ -32,7 +32,7 @@ from neve.runtime.checks import (
 )
 from neve.runtime.operator import Operator
 from neve.runtime.records import A, Output, Strided
-from neve.runtime.steps import Steps
+from neve.runtime.steps import Steps, flattens_in_place
 
 
 def moe(
@@ -121,8 +121,8 @@ def _check(call: Moe[Array], on_gpu: bool) -> Outputs:
 
 
 def _activation_block(x: Encoded[Any], down: Encoded[Any]) -> int | None:
-    """If x is in 8 bits that `w_down` meets as they are, so is the activation: in blocks so wide."""
-    if not is_native(x, down):
+    """If x is in 8 bits in which `w_down` could meet it, so is the activation: in blocks so wide."""
+    if not meet_in_8_bits(x, down):
         return None
     return min(x.block_columns, down.width) if x.has_block_scales else down.width
 
@@ -149,8 +149,8 @@ def _steps(call: Moe[Array], steps: Steps) -> None:
         return
     x, up, down = encoded(call.x), encoded(call.w_up), encoded(call.w_down)
     (tokens, top_k), experts = call.ids.shape, up.data.shape[0]
-    if tokens == 1 and call.expert_map is None:  # One token's choices are segments as they stand.
-        segments = Segments(weight_ids=steps.view(call.ids, (top_k,), call.ids.strides[1:]))
+    if call.expert_map is None and flattens_in_place(call.ids, 2) and _skips_sort(tokens, top_k, experts):
+        segments = Segments(weight_ids=steps.flattened(call.ids, 2))
     else:
         order, offsets = sorted_by_expert(call.ids, call.expert_map, experts, steps)
         segments = Segments(offsets, order=order)
@@ -165,11 +165,16 @@ def _steps(call: Moe[Array], steps: Steps) -> None:
     activated = _quantized(hidden, str(call.x.format), block, steps) if block else Encoded(hidden)
     results = steps.empty((tokens, top_k, out.shape[1]), out.dtype)
     rows = steps.flattened(results, 2)
-    add_grouped_linear(activated, down, call.down_bias, rows, segments, Epilogue(scatters=True), steps)
+    add_grouped_linear(activated, down, call.down_bias, rows, segments, Epilogue(scatters=True), steps, is_second=True)
     steps.launch(
         MOE_SUM, {"dtype": out.dtype}, results=results, weights=call.weights, ids=call.ids, expert_map=call.expert_map,
         out=out, experts=experts,
     )  # fmt: skip
+
+
+def _skips_sort(tokens: int, top_k: int, experts: int) -> bool:
+    """Each choice is then a segment. So few choose the same expert that reading it twice costs less than a launch."""
+    return tokens == 1 or 8 * tokens * top_k <= experts
 
 
 def _quantized(hidden: Array, format: str, block: int, steps: Steps) -> Encoded[Array]:

@@ -16,7 +16,7 @@ struct Source {
   Blocks blocks;
   GlobalScale global_scale;
   Code code;
-  bool packed;
+  bool packed, paired_scales;  // ops/quant/pack_weight.py describes both.
   const uint8_t* zeros;
   Strides zero_strides;
 
@@ -31,7 +31,8 @@ struct Source {
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
       const int block = blocks.columns.divide(share.column(i)).quotient;
-      stored[i] = scales && share.count(i) > 0 ? scales.load(first_scale + scales.along_row(block)) : 0x3F800000;
+      stored[i] = scales && share.count(i) > 0 ? scales.load(first_scale + scales.along_row(block >> paired_scales))
+                                               : 0x3F800000;
       zero[i] = zeros && share.count(i) > 0 ? zeros[zero_strides(block_row) + block] : 8;
       codes[i] = packed ? load_packed_codes<Share::kAligned>(row, share.column(i), share.count(i))
                         : load_codes<Share::kAligned>(code, row, share.column(i), share.count(i));
@@ -40,7 +41,9 @@ struct Source {
     for (int i = 0; i < kHeld; ++i) {
       values[i] = decode(code, codes[i]);
       if (code == Code::kInt4) {
-        if (packed) {
+        if (paired_scales) {
+          stored[i] = share.column(i) & 32 ? stored[i] & 0xFFFF0000 : stored[i] << 16;
+        } else if (packed) {
           zero[i] = stored[i];
           stored[i] &= ~15;
         }
@@ -59,7 +62,8 @@ struct Source {
 };
 
 void dequantize(Tensor data, Tensor scale, Tensor zeros, Tensor global_scale, Tensor out, int64_t code,
-                int64_t block_rows, int64_t block_columns, bool swizzled, bool packed) {
+                int64_t block_rows, int64_t block_columns, bool swizzled, int64_t packing) {
+  const bool packed = packing != 0;
   const Shape shape(out, out.size(out.rank() - 1));
   const Source source{Operand<const uint8_t>(data),
                       Scales(scale, swizzled),
@@ -67,6 +71,7 @@ void dequantize(Tensor data, Tensor scale, Tensor zeros, Tensor global_scale, Te
                       GlobalScale(global_scale, data),
                       static_cast<Code>(code),
                       packed,
+                      packing == 2,
                       zeros ? zeros.data<const uint8_t>() : nullptr,
                       Strides(zeros)};
   launch_rows<sizeof(Element) == 4>(Launcher(out), shape, source, PlainOutput<Element>(out),

@@ -26,7 +26,7 @@ class Encoded(NamedTuple, Generic[A]):
     block_rows: int = 1
     block_columns: int = 1
     swizzled: bool = False
-    packed: bool = False
+    packing: int = 0
 
     @property
     def width(self) -> int:
@@ -50,7 +50,7 @@ def encoded(x: Operand[A]) -> Encoded[A]:
         return Encoded(x.data)
     rows, columns = formats.block_sides(shape_of(x), x.block, False)
     code, swizzled = FORMATS[x.format].code, x.scale_layout == "swizzled"
-    return Encoded(x.data, x.scale, x.zeros, x.global_scale, code, rows, columns, swizzled, x.packing != 0)
+    return Encoded(x.data, x.scale, x.zeros, x.global_scale, code, rows, columns, swizzled, x.packing)
 
 
 def values_of(x: Encoded[Tensor], dtype: torch.dtype) -> Tensor:
@@ -58,7 +58,7 @@ def values_of(x: Encoded[Tensor], dtype: torch.dtype) -> Tensor:
     if x.scale is None:
         return x.data.to(dtype).contiguous()
     return reference.dequantize(
-        x.data, x.scale, x.zeros, x.global_scale, dtype, x.code, x.block_rows, x.block_columns, x.swizzled, x.packed
+        x.data, x.scale, x.zeros, x.global_scale, dtype, x.code, x.block_rows, x.block_columns, x.swizzled, x.packing
     ).contiguous()
 
 
@@ -66,12 +66,12 @@ def dequantize_into(out: Array, x: Encoded[Array], steps: Steps) -> None:
     scale = x.scale
     if scale is not None and x.swizzled:
         scale = steps.contiguous(scale)
-    elif scale is not None and x.packed and x.code == INT4:
+    elif scale is not None and x.packing and x.code == INT4:
         scale = steps.transposed(scale)
     steps.launch(
         DEQUANTIZE, {"dtype": out.dtype}, data=x.data, scale=scale, zeros=x.zeros, global_scale=x.global_scale,
         out=out, code=x.code, block_rows=x.block_rows, block_columns=x.block_columns, swizzled=x.swizzled,
-        packed=x.packed,
+        packing=x.packing,
     )  # fmt: skip
 
 

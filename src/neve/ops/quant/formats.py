@@ -53,8 +53,11 @@ SCALE_LAYOUTS = ("row", "column", "swizzled")
 SWIZZLE_TILE = (128, 4)
 UNIT = 16
 """A kernel's thread quantises so many adjacent columns with one scale."""
-PACKING = 1
-"""The version of the order that `pack_weight` writes."""
+PACKINGS = (1, 2)
+"""The versions of the order that `pack_weight` writes."""
+PAIRED_SCALES = 2
+"""The version for INT4 whose scales are bfloat16, two in a word."""
+PAIRED_BLOCK = (1, 32)
 PACKED_RUN = 32
 """Packing moves codes within runs of so many columns."""
 MIDDLE_ZERO = 8
@@ -96,8 +99,10 @@ def as_scale_layout(layout: Any, format: str) -> str:
 
 
 def check_packing(packing: Any, format: str, block: Block | None, layout: str) -> None:
-    if type(packing) is not int or not 0 <= packing <= PACKING:
-        raise ValueError(f"packing must be 0 or {PACKING}, not {packing!r}; a later release of neve may have others")
+    if type(packing) is not int or packing not in (0, *PACKINGS):
+        raise ValueError(f"packing must be 0, 1 or 2, not {packing!r}; a later release of neve may have others")
+    if packing == PAIRED_SCALES and (format, block) != ("int4", PAIRED_BLOCK):
+        raise ValueError(f"packing {packing} is for int4 in blocks of {PAIRED_BLOCK}, not {format} in {block}")
     if packing and CODES[FORMATS[format].code].bits != 4:
         raise ValueError(f"packing must be 0 in {format}, as only 4-bit formats are packed")
     if packing and format == "int4" and (block is None or block[0] != 1):

@@ -6,9 +6,9 @@ from typing import Any, Generic, NamedTuple
 from torch import Tensor
 
 from neve.ops.quant import formats
-from neve.ops.quant.formats import CODES, FORMATS, PACKED_RUN, Block
+from neve.ops.quant.formats import CODES, FORMATS, PACKED_RUN, PAIRED_SCALES, Block
 from neve.ops.quant.quantized import Quantized
-from neve.runtime.arrays import Allocation, Array
+from neve.runtime.arrays import Allocation, Array, ceil_div
 from neve.runtime.checks import check_dtype, check_shape
 from neve.runtime.records import A, Rows, Strided
 from neve.runtime.row_checks import check_row_shape
@@ -60,7 +60,7 @@ def check_quantized(x: Operand[Array], name: str, on_gpu: bool) -> tuple[int, ..
     formats.block_sides(shape, block, on_gpu)
 
     if x.packing:
-        expected = packed_scale_layout(name, shape, x.format, block)
+        expected = packed_scale_layout(name, shape, x.format, block, x.packing)
     else:
         expected = formats.scale_layout_of(shape, x.format, block, x.scale_layout)
     check_dtype(x.scale, [expected.dtype])
@@ -77,7 +77,7 @@ def check_quantized(x: Operand[Array], name: str, on_gpu: bool) -> tuple[int, ..
     return shape
 
 
-def packed_scale_layout(name: str, shape: Sequence[int], format: str, block: Block | None) -> Allocation:
+def packed_scale_layout(name: str, shape: Sequence[int], format: str, block: Block | None, packing: int) -> Allocation:
     if len(shape) < 2 or shape[-1] % PACKED_RUN != 0:
         raise ValueError(
             f"to be packed, {name} must be [..., N, K] with K a multiple of {PACKED_RUN}, not {list(shape)}"
@@ -85,7 +85,7 @@ def packed_scale_layout(name: str, shape: Sequence[int], format: str, block: Blo
     if format != "int4":
         return formats.scale_layout_of(shape, format, block, "swizzled")
     *outer, down, across = formats.scale_layout_of(shape, format, block, "row").shape
-    return Allocation((*outer, across, down), "float32")
+    return Allocation((*outer, ceil_div(across, 2) if packing == PAIRED_SCALES else across, down), "float32")
 
 
 def check_scalar(scale: Array) -> None:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from neve.ops.quant.formats import CODES, E2M1, E4M3, E5M2, FP6, INT4, INT8, MIDDLE_ZERO, SWIZZLE_TILE
+from neve.ops.quant.formats import CODES, E2M1, E4M3, E5M2, FP6, INT4, INT8, MIDDLE_ZERO, PAIRED_SCALES, SWIZZLE_TILE
 from neve.runtime.arrays import ceil_div
 from neve.runtime.checks import SMALLEST_NORMAL
 
@@ -120,12 +120,15 @@ def quantize(
 
 def dequantize(
     data: Tensor, scales: Tensor, zeros: Tensor | None, global_scale: Tensor | None, dtype: torch.dtype, code: int,
-    rows: int, columns: int, swizzled: bool = False, packed: bool = False,
+    rows: int, columns: int, swizzled: bool = False, packing: int = 0,
 ) -> Tensor:  # fmt: skip
-    values = decode(unpack_codes(data) if packed else data, code)
+    values = decode(unpack_codes(data) if packing else data, code)
     if swizzled:
         scales = unswizzle(scales, values.shape[-2], ceil_div(values.shape[-1], columns))
-    if packed and code == INT4:
+    if packing == PAIRED_SCALES:
+        scales = scales.mT.flatten().view(torch.bfloat16).view(*values.shape[:-1], 2 * scales.shape[-2])
+        scales = scales[..., : values.shape[-1] // columns]
+    elif packing and code == INT4:
         words = scales.mT.view(torch.int32)
         scales, zeros = (words & ~15).view(torch.float32), words & 15
     blocks, scales = _in_blocks(values, rows, columns), scales.float()

@@ -11,4 +11,10 @@ __device__ inline uint32_t lop3_and_or(uint32_t value, uint32_t mask, uint32_t s
   return value;
 }
 
+// Picks four of the eight bytes by the selector's low nibbles, which must be below 8. __byte_perm would mask them.
+__device__ inline uint32_t prmt(uint32_t low, uint32_t high, uint32_t selector) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+  return low;
+}
+
 }  // namespace neve

@@ -26,6 +26,12 @@ __device__ inline void mbarrier_arrive_cluster(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+// Does nothing for 0. It needs no branch, which among wgmma's of register operands would make ptxas serialise them.
+__device__ inline void mbarrier_arrive_cluster_if_any(uint32_t barrier) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0];}" ::"r"(barrier)
+               : "memory");
+}
+
 __device__ inline float4 ld_shared_cluster(uint32_t address) {
   float4 values;
   asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"

@@ -39,17 +39,25 @@ __device__ inline void mma_m16n8k32(Sum (&d)[4], const uint32_t (&a)[4], uint32_
   }
 }
 
-#define NEVE_WGMMA_8_BIT(TYPES, SUM, AS, N, ADDS, OPERANDS)                                                       \
+#define NEVE_WGMMA_8_BIT(TYPES, SUM, AS, N, ADDS, OPERANDS, ...)                                                  \
   asm volatile("{.reg .pred adds; setp.ne.b32 adds, " ADDS ", 0; wgmma.mma_async.sync.aligned.m64n" #N "k32." SUM \
                "." TYPES " {" NEVE_SUMS_##N "}, " OPERANDS ";}"                                                   \
                : NEVE_BIND_##N(AS)                                                                                \
-               : "r"(int{adds}), "l"(a.bits), "l"(b.bits))
+               : "r"(int{adds}), __VA_ARGS__)
 
-#define NEVE_DEFINE_WGMMA_8_BIT(N, I0, I1, I2, ...)                                                              \
-  template <class A, class B, class Sum>                                                                         \
-  __device__ inline void wgmma_8_bit(Sum(&d)[N / 8][4], Descriptor<false> a, Descriptor<false> b, bool adds) {   \
-    if constexpr (std::is_same_v<A, int8_t>) NEVE_WGMMA_8_BIT("s8.s8", "s32", "+r", N, I0, I1 ", " I2 ", adds"); \
-    else NEVE_FOR_FP8_TYPES(NEVE_WGMMA_8_BIT, "f32", "+f", N, I0, I1 ", " I2 ", adds, 1, 1");                    \
+// Only FP8 needs the form whose `a` is in registers.
+#define NEVE_DEFINE_WGMMA_8_BIT(N, I0, I1, I2, I3, I4, I5, I6)                                                       \
+  template <class A, class B, class Sum>                                                                             \
+  __device__ inline void wgmma_8_bit(Sum(&d)[N / 8][4], Descriptor<false> a, Descriptor<false> b, bool adds) {       \
+    if constexpr (std::is_same_v<A, int8_t>)                                                                         \
+      NEVE_WGMMA_8_BIT("s8.s8", "s32", "+r", N, I0, I1 ", " I2 ", adds", "l"(a.bits), "l"(b.bits));                  \
+    else                                                                                                             \
+      NEVE_FOR_FP8_TYPES(NEVE_WGMMA_8_BIT, "f32", "+f", N, I0, I1 ", " I2 ", adds, 1, 1", "l"(a.bits), "l"(b.bits)); \
+  }                                                                                                                  \
+  template <class A, class B>                                                                                        \
+  __device__ inline void wgmma_8_bit(float (&d)[N / 8][4], const uint32_t (&a)[4], Descriptor<false> b, bool adds) { \
+    NEVE_FOR_FP8_TYPES(NEVE_WGMMA_8_BIT, "f32", "+f", N, I0, "{" I1 ", " I2 ", " I3 ", " I4 "}, " I5 ", adds, 1, 1", \
+                       "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits));                                     \
   }
 
 NEVE_WGMMA_WIDTHS(NEVE_DEFINE_WGMMA_8_BIT)

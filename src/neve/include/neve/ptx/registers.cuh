@@ -19,5 +19,13 @@ __device__ inline void setmaxnreg_inc() {
 
 // Keeps what is computed from the value in the loop that uses it, where it needs no register for long.
 __device__ inline void forget(int& value) { asm volatile("" : "+r"(value)); }
+__device__ inline void forget(const char*& pointer) { asm volatile("" : "+l"(pointer)); }
+
+// The thread's index, for an epilogue whose addresses must not hold registers through the mainloop.
+__device__ inline unsigned fresh_thread_index() {
+  unsigned index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
 
 }  // namespace neve

@@ -1,9 +1,15 @@
-// Stores tensor-core fragments turned round.
+// Transposes tensor-core fragments.
 #pragma once
 
 #include <cstdint>
 
 namespace neve {
+
+// Transposes an 8 x 8 matrix of 16-bit values.
+__device__ inline uint32_t movmatrix_trans(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
 
 // The reverse of ldmatrix_trans.
 __device__ inline void stmatrix_trans(uint32_t row, const uint32_t (&from)[4]) {

@@ -54,6 +54,8 @@ __device__ inline void divide(Unit& unit, float magnitude, float divisor) {
     }
     return;
   }
+  // Lanes past a row's end hold zeros under the smallest scale, and must not hold their warp up.
+  if (magnitude == 0 && divisor > 0) return;
 #pragma unroll 1
   for (int turn = 0; turn < kUnit; ++turn) push(unit[0], push(unit[1], unit[0][0] / divisor));
 }

@@ -38,7 +38,7 @@ __device__ inline void request_stages(Producer<Tile>& producer, const Work& work
   auto of_rows = share_of<typename Tile::RowTile, Producer<Tile>::kRowBits>(p, producer.rows(), producer.row_span(work),
                                                                             Tile::kRows, p.schedule.row_sharers());
   if constexpr (Tile::kSwapped) of_rows.offset = of_rows.blocks = 0;  // They are 0 already, and now the compiler knows.
-  const CachePolicy row_policy = createpolicy(Tile::kSwapped && p.reads_weights_once);
+  const CachePolicy row_policy = createpolicy(Tile::kSwapped && p.evicts_weights);
   for (int k = work.first_k; k < producer.end_of_prefetch(work); k += Tile::kDepth) {
     if (elect_sync()) of_rows.boxes.prefetch(k, row_policy);
   }

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <neve/ptx/grid.cuh>
+#include <neve/ptx/registers.cuh>
 #include <neve/ptx/tma.cuh>
 
+#include "fragment_stores.cuh"
 #include "schedule.cuh"
 
 namespace neve::gemm {
@@ -12,16 +14,15 @@ namespace neve::gemm {
 template <class Tile, int kSharers>
 __device__ inline void write_share(const Problem& p, const typename Tile::Shared& shared, const Work& work) {
   constexpr int kQuads = Tile::kFeatures / 4, kTokenStep = 32 * Tile::kConsumerWarps / kQuads * kSharers;
-  constexpr int kTurns = ceil_div(Tile::kTokens, kTokenStep), kRoom = kSharers == 1 ? 4 : 8 / kSharers;
+  constexpr int kTurns = ceil_div(Tile::kTokens, kTokenStep), kRoom = 8 / kSharers;
   constexpr int kAtOnce = kTurns < kRoom ? kTurns : kRoom;
-  const int feature = threadIdx.x % kQuads * 4, split = p.schedule.split();
+  const unsigned thread = fresh_thread_index();
+  const int feature = thread % kQuads * 4, split = p.schedule.split();
   if (feature >= work.features.count) return;
   const Vector<float, 4> scales = load<4>(shared.factors.feature_scales + feature);
   const Vector<float, 4> biases = load<4>(shared.factors.biases + feature);
-  int token = threadIdx.x / kQuads * kSharers + split % kSharers;
-  // Without clusters each split has matrices of its own, which `add_splits_kernel` adds.
-  const int matrix = tier::kClusters ? work.tokens.matrix : work.tokens.matrix * p.schedule.splits() + split;
-  char* to = p.out.at(matrix, work.tokens.first + token, work.features.first + feature);
+  int token = thread / kQuads * kSharers + split;
+  char* to = p.out.at(work.tokens.matrix, work.tokens.first + token, work.features.first + feature);
 #pragma unroll 1
   while (token < work.tokens.count) {
     Vector<float, 4> sums[kAtOnce][kSharers];
@@ -33,8 +34,7 @@ __device__ inline void write_share(const Problem& p, const typename Tile::Shared
 #pragma unroll
       for (int sharer = 0; sharer < kSharers; ++sharer) {
         const float* from = &shared.sums[clamped][feature];
-        if constexpr (kSharers == 1) sums[i][0] = load<4>(from);
-        else sums[i][sharer] = bit_cast<Vector<float, 4>>(ld_shared_cluster(mapa(from, p.schedule.rank_of(sharer))));
+        sums[i][sharer] = bit_cast<Vector<float, 4>>(ld_shared_cluster(mapa(from, p.schedule.rank_of(sharer))));
       }
     }
 #pragma unroll
@@ -51,30 +51,61 @@ __device__ inline void write_share(const Problem& p, const typename Tile::Shared
   }
 }
 
-// A swapped tile is transposed in the memory of its stages, where a cluster's blocks also do split-K's reduction.
+// With split-K a tile is transposed in the memory of its stages, where the cluster's blocks add their sums.
 template <class Tile>
-__device__ inline void write_swapped(const Problem& p, typename Tile::Shared& shared, const Work& work, int warp,
-                                     const typename Tile::Totals& totals) {
-  static_assert(Tile::kParts == 1, "a swapped dense tile is multiplied in one part");
-  constexpr int kThreads = 32 * Tile::kConsumerWarps;
-  const int g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
-  bar_sync<1, kThreads>();
+__device__ inline void write_split(const Problem& p, typename Tile::Shared& shared, const Work& work, int warp,
+                                   const typename Tile::Totals& totals) {
+  const int lane = fresh_thread_index() % 32, g = lane / 4, q = lane % 4;
+  bar_sync<1, 32 * Tile::kConsumerWarps>();
 #pragma unroll
-  for (int i = 0; i < Tile::kTokens / 2; ++i) {
-    shared.sums[i / 4 * 8 + 2 * q + i % 2][16 * warp + g + i / 2 % 2 * 8] = totals[0][i / 4][i % 4];
+  for (int part = 0; part < Tile::kParts; ++part) {
+    const int row = part * Tile::kRowStep + 16 * warp + g;
+#pragma unroll
+    for (int i = 0; i < Tile::kTokens / 2; ++i)
+      shared.sums[i / 4 * 8 + 2 * q + i % 2][row + i / 2 % 2 * 8] = totals[part][i / 4][i % 4];
   }
-  const bool in_cluster = tier::kClusters && p.schedule.team() > 1;
-  if (in_cluster) cluster_sync();
-  else bar_sync<1, kThreads>();
+  cluster_sync();
 
-  const int splits = tier::kClusters ? p.schedule.splits() : 1;
-  if (splits == 1) write_share<Tile, 1>(p, shared, work);
-  if constexpr (tier::kClusters) {
-    if (splits == 2) write_share<Tile, 2>(p, shared, work);
-  }
-  if constexpr (tier::kClusters && Tile::kMostSplits > 2) {
+  const int splits = p.schedule.splits();
+  if (splits == 2) write_share<Tile, 2>(p, shared, work);
+  if constexpr (Tile::kMostSplits >= 4) {
+    if (splits == 3) write_share<Tile, 3>(p, shared, work);
     if (splits == 4) write_share<Tile, 4>(p, shared, work);
+  }
+  if constexpr (Tile::kMostSplits >= 8) {
     if (splits == 8) write_share<Tile, 8>(p, shared, work);
+  }
+}
+
+// Without split-K the stages are already filling for the next tile, so each warp writes straight from its registers.
+template <class Tile>
+__device__ inline void write_swapped(const Problem& p, const typename Tile::Factors& factors, const Work& work,
+                                     int piece, int warp, const typename Tile::Totals& totals) {
+  constexpr int kFragments = Tile::kTokens / 8;
+  const int lane = fresh_thread_index() % 32, token = lane % 4 * 2;
+#pragma unroll
+  for (int part = 0; part < Tile::kParts; ++part) {
+    const int first = part * Tile::kRowStep + 16 * warp, row = first + lane / 4;
+    float values[kFragments][4];
+#pragma unroll
+    for (int j = 0; j < kFragments; ++j) {
+      const Vector<float, 2> of_tokens = load<2>(factors.token_scales + 8 * j + token);
+#pragma unroll
+      for (int e = 0; e < 4; ++e) {
+        const int feature = row + e / 2 * 8;
+        values[j][e] =
+            fmaf(totals[part][j][e], of_tokens[e % 2] * factors.feature_scales[feature], factors.biases[feature]);
+      }
+    }
+    if (piece == Schedule::kWhole) {
+      store_fragments(p.out, values, work, 0, first, lane);
+    } else {
+      float4* to = p.pieces + (piece * Tile::kFeatures + first) / 16 * kFragments * 32 + lane;
+#pragma unroll
+      for (int j = 0; j < kFragments; ++j) {
+        if (8 * j + token < work.tokens.count) st_global(to + 32 * j, bit_cast<uint4>(values[j]));
+      }
+    }
   }
 }
 
@@ -99,7 +130,7 @@ __device__ inline void write_unswapped(const Problem& p, typename Tile::Shared& 
       }
     }
   };
-  if (p.scales_features() || p.bias.data) scale([&](const float* from, float) { return load<2>(from + lane % 4 * 2); });
+  if (p.features_differ()) scale([&](const float* from, float) { return load<2>(from + lane % 4 * 2); });
   else scale([](const float*, float same) { return Vector<float, 2>{same, same}; });
   if (p.out.half) shared.store_buffers[warp].template fill<float16>(values);
   else shared.store_buffers[warp].template fill<bfloat16>(values);
@@ -107,25 +138,33 @@ __device__ inline void write_unswapped(const Problem& p, typename Tile::Shared& 
                                   {work.features.first, work.tokens.first + 16 * warp, work.tokens.matrix, 0});
 }
 
-#if !NEVE_CLUSTERS
-constexpr int kAddingThreads = 128;
+constexpr int kAddingWarps = 4;
 
-// `partials` is [matrices * splits, tokens, features rounded up to 4], and a thread has four features.
-__global__ void add_splits_kernel(Rows<const float, 2> partials, Output out, int splits, Divisor quads, Divisor tokens,
-                                  int rows) {
-  const auto [row, quad] = quads.divide(blockIdx.x * kAddingThreads + threadIdx.x);
-  const auto [matrix, token] = tokens.divide(row);
+// Adds the pieces of the tiles that stream-K has cut, in the order of K. A tile is `strips` of 16 features by
+// `fragments` of 8 tokens, and a warp has one fragment.
+__global__ void __launch_bounds__(32 * kAddingWarps, 8)
+    add_pieces_kernel(const __grid_constant__ Schedule schedule, const float4* pieces, Output out, Divisor strips,
+                      Divisor fragments) {
+  constexpr int kAtOnce = 8;
+  const int lane = threadIdx.x % 32, piece_size = strips.value * fragments.value * 32;
+  const auto [all_strips, fragment] = fragments.divide(blockIdx.x * kAddingWarps + threadIdx.x / 32);
+  const auto [index, strip] = strips.divide(all_strips);
+  const auto [work, first_piece, count] = schedule.cut_tile(index);
+  const float4* from = pieces + first_piece * piece_size + (strip * fragments.value + fragment) * 32 + lane;
+  const int wanted = 8 * fragment + lane % 4 * 2 < work.tokens.count ? count : 0;
   admit_next_kernel();
   await_previous_kernel();
-  if (row >= rows) return;
-  Vector<float, 4> sums{};
-  for (int split = 0; split < splits; ++split) {
-    const Vector<float, 4> part = load<4>(partials.row(matrix * splits + split, token) + 4 * quad);
+  float sums[1][4] = {};
+  for (int first = 0; first < count; first += kAtOnce) {
+    Vector<float, 4> parts[kAtOnce] = {};
 #pragma unroll
-    for (int i = 0; i < 4; ++i) sums[i] += part[i];
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (first + i < wanted) parts[i] = load<4>(&from[(first + i) * schedule.patch() * piece_size].x);
+    }
+#pragma unroll
+    for (int i = 0; i < 4 * kAtOnce; ++i) sums[0][i % 4] += parts[i / 4][i % 4];
   }
-  out.store(out.at(matrix, token, 4 * quad), sums, out.bytes.width - 4 * quad);
+  store_fragments(out, sums, work, 8 * fragment, 16 * strip, lane);
 }
-#endif
 
 }  // namespace neve::gemm

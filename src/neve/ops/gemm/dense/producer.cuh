@@ -41,7 +41,8 @@ struct Producer {
     constexpr int kScaledColumns = kScaleSpan && kPromotes ? Tile::kColumns : 0;
     using OfColumns = std::conditional_t<Tile::kSwapped, RowScales<kScaledColumns, kThreads>,
                                          RunScales<kScaledColumns / Tile::kColumnsPerScale, Tile::kColumnsPerScale>>;
-    const RowScales<kScaleSpan ? Tile::kRows : 0, kThreads> of_rows(rows().block_scales, row_span(work));
+    const RowScales<kScaleSpan ? Tile::kRows : 0, kThreads, !Tile::kSwapped> of_rows(rows().block_scales,
+                                                                                     row_span(work));
     OfColumns of_columns(columns().block_scales, column_span(work));
     if constexpr (Tile::kSwapped && kScaleSpan > 0) {
       for (int k = work.first_k; k < end_of_prefetch(work); k += kScaleSpan) {
@@ -55,20 +56,24 @@ struct Producer {
       if constexpr (!Tile::kSwapped) of_columns.look_ahead(k, work.end_k);
       stages.await_empty();
       copy_operands(k);
-      typename Tile::StageScales& scales = shared.scales[stages.stage()];
-      of_rows.copy(scales.rows, 0, k, work.end_k, stages.full_barrier());
-      of_columns.copy(scales.columns, 0, k, work.end_k, stages.full_barrier());
+      typename Tile::StageScales& scales = scales_at<Tile>(shared, stages);
+      of_rows.copy(scales.rows, k, work.end_k, stages.full_barrier());
+      of_columns.copy(scales.columns, k, work.end_k, stages.full_barrier());
       stages.commit_copies();
     }
   }
 
-  __device__ void load_factors(const Work& work) {
+  __device__ void load_factors(const Work& work, int piece) {
     const float common = p.common_scale(work.features.matrix);
-    // Where a second kernel adds up split-K's parts, only the first part may hold the bias.
-    const bool biased = tier::kClusters || p.schedule.split() == 0;
+    // Of a tile's pieces, which are scaled before they are added, only the first may hold the bias.
+    const bool biased = p.schedule.splits() > 1 || work.first_k == 0;
     typename Tile::Factors& to = shared.factors;
     factors.await_empty();
-#pragma unroll 2
+    if (lane() == 0) {
+      shared.finished_work = work;
+      shared.finished_piece = piece;
+    }
+#pragma unroll 4
     for (int i = lane(); i < max(work.tokens.count, work.features.count); i += 32) {
       const bool has_token = i < work.tokens.count, has_feature = i < work.features.count;
       const float token_scale = has_token ? p.x.row_scale(work.tokens.matrix, work.tokens.first + i) : 0;
@@ -86,9 +91,9 @@ struct Producer {
   // Calls `fill(work)` for each of the block's work tiles.
   template <class Fill>
   __device__ void run(Fill fill) {
-    p.schedule.template for_each<Tile>([&](const Work& work) {
+    p.schedule.template for_each<Tile>([&](const Work& work, int piece) {
       fill(work);
-      if (warp == Tile::kProducerWarps - 1) load_factors(work);
+      if (warp == Tile::kProducerWarps - 1) load_factors(work, piece);
     });
     // Admitted sooner, the next kernel's blocks would crowd onto the SMs that happen to be free.
     if (warp == 0) admit_next_kernel();

@@ -7,16 +7,13 @@ from torch import Tensor
 
 from neve.ops.gemm.dense import tiling
 from neve.ops.gemm.dense.costs import CUBLAS_TOKENS
-from neve.ops.gemm.forms import BLOCK, Forms, bring_to_forms, choose_forms, is_aligned, operand_arguments
+from neve.ops.gemm.forms import Forms, bring_to_forms, choose_forms, has_fp8_products, may_skip_swap, operand_arguments
 from neve.ops.gemm.kernels import LINEAR
 from neve.ops.quant.encoded import PLAIN, Encoded, dequantized
 from neve.ops.quant.formats import INT4, INT8
-from neve.runtime.arrays import VECTOR, Array, round_up
-from neve.runtime.exports import served_capability
+from neve.runtime.arrays import VECTOR, Array
 from neve.runtime.gpu import Gpu
 from neve.runtime.steps import Steps, flattens_in_place
-
-_FIRST_WITH_FP8 = (8, 9)
 
 
 def cublas_serves(dtype: str, out_dtype: str, bias: Array | None, batch_invariant: bool) -> bool:
@@ -28,7 +25,7 @@ def add_linear(
 ) -> None:
     if 0 in out.shape:
         return
-    forms = choose_forms(x, w, out.dtype)
+    forms = choose_forms(x, w, out.dtype, LINEAR, steps.gpu)
     if cublas_serves(forms.dtype, out.dtype, bias, batch_invariant):
         tokens = out.shape[-2] if w.data.ndim == 3 else math.prod(out.shape[:-1])
         if w.width % VECTOR != 0 or tokens >= _fewest_tokens_for_cublas(x.code, w.code, forms, steps.gpu):
@@ -55,12 +52,7 @@ def _fewest_tokens_for_cublas(x_code: int, w_code: int, forms: Forms, gpu: Gpu) 
         return fewest.plain
     if x_code == PLAIN:
         return fewest.int4 if w_code == INT4 else fewest.other_weights
-    # A module for an older GPU multiplies FP8 in 16 bits, even where the GPU itself could do better.
-    if (
-        forms.is_native
-        and w_code != INT8
-        and served_capability(LINEAR, gpu, **forms.variant._asdict()) < _FIRST_WITH_FP8
-    ):
+    if forms.is_native and w_code != INT8 and not has_fp8_products(LINEAR, forms.variant, gpu):
         return fewest.other_weights
     return math.inf
 
@@ -70,19 +62,16 @@ def _launch(
     steps: Steps,
 ) -> None:  # fmt: skip
     matrices, tokens, features = (1, 1, *out.shape)[-3:]
-    # A tile that is not swapped takes one weight scale for each block of features, and is stored by TMA.
-    has_tall_blocks = w.block_rows % BLOCK == 0 or w.block_rows >= features or not w.has_block_scales
-    may_skip_swap = forms.is_native and has_tall_blocks and out.itemsize == 2 and is_aligned(out)
     shape = tiling.Shape(matrices, tokens, features, w.width)
-    chosen = tiling.choose_tiling(shape, forms.variant, steps.gpu, may_skip_swap, batch_invariant)
-    partials = None
-    if chosen.splits > 1 and not steps.gpu.tier.clusters:
-        partials = steps.empty((matrices * chosen.splits, tokens, round_up(features, 4)), "float32")
+    chosen = tiling.choose_tiling(shape, forms.variant, steps.gpu, may_skip_swap(forms, w, out), batch_invariant)
+    tile, most_blocks, partials = chosen.tile, tiling.most_blocks(steps.gpu, chosen), None
+    if chosen.pieces > 1:  # A block has pieces of at most two tiles.
+        partials = steps.empty((2 * most_blocks, tile.features, tile.tokens), "float32")
     steps.launch(
         LINEAR, forms.variant._asdict(), **operand_arguments(x, w, steps), bias=bias, out=out, partials=partials,
-        tile_features=chosen.tile.features, tile_tokens=chosen.tile.tokens, swap_ab=chosen.tile.swap_ab,
-        block_features=chosen.features, splits=chosen.splits, shares_columns=chosen.shares_columns,
-        shares_rows=chosen.shares_rows, most_blocks=tiling.usable_sms(steps.gpu, chosen),
+        tile_features=tile.features, tile_tokens=tile.tokens, swap_ab=tile.swap_ab, block_features=chosen.features,
+        splits=chosen.splits, pieces=chosen.pieces, shares_columns=chosen.shares_columns,
+        shares_rows=chosen.shares_rows, most_blocks=most_blocks,
     )  # fmt: skip
 
 

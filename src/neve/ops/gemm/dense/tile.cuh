@@ -3,20 +3,23 @@
 
 #include <neve/store_buffer.cuh>
 
-#include "../tile.cuh"
+#include "../operands.cuh"
 
 namespace neve::gemm {
 
 template <class Base>
 struct DenseTile : Base {
   // The padding keeps a warp's writes in different banks.
-  using Sums = float[Base::kSwapped ? Base::kTokens : 1][Base::kFeatures + 4];
+  using Sums = float[Base::kSwapped && tier::kClusters ? Base::kTokens : 1][Base::kFeatures + 4];
   using WarpStoreBuffer = StoreBuffer<Base::kFeatures>;
   using StoreBuffers = std::conditional_t<Base::kSwapped, char, WarpStoreBuffer[Base::kConsumerWarps]>;
 
   // The largest tiles would gain too little from a wider split-K to be worth compiling it.
-  static constexpr int kMostSplits = !Base::kSwapped ? 1 : Base::kTokens > 128 ? 2 : 8;
-  static constexpr int kStages = Base::stages_beside(Base::kSwapped ? 16 : sizeof(StoreBuffers));
+  static constexpr int kMostSplits = !Base::kSwapped || !tier::kClusters ? 1
+                                     : Base::kTokens > 128               ? 2
+                                     : Base::kParts > 1                  ? 4
+                                                                         : 8;
+  static constexpr int kStages = Base::stages_beside(sizeof(StoreBuffers) + sizeof(typename Base::Factors) + 80);
 
   struct Shared {
     union {
@@ -25,22 +28,27 @@ struct DenseTile : Base {
     };
     StoreBuffers store_buffers;
     typename Base::Factors factors;
-    typename Base::StageScales scales[kStages];
+    // The epilogue learns its place from the producer, or that would hold registers through the mainloop.
+    Work finished_work;
+    int finished_piece;
+    typename Base::StageScales scales[kStages][Base::kScaleLaps];
     RingBarriers<kStages> stage_barriers;
     RingBarriers<1> factor_barriers;
   };
 };
 
-// Small stages are made deeper, which spreads the cost of their barriers, where the registers allow.
+// Small stages are made deeper. That spreads the cost of their barriers, and memory is read faster in longer runs.
 constexpr int depth_of(int features, int tokens) {
-  return features * kWeightBits <= 512 && (tokens == 16 || !kWidens) && kScaleSpan != 32 ? 2 * kBlock : kBlock;
+  if (kWidens)
+    return kWeightBits == 4 && tokens <= (!tier::kLargeShared ? 16 : features > 128 ? 48 : 32) ? 2 * kBlock : kBlock;
+  return features * kWeightBits <= 512 ? 2 * kBlock : kBlock;
 }
 
 template <int kFeatures, int kTokens>
-using Swapped = DenseTile<Tile<TileKind::kSwapped, kFeatures, kTokens, depth_of(kFeatures, kTokens),
+using Swapped = DenseTile<Tile<false, true, kFeatures, kTokens, depth_of(kFeatures, kTokens),
                                tier::kLargeShared && kFeatures <= 128 && kTokens <= 64 ? 2 : 1>>;
 
 template <int kFeatures>
-using Unswapped = DenseTile<Tile<TileKind::kUnswapped, kFeatures, 128, kBlock, 1>>;
+using Unswapped = DenseTile<Tile<false, false, kFeatures, 128, kBlock, 1>>;
 
 }  // namespace neve::gemm

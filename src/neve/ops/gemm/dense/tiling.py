@@ -31,9 +31,12 @@ class Tiling(NamedTuple):
     features: int
     """How many features each tile is given, which may be fewer than it has room for."""
     splits: int
+    """Split-K, among the blocks of a cluster."""
     shares_columns: bool = False
     """Whether two tiles share their columns by TMA multicast. A swapped tile's columns are tokens."""
     shares_rows: bool = False
+    pieces: int = 1
+    """Stream-K: a block takes at least this fraction of a tile of the last round. With 1, none is cut."""
 
     @property
     def cluster(self) -> int:
@@ -57,16 +60,14 @@ def _search(shape: Shape, variant: Variant, gpu: Gpu, may_skip_swap: bool, batch
     tilings = list(candidates(shape, variant, gpu, may_skip_swap))
     if batch_invariant:
         splits = _invariant_splits(shape, variant, gpu)
-        tilings = [tiling for tiling in tilings if tiling.splits == splits]
+        tilings = [tiling for tiling in tilings if tiling.splits == splits and tiling.pieces == 1]
     return min(tilings, key=functools.partial(microseconds, shape, variant, gpu))
 
 
 def _invariant_splits(shape: Shape, variant: Variant, gpu: Gpu) -> int:
     """Nothing else changes the order of summation. Splits slow large batches, so they must pay well in small ones."""
-    if not gpu.tier.clusters:  # They would then take scratch in proportion to the batch.
-        return 1
     few = shape._replace(matrices=1, tokens=16)
-    tilings = candidates(few, variant, gpu, False)
+    tilings = (tiling for tiling in candidates(few, variant, gpu, False) if tiling.pieces == 1)
     return min(tilings, key=lambda tiling: microseconds(few, variant, gpu, tiling) * tiling.splits**0.3).splits
 
 
@@ -80,10 +81,12 @@ def candidates(shape: Shape, variant: Variant, gpu: Gpu, may_skip_swap: bool) ->
         if not tile.swap_ab or tile.tokens > enough:
             continue
         most_splits = min(tile.most_splits, ceil_div(shape.depth, _SPLIT_UNIT))
-        for shares_columns, splits in itertools.product(sharings, (1, 2, 4, 8)):
+        for shares_columns, splits in itertools.product(sharings, (1, 2, 3, 4, 8)):
             tiling = Tiling(tile, tile.features, splits, shares_columns)
             if splits <= most_splits and tiling.cluster <= _LARGEST_CLUSTER:
                 yield _spread(shape, gpu, tiling)
+        for shares_columns, pieces in itertools.product(sharings, (2, 4, 8, 16)):
+            yield Tiling(tile, tile.features, 1, shares_columns, pieces=pieces)
 
 
 def usable_sms(gpu: Gpu, tiling: Tiling) -> int:
@@ -91,6 +94,10 @@ def usable_sms(gpu: Gpu, tiling: Tiling) -> int:
     if not gpu.tier.clusters or tiling.cluster <= 2:
         return gpu.sm_count
     return max(gpu.sm_count * 10 // 11 if tiling.cluster == 4 else gpu.sm_count * 6 // 7, 8)
+
+
+def most_blocks(gpu: Gpu, tiling: Tiling) -> int:
+    return usable_sms(gpu, tiling) * tiling.tile.resident
 
 
 def _blocks(shape: Shape, tiling: Tiling) -> int:
@@ -140,6 +147,5 @@ def microseconds(shape: Shape, variant: Variant, gpu: Gpu, tiling: Tiling) -> fl
     fixed = cost.fixed
     if tiling.splits > 1:
         epilogue += tokens * tiling.features * cost.split_sum + tiling.splits * cost.split
-        fixed += cost.split_kernel
     # The limits overlap, though not wholly.
     return fixed + math.pow(sum(limit**4 for limit in limits), 0.25) + per_sm * epilogue

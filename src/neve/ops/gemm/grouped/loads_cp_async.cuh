@@ -13,17 +13,17 @@ struct WeightLoads {
 
   static void describe(GroupedProblem&, Tensor, Tensor) {}
 
-  __device__ static void start(const GroupedProblem&, int) { await_previous_kernel(); }
+  __device__ static void prefetch_maps(const GroupedProblem&) {}
 
   __device__ static void copy_stage(const GroupedProblem& p, typename Tile::Stage& stage, const Work& work, int k) {
 #pragma unroll 1
-    for (int part = 0; part < 2; ++part) {
+    for (int half = 0; half < 2; ++half) {
       Rows<const char, 2> bytes = p.w.bytes;
-      if (p.rows_of(part)) {
-        bytes.data += part * bytes.strides[1];
+      if (p.gating == Gating::kInterleaved) {
+        bytes.data += half * bytes.strides[1];
         bytes.strides[1] *= 2;
       }
-      copy_rows<Tile::kPartRows>(stage.rows, part * Tile::kPartRows, bytes, p.part(work, part), k, kWeightBits);
+      copy_rows<Tile::kHalf>(stage.rows, half * Tile::kHalf, bytes, p.half(work, half), k, kWeightBits);
     }
   }
 };

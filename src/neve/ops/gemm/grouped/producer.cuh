@@ -1,8 +1,9 @@
 // The producer warps of `grouped_linear`. The first finds the block's work tiles and hands them round, the second
-// brings the scales and the epilogue's factors, and the other two gather x. The tier's `WeightLoads` has:
+// brings the weights' scales, and the other two copy x and its scales. The last also loads the epilogue's factors.
+// The tier's `WeightLoads` has:
 //
 //   describe        what the launcher must prepare.
-//   start           what a warp does first, which includes waiting for the previous kernel.
+//   prefetch_maps   what the first warp does before it waits for the previous kernel.
 //   kByAllWarps     whether every warp calls `copy_stage`. Otherwise the first calls `request_stages`.
 #pragma once
 
@@ -17,6 +18,8 @@
 #endif
 
 namespace neve::gemm {
+
+constexpr int64_t kMostCopiedBytes = int64_t{UINT32_MAX} * 16;  // `copy_tokens` reaches so far from x's first row.
 
 // Every warp but the one that finds the work tiles gets them here. A tile with no K marks the end.
 template <class Extras, class Visit>
@@ -38,23 +41,23 @@ class GroupedProducer {
   __device__ GroupedProducer(const GroupedProblem& p, typename Tile::Shared& shared)
       : p_(p), shared_(shared), stages_(shared.stage_barriers) {}
 
-  __device__ static int filling_warps(const GroupedProblem& p) {
-    return Loads::kByAllWarps ? Tile::kProducerWarps : 1 + (kScaleSpan > 0) + 2 * p.sources.gathers;
-  }
+  __device__ static int filling_warps(const GroupedProblem& p) { return 1 + kFillsScales + 2 * fills_tokens(p); }
 
   __device__ void run(int warp) {
-    Loads::start(p_, warp);
+    if (warp == 0) Loads::prefetch_maps(p_);
+    if (warp < 2 && p_.starts_early) fence_acquire_gpu();
+    else await_previous_kernel();
     if (warp == 0) {
       lead();
     } else if (warp == 1) {
-      Ring factors(shared_.factor_barriers);
       for_each_handed_work(shared_.extras, [&](const Work& work) {
-        if (Loads::kByAllWarps || kScaleSpan) copy_scales(work);
-        load_factors(work, factors);
+        if constexpr (kFillsScales) copy_weight_scales(work);
       });
     } else {
+      Ring factors(shared_.extras.factor_barriers);
       for_each_handed_work(shared_.extras, [&](const Work& work) {
-        if (Loads::kByAllWarps || p_.sources) gather(work);
+        if (fills_tokens(p_)) copy_tokens(work);
+        if (warp == 3) load_factors(work, factors);
       });
       if (p_.clears) clear_unowned_rows(2 * blockIdx.x + warp - 2, 2 * gridDim.x);
     }
@@ -63,8 +66,13 @@ class GroupedProducer {
 
  private:
   using Loads = WeightLoads<Tile>;
+  static constexpr bool kFillsScales = Loads::kByAllWarps || kScaleSpan;
 
-  __device__ static int lane() { return threadIdx.x % 32; }
+  __device__ static bool fills_tokens(const GroupedProblem& p) {
+    return p.copies_x || (kPromotes && kScaleSpan && p.x.block_scales);
+  }
+
+  __device__ static int lane() { return fresh_thread_index() % 32; }
   __device__ typename Tile::Stage& stage() const { return shared_.stages[stages_.stage()]; }
 
   __device__ void lead() {
@@ -77,7 +85,7 @@ class GroupedProducer {
     p_.template for_each_work<Tile>([&](const Work& work, bool reads_weights_once) {
       hand_round(work);
       if constexpr (Loads::kByAllWarps) copy_stages(work, [](int) {});
-      else Loads::request_stages(p_, shared_, stages_, work, createpolicy(reads_weights_once));
+      else Loads::request_stages(p_, shared_, stages_, work, createpolicy(reads_weights_once && p_.fills_lines));
     });
     hand_round({});
     admit_next_kernel();
@@ -95,60 +103,95 @@ class GroupedProducer {
     }
   }
 
-  __device__ void copy_scales(const Work& work) {
-    using OfPart = RowScales<kScaleSpan ? Tile::kPartRows : 0, 32>;
-    const OfPart first(p_.w.block_scales, p_.part(work, 0), p_.rows_of(0));
-    const OfPart second(p_.w.block_scales, p_.part(work, 1), p_.rows_of(1));
-    const RowScales<kScaleSpan && kPromotes ? Tile::kTokens : 0, 32> of_x(p_.x.block_scales, work.tokens, p_.sources);
+  // An unswapped tile has one scale for each half.
+  __device__ void copy_weight_scales(const Work& work) {
+    constexpr int kOfHalf = Tile::kSwapped ? Tile::kHalf : 1;
+    const bool in_quads = p_.gating != Gating::kInterleaved && p_.features % 8 == 0;
+    const int step = in_quads && Tile::kSwapped && p_.w.block_scales.in_quads ? 4 : 1;
+    const RowScales<kScaleSpan ? 2 * kOfHalf : 0, 32> scales(
+        p_.w.block_scales, work.features.matrix, in_quads ? 2 * kOfHalf : 0,
+        [&](unsigned i) { return min(p_.weight_row(work, i / kOfHalf, i % kOfHalf), p_.features - step); });
     copy_stages(work, [&](int k) {
-      typename Tile::StageScales& to = shared_.scales[stages_.stage()];
-      first.copy(to.rows, 0, k, work.end_k, stages_.full_barrier());
-      second.copy(to.rows, Tile::kPartRows, k, work.end_k, stages_.full_barrier());
-      of_x.copy(to.columns, 0, k, work.end_k, stages_.full_barrier());
+      scales.copy(Tile::of_weights(scales_at<Tile>(shared_, stages_)), k, work.end_k, stages_.full_barrier());
     });
   }
 
-  // Eight threads take a row. Rows past the last are left as they are, as their results are not written.
-  __device__ void gather(const Work& work) {
-    constexpr int kHeld = Tile::kTokens / 8;
-    const int first = threadIdx.x % 64 / 8, column = threadIdx.x % 8 * 8;
-    int sources[kHeld];
+  // Eight threads take a row. A warp's rows past the last repeat it or are left as they are: their results are not
+  // written.
+  __device__ void copy_tokens(const Work& work) {
+    constexpr int kHeld = Tile::kTokens / 8, kSlabs = Tile::TokenTile::kSlabs;
+    const int thread = fresh_thread_index() % 64, first = thread / 8, column = thread % 8 * 8;
+    const auto source = [&](int i) {
+      return work.tokens.count > 0 ? p_.sources(work.tokens.first + min(i, work.tokens.count - 1)) : 0;
+    };
+    const bool in_quads = !p_.sources && work.tokens.first % 4 == 0;
+    const RowScales<kScaleSpan && kPromotes ? Tile::kTokens : 0, 64, !Tile::kSwapped> scales(
+        p_.x.block_scales, 0, in_quads ? max(work.tokens.count, 0) : 0, source);
+    // The rows are looked up one for each lane, and then handed to the threads that copy them.
+    const int count = uniform(p_.copies_x ? work.tokens.count - (first & 4) : 0);
+    const uint32_t stride = p_.x.bytes.strides[1] / 16;  // In these units a row's place takes one register.
+    uint32_t found[ceil_div(kHeld, 8)], sources[kHeld];
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i)
-      sources[i] = first + 8 * i < work.tokens.count ? p_.sources(work.tokens.first + first + 8 * i) : -1;
+    for (int i = 0; i < kHeld; i += 8) found[i / 8] = count > 0 ? source(first + 8 * (i + thread % 8)) * stride : 0;
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) sources[i] = __shfl_sync(kAllLanes, found[i / 8], i % 8, 8);
+
+    const auto in_row = [&](int i, const char* of_first) { return of_first + uint64_t{sources[i]} * 16; };
     copy_stages(work, [&](int k) {
-#pragma unroll
-      for (int slab = 0; slab < Tile::ColumnTile::kSlabs; ++slab) {
-        const int in_tile = slab * kSlabColumns + column, byte = k / 8 * kXBits + 2 * in_tile;
-        const bool within = byte < p_.x.bytes.width;
-        const char* from = p_.x.bytes.data + (within ? byte : 0);
-        const uint32_t to = stage().columns.address(first, in_tile);
+      scales.copy(Tile::of_tokens(scales_at<Tile>(shared_, stages_)), k, work.end_k, stages_.full_barrier());
+      const int byte = k / 8 * kXBits + 2 * column;
+      const uint32_t to = Tile::of_tokens(stage()).address(first, column);
+      if (k + Tile::kDepth <= work.end_k) {
+        const char* of_first = p_.x.bytes.data + byte;
+        forget(of_first);  // Each row's address then takes one instruction, and not three.
 #pragma unroll
         for (int i = 0; i < kHeld; ++i) {
-          forget(sources[i]);
-          if (sources[i] >= 0) cp_async<16>(to + 1024 * i, from + uint32_t(sources[i]) * p_.x.bytes.strides[1], within);
+          if (i % ceil_div(kHeld, 4) == 0 && 8 * i >= count) break;
+          const char* from = in_row(i, of_first);
+#pragma unroll
+          for (int slab = 0; slab < kSlabs; ++slab)
+            cp_async<16>(to + slab * Tile::TokenTile::kSlabBytes + 1024 * i, from + slab * 128, true);
+        }
+      } else if (count > 0) {
+#pragma unroll 1
+        for (int slab = 0; slab < kSlabs; ++slab) {
+          const bool within = byte + slab * 128 < p_.x.bytes.width;
+          const char* from = p_.x.bytes.data + (within ? byte + slab * 128 : 0);
+#pragma unroll
+          for (int i = 0; i < kHeld; ++i)
+            cp_async<16>(to + slab * Tile::TokenTile::kSlabBytes + 1024 * i, in_row(i, from), within);
         }
       }
     });
   }
 
-  __device__ void load_factors(const Work& work, Ring<1>& ring) {
+  __device__ void load_factors(const Work& work, Ring<kFactorsAhead>& ring) {
     const int matrix = work.features.matrix;
     const float common = p_.common_scale(matrix) * p_.factor;
+    typename Tile::Factors& to = shared_.extras.factors[ring.stage()];
     ring.await_empty();
-#pragma unroll 2
+    if (lane() == 0) to.work = work;
+#pragma unroll(Tile::kTokens > 32 ? 2 : 1)
     for (int i = lane(); i < work.tokens.count; i += 32) {
       const int row = work.tokens.first + i;
-      shared_.extras.destinations[i] = p_.scatters ? p_.sources.slot(row) : row;
-      shared_.factors.token_scales[i] = p_.x.row_scales ? p_.x.row_scale(0, p_.sources(row)) * common : common;
+      to.destinations[i] = p_.scatters ? p_.sources.slot(row) : row;
+      to.token_scales[i] = p_.x.row_scales ? p_.x.row_scale(0, p_.sources(row)) * common : common;
     }
-#pragma unroll 4
-    for (int i = lane(); i < Tile::kFeatures; i += 32) {
-      const Span part = p_.part(work, i / Tile::kPartRows);
-      const int row = p_.rows_of(i / Tile::kPartRows)(part.first + i % Tile::kPartRows);
-      const bool exists = i % Tile::kPartRows < part.count;
-      shared_.factors.feature_scales[i] = exists ? p_.feature_scale(matrix, row) : 0;
-      shared_.factors.biases[i] = exists ? p_.bias.at(matrix, row) : 0;
+    if (p_.features_differ()) {
+      // Every load is asked for before the first is used.
+      constexpr int kHeld = Tile::kFeatures / 32;
+      int rows[kHeld];
+      float values[kHeld];
+#pragma unroll
+      for (int i = 0; i < kHeld; ++i)
+        rows[i] = min(p_.weight_row(work, 32 * i / Tile::kHalf, 32 * i % Tile::kHalf + lane()), p_.features - 1);
+      p_.bias.gather(values, matrix, rows);
+#pragma unroll
+      for (int i = 0; i < kHeld; ++i) to.biases[32 * i + lane()] = values[i];
+#pragma unroll
+      for (int i = 0; i < kHeld; ++i) values[i] = p_.feature_scale(matrix, rows[i]);
+#pragma unroll
+      for (int i = 0; i < kHeld; ++i) to.feature_scales[32 * i + lane()] = values[i];
     }
     ring.commit();
   }

@@ -44,7 +44,7 @@ struct Segments {
 
 // Where the segments' rows are in x, if they are gathered.
 struct Sources {
-  Indices order;
+  const int* order;
   Divisor slots_per_token;
   bool gathers;
 
@@ -55,15 +55,6 @@ struct Sources {
 
 enum class Gating { kNone, kHalves, kInterleaved };
 
-// Maps a row of a tile's part to the weight's row, which differs where gate and up are interleaved.
-struct WeightRows {
-  bool interleaved;
-  int part;
-
-  __device__ explicit operator bool() const { return interleaved; }
-  __device__ int operator()(int row) const { return interleaved ? 2 * row + part : row; }
-};
-
 struct GroupedProblem : Operands {
   Segments segments;
   Sources sources;
@@ -73,25 +64,34 @@ struct GroupedProblem : Operands {
   Activation activation;
   float limit, factor;
   int depth, features;  // The rows of a weight.
-  int part_rows;        // The features that each of a tile's parts is given.
+  int half_rows;        // The features that each of a tile's halves is given.
   int feature_tiles;
   int paired;
-  int stage_bytes;  // What TMA delivers to a stage.
+  bool copies_x;      // Whether x comes by cp.async, and not by TMA.
+  bool starts_early;  // Whether the segments and the weights are read while the previous kernel still runs.
+  bool fills_lines;   // See `Operand`.
+  int stage_bytes;    // What TMA delivers to a stage.
 
-  // A work's features are those of its first part. Gated, the second has their `up`s. Interleaved rows are counted
+  // A work's features are those of its first half. Gated, the second has their `up`s. Interleaved rows are counted
   // in pairs.
-  __device__ Span part(const Work& work, int index) const {
+  __device__ Span half(const Work& work, int index) const {
     const auto [matrix, first, count] = work.features;
     if (gating != Gating::kNone) return {matrix, first + (gating == Gating::kHalves) * index * (features / 2), count};
-    return {matrix, first + index * part_rows, min(features - first - index * part_rows, part_rows)};
+    return {matrix, first + index * half_rows, min(features - first - index * half_rows, half_rows)};
   }
 
-  __device__ WeightRows rows_of(int part) const { return {gating == Gating::kInterleaved, part}; }
+  // The weight's row for row i of a tile's half. It may lie past the end.
+  __device__ int weight_row(const Work& work, int index, int i) const {
+    const int row = half(work, index).first + i;
+    return gating == Gating::kInterleaved ? 2 * row + index : row;
+  }
 
   // A pair of blocks shares its weights. Turns go through a segment's tokens first, so that the blocks which need the
   // same weights run together.
   template <class Tile, class Visit>
   __device__ void for_each_work(Visit visit) const {
+    // A segment is shared out evenly, but a warpgroup of an unswapped tile takes as long for a few rows as for all.
+    constexpr int kUnit = Tile::kSwapped ? 4 : kGroupRows;
     int ahead = blockIdx.x >> paired;  // Turns until the next of this block's.
     segments.walk([&](Segments::Segment segment) {
       const int segment_tiles = ceil_div(segment.owned, Tile::kTokens) + paired >> paired;
@@ -101,13 +101,13 @@ struct GroupedProblem : Operands {
         const int lane = __popc(__ballot_sync(kAllLanes, until <= ahead));
         const auto of_owner = [&](int value) { return __shfl_sync(kAllLanes, value, lane); };
         const unsigned tiles = of_owner(segment_tiles), turn = ahead - of_owner(until) + tiles * feature_tiles;
-        const int owned = of_owner(segment.owned), each = ceil_div<unsigned>(owned, 4 * tiles << paired) * 4;
+        const int owned = of_owner(segment.owned), each = ceil_div<unsigned>(owned, kUnit * tiles << paired) * kUnit;
         const int token = ((turn % tiles << paired) + (blockIdx.x & paired)) * each;
         const bool gated = gating != Gating::kNone;
-        const int feature = turn / tiles * (gated ? part_rows : 2 * part_rows);
+        const int feature = turn / tiles * (gated ? half_rows : 2 * half_rows);
         const Span tokens{0, of_owner(segment.first) + token, min(owned - token, each)};
         visit(
-            Work{tokens, {of_owner(segment.weight), feature, min((features >> gated) - feature, part_rows)}, 0, depth},
+            Work{tokens, {of_owner(segment.weight), feature, min((features >> gated) - feature, half_rows)}, 0, depth},
             tiles == 1);
       }
       ahead -= total;

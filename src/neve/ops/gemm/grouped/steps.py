@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from neve.ops.gemm.forms import bring_to_forms, choose_forms, operand_arguments
+from neve.build.errors import UnsupportedError
+from neve.ops.gemm.forms import BLOCK, bring_to_forms, choose_forms, may_skip_swap, operand_arguments
 from neve.ops.gemm.grouped import tiling
 from neve.ops.gemm.kernels import GROUPED_LINEAR
 from neve.ops.quant.encoded import Encoded
@@ -11,6 +12,7 @@ from neve.runtime.steps import Steps
 
 # In the order of `Gating` in schedule.cuh, which a test compares.
 GATINGS = ("none", "halves", "interleaved")
+_MOST_COPIED_BYTES = 2**36
 
 
 class Segments(NamedTuple):
@@ -38,15 +40,34 @@ class Epilogue(NamedTuple):
 
 def add_grouped_linear(
     x: Encoded[Array], w: Encoded[Array], bias: Array | None, out: Array, segments: Segments, epilogue: Epilogue,
-    steps: Steps,
+    steps: Steps, *, is_second: bool = False,
 ) -> None:  # fmt: skip
-    forms, (matrices, features, _) = choose_forms(x, w, out.dtype), w.data.shape
+    """`is_second` says that an earlier GEMM of this call, with the same segments, has made x."""
+    forms, (matrices, features, _) = choose_forms(x, w, out.dtype, GROUPED_LINEAR, steps.gpu), w.data.shape
+    gating = GATINGS[epilogue.gating]
+    # Each half of an unswapped tile must lie under one of the weights' scales.
+    halves_fit = not w.has_block_scales or gating == "none" or (gating == "halves" and features // 2 % BLOCK == 0)
     count = matrices if segments.offsets is None else segments.offsets.shape[0] - 1
-    chosen = tiling.choose_tiling(
-        out.shape[0], count, features, w.width, epilogue.gating != 0, forms.variant, steps.gpu
+    needs = tiling.Needs(
+        gating != "none", epilogue.accumulates, segments.offsets is None, halves_fit and may_skip_swap(forms, w, out)
     )
+    shape = tiling.Shape(out.shape[0], count, features, w.width)
+    tile, half_rows, paired, blocks = tiling.choose_tiling(shape, needs, forms.variant, steps.gpu)
+    earlier_steps = len(steps.steps)
+    x, w = bring_to_forms(forms, x, w, steps)
+    if segments.slots_per_token or is_second or not steps.gpu.tier.tma:
+        x = x._replace(data=_within_reach(x.data, steps))
+    operands = operand_arguments(x, w, steps)
+    awaits_only_x = is_second and len(steps.steps) == earlier_steps
     steps.launch(
-        GROUPED_LINEAR, forms.variant._asdict(), **operand_arguments(*bring_to_forms(forms, x, w, steps), steps),
-        bias=bias, out=out, **segments._asdict(), **epilogue._asdict(), tile_features=chosen.tile.features,
-        tile_tokens=chosen.tile.tokens, part_rows=chosen.part_rows, paired=chosen.paired, blocks=chosen.blocks,
+        GROUPED_LINEAR, forms.variant._asdict(), **operands, bias=bias, out=out, **segments._asdict(),
+        **epilogue._asdict(), tile_features=tile.features, tile_tokens=tile.tokens, swap_ab=tile.swap_ab,
+        half_rows=half_rows, paired=paired, blocks=blocks, awaits_only_x=awaits_only_x,
     )  # fmt: skip
+
+
+def _within_reach(x: Array, steps: Steps) -> Array:
+    """Where the kernel copies x's rows itself, it keeps their places in 32 bits that count pieces of 16 bytes."""
+    if x.size * x.itemsize >= _MOST_COPIED_BYTES:
+        raise UnsupportedError(f"x has {x.size * x.itemsize} bytes; here a GPU takes fewer than 2^36")
+    return x if (x.shape[0] - 1) * x.strides[0] * x.itemsize < _MOST_COPIED_BYTES else steps.copied(x)

@@ -15,43 +15,87 @@ _FEW_ROUNDS = 3
 _LEAST_DEPTH_OF_SMALLEST = 256
 
 
+class Shape(NamedTuple):
+    rows: int
+    segments: int
+    features: int
+    depth: int
+
+
+class Needs(NamedTuple):
+    gated: bool
+    """Whether a tile's two halves are a gate's rows and its up's."""
+    accumulates: bool
+    single_rows: bool
+    """Whether each row is a segment."""
+    may_skip_swap: bool
+
+
 class GroupedTiling(NamedTuple):
     tile: Tile
-    part_rows: int
-    """The features that each of a tile's two parts is given."""
+    half_rows: int
+    """The features that each of a tile's two halves is given."""
     paired: bool
     """Whether two blocks form a cluster, and share the weights by TMA multicast."""
     blocks: int
 
 
-def choose_tiling(
-    rows: int, segments: int, features: int, depth: int, gated: bool, variant: Variant, gpu: Gpu
-) -> GroupedTiling:
-    """Assumes that rows fall to segments at random. If `gated`, a tile's two parts are a gate's rows and its up's."""
-    segments = max(segments, 1)
+class _Load(NamedTuple):
+    """How many segments have rows, and how many rows."""
+
+    active: int
+    mean: float
+    longest: float
+
+
+def choose_tiling(shape: Shape, needs: Needs, variant: Variant, gpu: Gpu) -> GroupedTiling:
+    load = _Load(shape.rows, 1, 1) if needs.single_rows else _likely_load(shape)
+    return spread(shape, needs, load, *_choose_tile(shape, needs, load, variant, gpu), gpu)
+
+
+def _likely_load(shape: Shape) -> _Load:
+    """Assumes that rows fall to segments at random."""
+    rows, segments = shape.rows, max(shape.segments, 1)
     active = max(min(round(segments * (1 - (1 - 1 / segments) ** rows)) + rows // segments, rows, segments), 1)
     if rows <= 16:  # A token's top-k experts are distinct, so take one row for each expert.
         active = min(rows, segments)
     mean = rows / active
-    longest = min(mean + 2.5 * math.sqrt(mean), rows)
-    tiles = sorted(tiles_of(GROUPED_LINEAR, variant, gpu), key=lambda tile: tile.tokens)
-    smallest, second, *_ = tiles
-    # Only 16-bit weights are short of L2's bandwidth, which a pair spares.
-    may_pair = gpu.tier.clusters and gpu.tier.tma and variant.w_bits == 16
-    paired = may_pair and longest > second.tokens and features > second.features
-    usable = [tile for tile in tiles if tile.features > second.features or not paired]
-    tile = next((tile for tile in usable if longest <= tile.tokens << paired), tiles[-1])
-    # With so few features, only the tokens can be spread over the SMs.
-    if features <= smallest.features and tile.tokens > second.tokens:
-        tile = second
-    if depth < _LEAST_DEPTH_OF_SMALLEST and tile is smallest:
-        tile = second
+    return _Load(active, mean, min(mean + 2.5 * math.sqrt(mean), rows))
 
-    # Narrower tiles give every SM some of the weights to read.
-    down, per_part = active * math.ceil(longest / (tile.tokens << paired)), ceil_div(features, 2)
-    clusters, part_rows = max(gpu.sm_count >> paired, 1), tile.features // 2
-    if (rounds := ceil_div(down * ceil_div(per_part, part_rows), clusters)) <= _FEW_ROUNDS:
-        part_rows = 8 * ceil_div(per_part, 8 * (rounds * clusters // down))
-    across = ceil_div(per_part, part_rows) if gated else ceil_div(features, 2 * part_rows)
-    most_turns = (min(rows, segments) + rows // tile.tokens) * across
-    return GroupedTiling(tile, part_rows, paired, min(most_turns, clusters * tile.resident) << paired)
+
+def _choose_tile(shape: Shape, needs: Needs, load: _Load, variant: Variant, gpu: Gpu) -> tuple[Tile, bool]:
+    every = sorted(tiles_of(GROUPED_LINEAR, variant, gpu), key=lambda tile: tile.tokens)
+    tiles = [tile for tile in every if tile.swap_ab and tile.tokens >= 16]
+    smallest, second, *_ = tiles
+    has_pairs = gpu.tier.clusters and gpu.tier.tma
+    unswapped = next((tile for tile in every if not tile.swap_ab), None)
+    if unswapped and needs.may_skip_swap and load.longest > 64 and shape.features >= unswapped.features:
+        return unswapped, has_pairs and load.mean > 160
+    # Where the SMs outnumber the tiles, one warpgroup's way through K is the whole time. This tile halves it.
+    few_tiles = load.active * ceil_div(shape.features, smallest.features) <= gpu.sm_count
+    if few_tiles and load.longest <= every[0].tokens and not needs.accumulates and shape.depth >= every[0].depth:
+        return every[0], False
+
+    # Of swapped tiles, only those of 16-bit weights are short of L2's bandwidth, which a pair spares.
+    paired = has_pairs and variant.w_bits == 16 and load.longest > second.tokens and shape.features > second.features
+    usable = [tile for tile in tiles if tile.features > second.features or not paired]
+    tile = next((tile for tile in usable if load.longest - 2 <= tile.tokens << paired), tiles[-1])
+    # With so few features, only the tokens can be spread over the SMs.
+    if shape.features <= smallest.features and tile.tokens > second.tokens:
+        tile = second
+    if shape.depth < _LEAST_DEPTH_OF_SMALLEST and tile is smallest and variant.w_bits > 4:
+        tile = second
+    return tile, paired
+
+
+def spread(shape: Shape, needs: Needs, load: _Load, tile: Tile, paired: bool, gpu: Gpu) -> GroupedTiling:
+    """Narrower tiles give every SM some of the weights to read."""
+    down, per_half = load.active * math.ceil(load.longest / (tile.tokens << paired)), ceil_div(shape.features, 2)
+    clusters, half_rows = max(gpu.sm_count >> paired, 1), tile.features // 2
+    if tile.swap_ab and (rounds := ceil_div(down * ceil_div(per_half, half_rows), clusters)) <= _FEW_ROUNDS:
+        half_rows = 8 * ceil_div(per_half, 8 * (rounds * clusters // down))
+    across = ceil_div(per_half, half_rows) if needs.gated else ceil_div(shape.features, 2 * half_rows)
+    most_turns = (
+        load.active if needs.single_rows else min(shape.rows, max(shape.segments, 1)) + shape.rows // tile.tokens
+    ) * across
+    return GroupedTiling(tile, half_rows, paired, min(most_turns, clusters * tile.resident) << paired)

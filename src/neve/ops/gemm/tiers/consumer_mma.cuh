@@ -9,31 +9,38 @@ namespace neve::gemm {
 
 using PlainRows = RegisterRows;
 
+template <class Tile>
+struct StageView {
+  const typename Tile::Stage& tiles;
+
+  __device__ StageView(const typename Tile::Stage* stages, int stage) : tiles(stages[stage]) {}
+};
+
 template <class Tile, class Rows>
-__device__ inline void take_rows(Rows& rows, const typename Tile::Stage* stages, int stage, int row, int slab) {
+__device__ inline void take_rows(Rows& rows, const StageView<Tile>& stage, int row, int slab) {
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
     const int column = slab * kSlabColumns + step * 16;
-    ldmatrix(rows[step], stages[stage].rows.address(row + lane % 16, column + lane / 16 * 8));
+    ldmatrix(rows[step], stage.tiles.rows.address(row + lane % 16, column + lane / 16 * 8));
   }
 }
 
-template <class Tile, int kFragments, class Rows>
-__device__ inline void start_product(Partial (&sums)[kFragments][4], Rows& rows, const typename Tile::Stage* stages,
-                                     int stage, int first, int slab, bool adds) {
+template <class Tile, int kFragments, int kCount>
+__device__ inline void start_product(Partial (&sums)[kFragments][4], uint32_t (&rows)[kCount][4],
+                                     const StageView<Tile>& stage, int first, int first_step, bool adds) {
   using A = typename Tile::RowType;
   using B = typename Tile::ColumnType;
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int i = 0; i < 4 * kFragments && !adds; ++i) sums[i / 4][i % 4] = 0;
 #pragma unroll
-  for (int step = 0; step < kSteps; step += 2) {
+  for (int step = 0; step < kCount; step += 2) {
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
       uint32_t b[4];
-      const int column = slab * kSlabColumns + step * 16 + lane / 8 * 8;
-      ldmatrix(b, stages[stage].columns.address(first + 8 * i + lane % 8, column));
+      const int column = (first_step + step) * 16 + lane / 8 * 8;
+      ldmatrix(b, stage.tiles.columns.address(first + 8 * i + lane % 8, column));
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
         if constexpr (kXBits == 16) mma_m16n8k16<X>(sums[i], rows[step + j], b[2 * j], b[2 * j + 1]);

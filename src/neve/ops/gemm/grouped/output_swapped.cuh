@@ -1,62 +1,83 @@
-// The grouped GEMM's epilogue.
+// The grouped GEMM's epilogue for swapped tiles, which must be transposed.
 #pragma once
 
+#include <neve/ptx/registers.cuh>
 #include <neve/ptx/transposes.cuh>
 
 #include "../widen.cuh"
-#include "schedule.cuh"
+#include "fragments.cuh"
 #include "tile.cuh"
 
 namespace neve::gemm {
 
-template <class Tile>
-class GroupedOutput {
+// It writes the first `kTokens` of the tile's.
+template <class Tile, int kTokens>
+class SwappedOutput {
  public:
-  __device__ GroupedOutput(const GroupedProblem& p, typename Tile::Shared& shared, const Work& work, int warp)
-      : p_(p), shared_(shared), work_(work), warp_(warp), lane_(threadIdx.x % 32) {}
+  __device__ SwappedOutput(const GroupedProblem& p, typename Tile::Shared& shared,
+                           const typename Tile::Factors& factors, int warp)
+      : p_(p), shared_(shared), factors_(factors), work_(factors.work), warp_(warp), lane_(fresh_thread_index() % 32) {}
 
   __device__ void write(const typename Tile::Totals& totals) const {
     Part first, second;
     scale(first, totals, 0);
-    scale(second, totals, 1);
-    const bool gated = p_.gating != Gating::kNone;
-    if (gated) gate(first, second);
+    if constexpr (Tile::kParts == 1) {
+      write_single_part(first);
+    } else {
+      scale(second, totals, 1);
+      const bool gated = p_.gating != Gating::kNone;
+      if (gated) apply_gates(p_, first, second);
 #pragma unroll 1
-    for (int part = 0; part < 2 - gated; ++part) {
-      if (p_.out.element_bytes == 4) write_floats(first, p_.part(work_, part));
-      else write_halves(first, p_.part(work_, part));
-      memcpy(first, second, sizeof first);
-    }
-  }
-
- private:
-  static constexpr int kFragments = Tile::kTokens / 8, kRound = Tile::kRoundTokens;
-  using Part = float[kFragments][4];
-
-  __device__ void scale(Part& values, const typename Tile::Totals& totals, int part) const {
-    const int row = part * Tile::kPartRows + 16 * warp_ + lane_ / 4;
-    const typename Tile::Factors& factors = shared_.factors;
-#pragma unroll
-    for (int j = 0; j < kFragments; ++j) {
-      const Vector<float, 2> of_tokens = load<2>(factors.token_scales + 8 * j + lane_ % 4 * 2);
-#pragma unroll
-      for (int e = 0; e < 4; ++e) {
-        const int feature = row + e / 2 * 8;
-        values[j][e] =
-            fmaf(totals[part][j][e], of_tokens[e % 2] * factors.feature_scales[feature], factors.biases[feature]);
+      for (int half = 0; half < 2 - gated; ++half) {
+        if (p_.out.element_bytes == 4) write_floats(first, p_.half(work_, half));
+        else write_halves(first, p_.half(work_, half));
+        memcpy(first, second, sizeof first);
       }
     }
   }
 
-  __device__ void gate(Part& gates, Part& ups) const {
-    const auto for_each = [&](auto visit) {
+ private:
+  static constexpr int kFragments = kTokens / 8, kRound = std::min(Tile::kRoundTokens, kTokens);
+  using Part = float[kFragments][4];
+
+  __device__ void scale(Part& values, const typename Tile::Totals& totals, int part) const {
+    const int row = part * Tile::kPartRows + 16 * warp_ + lane_ / 4;
+    float scales[2] = {1, 1}, biases[2] = {0, 0};
 #pragma unroll
-      for (int i = 0; i < 4 * kFragments; ++i) visit(gates[i / 4][i % 4], ups[i / 4][i % 4]);
-    };
-    if (p_.limit < kInfinity || p_.activation == Activation::kGptOss)
-      for_each([&](float& gate, float& up) { limit_pair(p_.activation, p_.limit, gate, up); });
-    with_activation<bfloat16>(
-        p_.activation, [&](auto function) { for_each([&](float& gate, float up) { gate = function(gate) * up; }); });
+    for (int i = 0; i < 2 && p_.features_differ(); ++i) {
+      scales[i] = factors_.feature_scales[row + 8 * i];
+      biases[i] = factors_.biases[row + 8 * i];
+    }
+#pragma unroll
+    for (int j = 0; j < kFragments; ++j) {
+      const Vector<float, 2> of_tokens = load<2>(factors_.token_scales + 8 * j + lane_ % 4 * 2);
+#pragma unroll
+      for (int e = 0; e < 4; ++e)
+        values[j][e] = fmaf(totals[part][j][e], of_tokens[e % 2] * scales[e / 2], biases[e / 2]);
+    }
+  }
+
+  // Gates and their ups are in different warps here, and meet in shared memory. A thread then has four features.
+  __device__ void write_single_part(const Part& values) const {
+    static_assert(Tile::kTokens * Tile::kFeatures == 4 * 128, "the warpgroup must hold the tile in one turn");
+    auto& buffer = shared_.store_buffers;
+    bar_sync<1, 128>();
+#pragma unroll
+    for (int e = 0; e < 4; ++e) buffer[lane_ % 4 * 2 + e % 2][16 * warp_ + lane_ / 4 + e / 2 * 8] = values[0][e];
+    bar_sync<1, 128>();
+    const int token = 2 * warp_ + lane_ / 16, column = lane_ % 16 * 4, feature = column % Tile::kHalf;
+    const Span half = p_.half(work_, column / Tile::kHalf);
+    const bool gated = p_.gating != Gating::kNone;
+    if (token >= work_.tokens.count || feature >= half.count || (gated && column >= Tile::kHalf)) return;
+    float own[1][4], ups[1][4];
+#pragma unroll
+    for (int e = 0; e < 4; ++e) {
+      own[0][e] = buffer[token][column + e];
+      ups[0][e] = buffer[token][Tile::kHalf + feature + e];
+    }
+    if (gated) apply_gates(p_, own, ups);
+    p_.out.store(p_.out.at(0, factors_.destinations[token], half.first + feature), bit_cast<Vector<float, 4>>(own),
+                 half.count - feature);
   }
 
   // Eight lanes fill a sector as they are.
@@ -66,7 +87,7 @@ class GroupedOutput {
     for (int i = 0; i < 2 * kFragments; ++i) {
       const int token = i / 2 * 8 + lane_ % 4 * 2 + i % 2;
       if (token >= work_.tokens.count) continue;
-      float* to = reinterpret_cast<float*>(p_.out.at(0, shared_.extras.destinations[token], features.first + feature));
+      float* to = reinterpret_cast<float*>(p_.out.at(0, factors_.destinations[token], features.first + feature));
       if (feature < features.count) to[0] = values[i / 2][i % 2];
       if (feature + 8 < features.count) to[8] = values[i / 2][i % 2 + 2];
     }
@@ -74,21 +95,15 @@ class GroupedOutput {
 
   // Each group of four warps transposes its part in shared memory, so that eight threads have a token's 64 features.
   __device__ void write_halves(const Part& values, Span features) const {
-    auto& store_buffer = shared_.extras.store_buffers[warp_ / 4];
+    auto& store_buffer = shared_.store_buffers[warp_ / 4];
     uint32_t pairs[kFragments / 2][4];
-    const auto round_to = [&]<class T>(T) {
+    round_fragments(p_.out, values, pairs);
 #pragma unroll
-      for (int i = 0; i < 2 * kFragments; ++i)
-        pairs[i / 4][i % 4] = pack<T>(values[i / 2][i % 2 * 2], values[i / 2][i % 2 * 2 + 1]);
-    };
-    if (p_.out.half) round_to(float16());
-    else round_to(bfloat16());
-#pragma unroll
-    for (int first = 0; first < Tile::kTokens; first += kRound) {
+    for (int first = 0; first < kTokens; first += kRound) {
       if (first >= work_.tokens.count) break;
       bar_sync<128>(1 + warp_ / 4);
 #pragma unroll
-      for (int token = 0; token < kRound && first + token < Tile::kTokens; token += 16) {
+      for (int token = 0; token < kRound && first + token < kTokens; token += 16) {
         const auto* row = &store_buffer[token + lane_ / 16 * 8 + lane_ % 8][warp_ % 4 * 16 + lane_ / 8 % 2 * 8];
         stmatrix_trans(shared_address(row), pairs[(first + token) / 16]);
       }
@@ -98,11 +113,12 @@ class GroupedOutput {
   }
 
   __device__ void write_round(int first, Span features) const {
-    const int first_token = threadIdx.x % 128 / 8, column = lane_ % 8 * 8, feature = warp_ / 4 * kGroupRows + column;
+    const int first_token = warp_ % 4 * 4 + lane_ / 8, column = lane_ % 8 * 8,
+              feature = warp_ / 4 * kGroupRows + column;
     const int count = features.count - feature, tokens = count > 0 ? min(work_.tokens.count - first, kRound) : 0;
-    const auto& store_buffer = shared_.extras.store_buffers[warp_ / 4];
+    const auto& store_buffer = shared_.store_buffers[warp_ / 4];
     const auto place = [&](int token) {
-      const int row = shared_.extras.destinations[first + token];
+      const int row = factors_.destinations[first + token];
       return reinterpret_cast<uint16_t*>(p_.out.bytes.row(0, row)) + features.first + feature;
     };
     const auto run = [&](int token) { return load_run<8, true>(&store_buffer[token][column]); };
@@ -144,6 +160,7 @@ class GroupedOutput {
 
   const GroupedProblem& p_;
   typename Tile::Shared& shared_;
+  const typename Tile::Factors& factors_;
   const Work& work_;
   const int warp_, lane_;
 };
