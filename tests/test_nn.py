@@ -123,7 +123,7 @@ def test_version_1_loads_into_a_layer_and_may_lack_a_global_scale():
 
 def test_a_state_loads_into_a_layer_of_the_other_packing(device):
     rounded = neve.quantize(torch.randn(8, 128, device=device), "int4", block=(1, 32))
-    weights = rounded, neve.Quantized(rounded.data, rounded.scale.bfloat16(), format="int4", block=(1, 32))
+    weights = rounded, neve.Quantized(rounded.data, rounded.scale * 1.001, format="int4", block=(1, 32))
     x = torch.randn(3, 128, dtype=torch.bfloat16, device=device)
     for saved_weight, own_weight in (weights, weights[::-1]):
         saved, layer = QuantizedLinear(saved_weight), QuantizedLinear(own_weight)

@@ -1,9 +1,12 @@
 import json
+import re
+import statistics
 from pathlib import Path
 
 import pytest
 
-from neve.bench.cases import SUITES
+from neve.bench.cases import RIVALS, SUITES
+from neve.bench.peers import PEERS
 from neve.bench.results import Results, file_name
 
 ROOT = Path(__file__).parents[2]
@@ -32,14 +35,40 @@ def test_a_suite_replaces_only_its_own_rows(tmp_path):
 def test_ratios_are_against_the_fastest_peer():
     results = Results("H100")
     times = {"8 x 1024": {"neve": 16, "a": 128, "b": 64}, "x": {"neve": 10, "a": 5}, "alone": {"neve": 1}}
-    results.replace_suite("decode", times)
-    assert results.table("decode").splitlines()[2:] == [
+    results.replace_suite("decode-shapes", times)
+    assert results.table("decode-shapes").splitlines()[2:] == [
         "| 8 x 1024 | 16.0 | 2097 | 128.0 | 64.0 | 4.00 |",
         "| x | 10.0 |  | 5.0 |  | 0.50 |",
         "| alone | 1.0 |  |  |  |  |",
         "",
         "Geometric mean 1.414, worst case 0.500.",
     ]
+
+
+def test_a_suite_says_which_of_its_rivals_it_lacks():
+    results = Results("H100")
+    results.replace_suite("gemm-w4", {"x": {"neve": 1, "marlin": 2, "cublas-bf16": 4}})
+    assert results.table("gemm-w4").endswith("Not timed beside humming or machete, which may be faster than these.")
+    results.replace_suite("moe-w4", {"x": {"neve": 1, "humming-moe": 2}})
+    assert results.table("moe-w4").endswith("worst case 2.000.")
+
+
+def test_each_rival_has_a_peer_that_serves_its_suite():
+    for suite, rivals in RIVALS.items():
+        serving = {name.partition("-")[0] for name, peer in PEERS.items() if any(map(peer.serves, SUITES[suite]))}
+        assert serving >= set(rivals), suite
+
+
+@pytest.mark.checkout
+def test_the_readme_shows_only_suites_that_have_all_their_rivals():
+    results = Results.read(ROOT / "benchmarks/results" / file_name("NVIDIA H100 80GB HBM3"))
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    shown = re.findall(r"^\| \[.*\]\(docs/performance.md#(.*?)\) \|.*\| (\S+) \| (\S+) \|$", readme, re.MULTILINE)
+    assert shown
+    for suite, mean, worst in shown:
+        ratios = results.ratios(suite).values()
+        assert suite in RIVALS and not results.missing_rivals(suite)
+        assert (mean, worst) == (f"{statistics.geometric_mean(ratios):.2f}", f"{min(ratios):.2f}"), suite
 
 
 @pytest.mark.checkout

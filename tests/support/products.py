@@ -56,8 +56,6 @@ class Side(NamedTuple):
         if not isinstance(self.format, str):
             return values.to(self.format), values.to(self.format).double()
         rounded = neve.quantize(values, self.format, block=self.block, scale_layout=self.layout)
-        if self == INT4_PAIRED:
-            rounded = dataclasses.replace(rounded, scale=rounded.scale.to(BF16))
         if self.zeros:
             zeros = torch.randint(16, rounded.scale.shape, dtype=torch.uint8, device=values.device)
             rounded = dataclasses.replace(rounded, zeros=zeros)

@@ -28,6 +28,7 @@ class Inputs:
     """Padded with zeros."""
     kv_lens: Tensor
     q_offsets: Tensor
+    sinks: Tensor | None
 
     def dense(self) -> tuple[Tensor, Tensor, Tensor]:
         k, v = self.pool.unbind(1)
@@ -48,16 +49,24 @@ def draw_inputs(case: AttentionCase, device: str = "cuda") -> Inputs:
     """Random bfloat16 values in shuffled pages."""
     page_size = case.kv_lens[0] if case.kind in ("dense", "backward") else case.page_size
     counts = [-(-length // page_size) for length in case.kv_lens]
-    shuffled = torch.randperm(sum(counts), dtype=torch.int32).split(counts)
+    if case.kind == "sparse":
+        pages = case.context * (1 if case.one_prompt else len(counts))
+        firsts = torch.arange(len(counts), device=device)[:, None] * case.context % pages
+        page_table = (firsts + torch.rand(len(counts), case.context, device=device).topk(counts[0]).indices).int()
+    else:
+        pages = sum(counts)
+        shuffled = torch.randperm(pages, dtype=torch.int32).split(counts)
+        page_table = torch.nn.utils.rnn.pad_sequence(list(shuffled), batch_first=True).to(device)
     randn = functools.partial(torch.randn, dtype=torch.bfloat16, device=device)
-    pool = randn(sum(counts), 1 if case.kind == "latent" else 2, page_size, case.kv_heads, case.head_dim)
+    pool = randn(pages, 1 if case.is_latent else 2, page_size, case.kv_heads, case.head_dim)
     return Inputs(
         case,
         q=randn(sum(case.q_lens), case.heads, case.head_dim),
         pool=pool.to(torch.float8_e4m3fn) if case.fp8 else pool,
-        page_table=torch.nn.utils.rnn.pad_sequence(list(shuffled), batch_first=True).to(device),
+        page_table=page_table,
         kv_lens=torch.tensor(case.kv_lens, dtype=torch.int32, device=device),
         q_offsets=torch.tensor([0, *itertools.accumulate(case.q_lens)], dtype=torch.int32, device=device),
+        sinks=randn(case.heads) if case.sinks else None,
     )
 
 
@@ -69,7 +78,7 @@ def neve_call(inputs: Inputs) -> Call:
     if case.kind == "backward":
         options = {"causal": case.causal, "window": (case.window, None), "softcap": case.softcap}
         return backward_call(inputs, functools.partial(neve.attention, deterministic=case.deterministic, **options))
-    if case.kind == "latent":
+    if case.is_latent:
         q, q_rope, cache, rope_cache = inputs.latent()
         return lambda: neve.mla_attention(
             q, q_rope, cache, rope_cache, inputs.page_table, inputs.kv_lens,
@@ -115,5 +124,6 @@ def _paged(inputs: Inputs, first: int, end: int, *, tree: bool = False, out: Ten
     own_out = None if out is None else out[tokens]
     return lambda: neve.paged_attention(
         q, k_cache, v_cache, page_table, kv_lens, q_offsets=q_offsets, causal=inputs.case.causal, max_q_len=longest,
-        window=(inputs.case.window, None), softcap=inputs.case.softcap, tree_mask=chain, out=own_out,
+        window=(inputs.case.window, None), softcap=inputs.case.softcap, sinks=inputs.sinks, tree_mask=chain,
+        out=own_out,
     )  # fmt: skip

@@ -1,7 +1,8 @@
 """The attention operators' cases. Needs no torch."""
 
+import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from neve.ops.attention.kernels import LATENT_DIM, ROPE_DIM
@@ -12,8 +13,9 @@ class AttentionCase:
     name: str
     kv_lens: Sequence[int]
     queries: int | Sequence[int] = 1
-    kind: Literal["decode", "dense", "paged", "mixed", "latent", "backward"] = "decode"
-    """Which operator runs, and beside which peers. Decode, paged and mixed are all `paged_attention`."""
+    kind: Literal["decode", "dense", "paged", "mixed", "latent", "sparse", "backward"] = "decode"
+    """Which operator runs, and beside which peers. Decode, paged and mixed are all `paged_attention`. A sparse
+    request is one query, whose pages of one key are the keys that it has chosen."""
     heads: int = 32
     kv_heads: int = 8
     head_dim: int = 128
@@ -23,7 +25,12 @@ class AttentionCase:
     window: int | None = None
     softcap: float = 0.0
     fp8: bool = False
+    sinks: bool = False
     tree: bool = False
+    context: int = 0
+    """How many keys a sparse query chooses among."""
+    one_prompt: bool = False
+    """Whether all sparse queries choose among the same keys."""
     deterministic: bool = False
     input_sets: int | None = None
     """How many sets of inputs take turns. None is the fewest that exceed L2."""
@@ -40,9 +47,17 @@ class AttentionCase:
 
     @property
     def bytes(self) -> int:
-        """The least that a call reads: every key and value once."""
-        width = self.head_dim + (0 if self.kind == "latent" else self.value_dim)
-        return sum(self.kv_lens) * self.kv_heads * width * (1 if self.fp8 else 2)
+        """The least that a call reads: every key and value that it sees, once."""
+        width = self.head_dim + (0 if self.is_latent else self.value_dim)
+        seen = sum(
+            keys if self.window is None else min(keys, self.window + queries)
+            for queries, keys in zip(self.q_lens, self.kv_lens, strict=True)
+        )
+        return seen * self.kv_heads * width * (1 if self.fp8 else 2)
+
+    @property
+    def is_latent(self) -> bool:
+        return self.kind in ("latent", "sparse")
 
     @property
     def flops(self) -> int:
@@ -76,18 +91,66 @@ def _of_128(kind: Literal["dense", "paged", "backward"]) -> tuple[AttentionCase,
     )
 
 
+def _sparse(name: str, queries: int, heads: int, one_prompt: bool) -> AttentionCase:
+    case = _latent(name, [2048] * queries, heads, page_size=1)
+    return replace(case, kind="sparse", context=16384, one_prompt=one_prompt)
+
+
+def _between(count: int, shortest: int, longest: int) -> list[int]:
+    """Lengths whose logarithms are spread evenly."""
+    draws = random.Random(count)
+    return [int(shortest * (longest / shortest) ** draws.random()) for _ in range(count)]
+
+
+# The query and KV heads that one GPU has, and their width.
+_MODELS = {
+    "Qwen3-32B": (64, 8, 128),
+    "Qwen3-8B": (32, 8, 128),
+    "Qwen2.5-7B": (28, 4, 128),
+    "Qwen3-32B TP4": (16, 2, 128),
+    "Qwen3-235B TP4": (16, 1, 128),
+    "GLM-4.5 TP8": (12, 1, 128),
+    "Qwen3-Next": (16, 2, 256),
+    "gpt-oss": (64, 8, 64),
+    "FLUX": (24, 24, 128),
+    "Wan": (12, 12, 128),
+    "DeepSeek-V3 TP8": (16, 16, 192),
+}
+
+
+def _of_model(
+    model: str, name: str, kv_lens: Sequence[int], queries: int | Sequence[int] | None = 1, **options: Any
+) -> AttentionCase:
+    """With None for `queries`, each request is a whole prompt."""
+    q_lens = kv_lens if queries is None else queries
+    kind = options.pop("kind", "decode" if isinstance(q_lens, int) and q_lens <= 4 else "paged")
+    sinks = model == "gpt-oss" and kind != "backward"
+    return AttentionCase(f"{model}, {name}", kv_lens, q_lens, kind, *_MODELS[model], sinks=sinks, **options)
+
+
 _UNEVEN = [100 + i * 1571 % 6901 for i in range(48)]
 
 SUITES = {
     "decode": (
+        _of_model("Qwen3-32B", "1 x 8192", [8192]),
+        _of_model("Qwen3-32B", "16 x 3000", [3000] * 16),
+        _of_model("Qwen3-32B", "96 x 200 to 6000", _between(96, 200, 6000)),
+        _of_model("Qwen2.5-7B", "128 x 700", [700] * 128),
+        _of_model("Qwen3-235B TP4", "32 x 1000 to 12000", _between(32, 1000, 12000)),
+        _of_model("GLM-4.5 TP8", "4 x 3000", [3000] * 4),
+        _of_model("Qwen3-Next", "24 x 8192", [8192] * 24),
+        _of_model("gpt-oss", "16 x 6000", [6000] * 16),
+        _of_model("gpt-oss", "64 x 3000, window 128", [3000] * 64, window=127),
+        _of_model("Qwen3-32B", "8 x 8192, 4 queries", [8192] * 8, 4),
+        _of_model("Qwen3-235B TP4", "32 x 6000, 4 queries", [6000] * 32, 4),
+    ),
+    "decode-shapes": (
         AttentionCase("1 x 32768", [32768]),
         AttentionCase("8 x 1024", [1024] * 8),
         AttentionCase("64 x 4096", [4096] * 64),
         AttentionCase("64 x 4096, FP8 cache", [4096] * 64, fp8=True),
         AttentionCase("256 x 1024", [1024] * 256),
         AttentionCase("2 x 32768 + 62 x 512", [32768] * 2 + [512] * 62),
-    ),
-    "decode-shapes": (
         AttentionCase("1 x 2048", [2048]),
         AttentionCase("8 x 1024, after a plain kernel", [1024] * 8, after_plain_kernel=True),
         AttentionCase("1 x 32768, after a plain kernel", [32768], after_plain_kernel=True),
@@ -107,6 +170,9 @@ SUITES = {
         *_of_128("dense"),
         _prompts("dense", 4, 4096, "64/8 heads, D 64", heads=64, head_dim=64),
         _prompts("dense", 4, 4096, "16/8 heads, D 256", heads=16, head_dim=256),
+        _of_model("FLUX", "1 x 4608, full", [4608], None, kind="dense", causal=False),
+        _of_model("Wan", "1 x 32760, full", [32760], None, kind="dense", causal=False),
+        _of_model("Qwen3-32B", "1 x 12000", [12000], None, kind="dense"),
     ),
     "prefill-shapes": (
         _prompts("dense", 1, 512),
@@ -120,8 +186,16 @@ SUITES = {
         _prompts("dense", 2, 4096, "16/8 heads, D 256, soft cap", heads=16, head_dim=256, softcap=50.0),
         AttentionCase("6144 queries to 1024 keys, 32/32 heads, full", [1024], 6144, "dense", kv_heads=32, causal=False),
     ),
-    "backward": _of_128("backward")[1::2],
+    "backward": (
+        _of_model("Qwen3-8B", "2 x 6144", [6144] * 2, None, kind="backward"),
+        _of_model("Qwen2.5-7B", "8 x 1536", [1536] * 8, None, kind="backward"),
+        _of_model("Wan", "1 x 12000, full", [12000], None, kind="backward", causal=False),
+        _of_model("gpt-oss", "2 x 6000, no sinks", [6000] * 2, None, kind="backward"),
+        _of_model("Qwen3-Next", "2 x 6144", [6144] * 2, None, kind="backward"),
+        _of_model("DeepSeek-V3 TP8", "1 x 8192", [8192], None, kind="backward", v_dim=128),
+    ),
     "backward-shapes": (
+        *_of_128("backward")[1::2],
         *_of_128("backward")[::2],
         _prompts("backward", 4, 4096, "deterministic", deterministic=True),
         _prompts("backward", 1, 8192, "32/32, full, deterministic", kv_heads=32, causal=False, deterministic=True),
@@ -134,8 +208,27 @@ SUITES = {
         _prompts("backward", 2, 8192, "window 1024", window=1023),
         _prompts("backward", 4, 4096, "soft cap", softcap=50.0),
     ),
-    "prefill-paged": _of_128("paged"),
+    "prefill-paged": (
+        _of_model("Qwen3-32B", "1 x 1500", [1500], None),
+        _of_model("Qwen3-32B", "8 x 60 to 2500", _between(8, 60, 2500), None),
+        _of_model("Qwen3-32B", "2048 queries to 20000 keys", [20000], 2048),
+        _of_model("Qwen3-32B", "the same in pages of 128", [20000], 2048, page_size=128),
+        _of_model("Qwen3-32B", "60 decoding and 1024 to 4096", [*_between(60, 500, 6000), 4096], [1] * 60 + [1024]),
+        _of_model("Qwen2.5-7B", "1 x 300", [300], None),
+        _of_model("Qwen2.5-7B", "32 x 50 to 400", _between(32, 50, 400), None),
+        _of_model("Qwen3-235B TP4", "8192 queries to 32768 keys", [32768], 8192),
+        _of_model("Qwen3-Next", "2 x 3000", [3000] * 2, None),
+        _of_model("gpt-oss", "2 x 3000", [3000] * 2, None),
+        _of_model("gpt-oss", "2 x 3000, window 128", [3000] * 2, None, window=127),
+    ),
+    "attention-fp8": (
+        _of_model("Qwen3-32B TP4", "4 prompts of 2000", [2000] * 4, None, fp8=True),
+        _of_model("Qwen3-32B", "2048 queries to 20000 keys", [20000], 2048, fp8=True),
+        _of_model("Qwen3-32B TP4", "48 x 6000, decoding", [6000] * 48, fp8=True),
+        _of_model("Qwen3-235B TP4", "32 x 6000, 4 queries", [6000] * 32, 4, fp8=True),
+    ),
     "prefill-paged-shapes": (
+        *_of_128("paged"),
         _prompts("paged", 4, 4096, "pages of 1", page_size=1),
         _prompts("paged", 4, 4096, "FP8 cache", fp8=True),
         AttentionCase("12 prompts of 100 to 7000", _UNEVEN[:12], _UNEVEN[:12], "paged"),
@@ -153,8 +246,26 @@ SUITES = {
         AttentionCase("32 x 4096, 4 nodes", [4096] * 32, 4, tree=True),
         AttentionCase("8 x 2048, 64 nodes", [2048] * 8, 64, tree=True),
     ),
-    "mla": (_latent("64 x 4096", [4096] * 64, 16), _latent("64 x 4096", [4096] * 64, 128)),
+    "mla": (
+        _latent("1 x 16384", [16384], 16),
+        _latent("32 x 500 to 9000", _between(32, 500, 9000), 16),
+        _latent("128 x 2048", [2048] * 128, 16),
+        _latent("64 x 3000, 2 queries", [3000] * 64, 16, queries=2),
+        _latent("8 x 6000", [6000] * 8, 20),
+        _latent("48 x 6000", [6000] * 48, 64),
+        _latent("128 x 1000 to 12000", _between(128, 1000, 12000), 128),
+        _latent("64 x 8192, 2 queries", [8192] * 64, 128, queries=2),
+        _latent("4 x 3000", [3000] * 4, 128),
+    ),
+    "sparse": (
+        _sparse("64 decoding", 64, 128, False),
+        _sparse("8 decoding", 8, 64, False),
+        _sparse("4096 of a prompt", 4096, 128, True),
+        _sparse("4096 of a prompt", 4096, 16, True),
+    ),
     "mla-shapes": (
+        _latent("64 x 4096", [4096] * 64, 16),
+        _latent("64 x 4096", [4096] * 64, 128),
         _latent("1 x 8192", [8192], 16),
         _latent("8 x 16384", [16384] * 8, 128),
         _latent("48 x 100 to 7000", _UNEVEN, 16),

@@ -1,19 +1,28 @@
 """The peers' attention, on the same inputs as neve's."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from neve.bench.attention import LATENT_SCALE, Inputs, backward_call
+from neve.bench.attention_cases import AttentionCase
 from neve.bench.timing import Call
+from neve.bench.vllm_kernels import operators
+from neve.ops.attention.kernels import LATENT_DIM
 
 _WORKSPACE_BYTES = 256 << 20
 
 
 def workspace() -> Tensor:
     return torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device="cuda")
+
+
+def _window(case: AttentionCase) -> tuple[int, int]:
+    """The keys seen before and after a query's own, where -1 is all."""
+    return (-1, -1) if case.window is None else (case.window, 0)
 
 
 def _flashinfer_plan(inputs: Inputs) -> tuple[object, ...]:
@@ -69,19 +78,88 @@ def flashinfer_xqa(inputs: Inputs) -> Call:
         inputs.kv_lens,
         max(case.kv_lens),
         case.head_dim**-0.5,
+        window_left=_window(case)[0],
+        sinks=None if inputs.sinks is None else inputs.sinks.float(),
         q_len_per_req=queries,
         mask=mask,
     )
 
 
-def fa3(inputs: Inputs) -> Call:
-    from fa3_fwd_interface import flash_attn_func
+def fa3(inputs: Inputs, *, splits: int) -> Call:
+    """With 0 splits it chooses. Its schedule is left out of the time, as an engine makes it once for all layers."""
+    case, kernels, q, scale = inputs.case, operators("_vllm_fa3_C"), inputs.q, inputs.case.head_dim**-0.5
+    q_latent = k_offsets = schedule = None
+    if case.kind == "dense":
+        k, v = (x.flatten(0, 1) for x in inputs.dense()[1:])
+        k_offsets = torch.nn.functional.pad(inputs.kv_lens.cumsum(0), (1, 0)).int()
+    elif case.is_latent:
+        (q_latent, q), (v, k), scale = q.split(LATENT_DIM, -1), inputs.pool[:, 0].split(LATENT_DIM, -1), LATENT_SCALE
+    else:
+        q, (k, v) = q.to(inputs.pool.dtype), inputs.pool.unbind(1)  # It takes an FP8 cache only with FP8 queries.
+    kv_lens, page_table = (inputs.kv_lens, inputs.page_table) if k_offsets is None else (None, None)
+    longest, mask = (max(case.q_lens), max(case.kv_lens)), (case.causal, *_window(case))
+    if page_table is not None:
+        schedule = kernels.get_scheduler_metadata(
+            len(case.kv_lens), *longest, case.heads, case.kv_heads, q.shape[-1], v.shape[-1], q.dtype, kv_lens,
+            inputs.q_offsets, None, None, None, None, case.page_size, 0, *mask, case.softcap > 0, splits, None, 0,
+        )  # fmt: skip
+    ones = torch.ones((), device=q.device).expand(len(case.kv_lens), case.kv_heads) if case.fp8 else None
+    out = inputs.q.new_empty(len(q), case.heads, case.value_dim)
+    return lambda: kernels.fwd(
+        q, k, v, None, None, q_latent, out, inputs.q_offsets, k_offsets, None, None, kv_lens, *longest, page_table,
+        None, None, None, None, None, ones, ones, ones, scale, *mask, case.softcap, True, schedule, splits, None, 0,
+        inputs.sinks, 1, 0, None,
+    )[0]  # fmt: skip
+
+
+def fa4(inputs: Inputs) -> Call:
+    from flash_attn import cute
 
     case = inputs.case
-    window = (-1 if case.window is None else case.window, -1)
-    return functools.partial(
-        flash_attn_func, *inputs.dense(), causal=case.causal, window_size=window, softcap=case.softcap
-    )
+    window = (None, None) if case.window is None else _window(case)
+    options: dict[str, Any] = {"causal": case.causal, "window_size": window, "softcap": case.softcap}
+    if case.kind == "paged":
+        return lambda: cute.flash_attn_varlen_func(
+            inputs.q, *inputs.pool.unbind(1), cu_seqlens_q=inputs.q_offsets, seqused_k=inputs.kv_lens,
+            max_seqlen_q=max(case.q_lens), max_seqlen_k=max(case.kv_lens), page_table=inputs.page_table,
+            learnable_sink=inputs.sinks, **options,
+        )[0]  # fmt: skip
+
+    def attend(*operands: Tensor) -> Any:
+        return cute.flash_attn_func(*operands, **options)[0]
+
+    return backward_call(inputs, attend) if case.kind == "backward" else functools.partial(attend, *inputs.dense())
+
+
+def flashmla(inputs: Inputs) -> Call:
+    """Its first call makes a schedule, which is left out of the time."""
+    q, cache = inputs.q.unflatten(0, (len(inputs.kv_lens), -1)), inputs.pool[:, 0]
+    attend = functools.partial(
+        operators("_flashmla_C").dense_decode_fwd, q, cache, LATENT_DIM, inputs.kv_lens, inputs.page_table,
+        LATENT_SCALE, q.shape[1] > 1,
+    )  # fmt: skip
+    schedule = attend(None, None, None)[2:]
+    return lambda: attend(*schedule, None)[0]
+
+
+def flashmla_sparse(inputs: Inputs) -> Call:
+    """It decodes only from its own FP8 cache, where a key is its latent codes, four scales and the rest in bfloat16."""
+    kernels, keys, indices = operators("_flashmla_C"), inputs.pool.flatten(0, 2), inputs.page_table[:, None]
+    if inputs.case.one_prompt:
+        return lambda: kernels.sparse_prefill_fwd(inputs.q, keys, indices, LATENT_SCALE, LATENT_DIM, None, None, None)[
+            0
+        ]
+    latent, rope = keys.split(LATENT_DIM, -1)
+    parts = latent.to(torch.float8_e4m3fn), torch.ones(len(keys), 1, 4, device=keys.device), rope.contiguous()
+    cache = torch.cat([part.view(torch.uint8) for part in parts], -1).unflatten(0, (-1, 64))
+
+    def attend(*schedule: Tensor | None) -> Any:
+        return kernels.sparse_decode_fwd(
+            inputs.q[:, None], cache, indices, None, None, *schedule, None, None, None, LATENT_DIM, LATENT_SCALE
+        )
+
+    schedule = attend(None, None)[2:]
+    return lambda: attend(*schedule)[0]
 
 
 def torch_attention(inputs: Inputs, *, backend: SDPBackend) -> Call:

@@ -21,3 +21,25 @@ SUITES: dict[str, Sequence[Case]] = {
     **moe_cases.SUITES,
     **model_cases.SUITES,
 }
+
+RIVALS = {
+    "decode": ("flashinfer", "fa3"),
+    "prefill": ("fa3", "cudnn"),
+    "prefill-paged": ("fa3", "fa4"),
+    "attention-fp8": ("fa3",),
+    "backward": ("fa4", "cudnn"),
+    "mla": ("flashmla", "fa3"),
+    "sparse": ("flashmla",),
+    "rows": ("flashinfer", "torch"),
+    "sampling": ("flashinfer",),
+    "gemm-fp8": ("deepgemm", "cutlass"),
+    "gemm-int8": ("cutlass",),
+    "gemm-w4": ("humming", "marlin", "machete"),
+    "grouped-fp8": ("deepgemm",),
+    "moe": ("triton",),
+    "moe-fp8": ("triton", "humming"),
+    "moe-w4": ("humming",),
+    "moe-w4a8": ("humming",),
+    "model": ("cublas+flashinfer",),
+}
+"""The main suites, and what an expert would pick in neve's place. A peer's name starts with its library's."""

@@ -16,8 +16,9 @@ class Side(NamedTuple):
         if self.format is None:
             return 2
         layout = FORMATS[self.format]
-        scales = 1 / layout.block[1] if layout.block else 4 / 128 * (self.format == "int4")
-        return CODES[layout.code].bits / 8 + scales
+        if self.format == "int4" and self.block:
+            return 0.5 + 2 / self.block[1]
+        return CODES[layout.code].bits / 8 + (1 / layout.block[1] if layout.block else 0)
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class GemmCase:
     w: Side
     input_sets: int | None = None
     after_plain_kernel: bool = False
+    beside_wider: bool = False
+    """Whether its only peers are neve itself, with weights of wider formats."""
 
     @property
     def flops(self) -> int:
@@ -66,30 +69,42 @@ _LAYERS = {
 
 
 def _cases(
-    kinds: tuple[str, ...], shapes: tuple[tuple[int, int, int], ...], plain: bool = False
+    kinds: tuple[str, ...], shapes: tuple[tuple[int, int, int], ...], plain: bool = False, named: bool = False
 ) -> tuple[GemmCase, ...]:
     return tuple(
-        GemmCase(f"{m} x {n} x {k}" + f", {kind}" * (len(kinds) > 1), m, ((n, k),), *_KINDS[kind], None, plain)
+        GemmCase(f"{m} x {n} x {k}" + f", {kind}" * (named or len(kinds) > 1), m, ((n, k),), *_KINDS[kind], None, plain)
         for kind in kinds
         for m, n, k in shapes
     )
 
 
-def _sweep(kind: str) -> tuple[GemmCase, ...]:
+def _sweep(kind: str, counts: tuple[int, ...], beside_wider: bool = False) -> tuple[GemmCase, ...]:
     return tuple(
-        GemmCase(f"{model}, {tokens}", tokens, weights, *_KINDS[kind])
+        GemmCase(f"{model}, {tokens}", tokens, weights, *_KINDS[kind], beside_wider=beside_wider)
         for model, weights in _LAYERS.items()
-        for tokens in (1, 24, 64, 160, 512, 1024, 2048, 8192)
+        for tokens in counts
     )
 
 
+def _grid(counts: tuple[int, ...], weights: tuple[tuple[int, int], ...]) -> tuple[tuple[int, int, int], ...]:
+    return tuple((tokens, n, k) for n, k in weights for tokens in counts)
+
+
+SWEPT_TOKENS = (1, 4, 16, 24, 48, 80, 127, 256, 512, 1024, 2048, 8192)
+_LAYER_TOKENS = (1, 24, 64, 160, 512, 1024, 2048, 8192)
+# Qwen3-32B's QKV and down projections, and DeepSeek-V3's down projection of a shared expert.
+_IN_8_BITS = _grid((1, 32, 256, 3000), ((10240, 5120), (5120, 25600), (7168, 2048)))
+_IN_4_BITS = _grid((1, 16, 48, 128, 512), ((10240, 5120), (51200, 5120), (5120, 25600), (3584, 3584)))
+
 SUITES = {
-    "gemm-fp8": _cases(("tensor scales", "row scales", "block scales"), _SMALL + _LARGE),
-    "gemm-int8": _cases(("INT8",), _LARGE),
-    "gemm-w4": _cases(("INT4",), _SMALL),
+    "gemm-fp8": _cases(("row scales",), _IN_8_BITS[:8], named=True) + _cases(("block scales",), _IN_8_BITS, named=True),
+    "gemm-int8": _cases(("INT8",), _IN_8_BITS[:8]),
+    "gemm-w4": _cases(("INT4",), _IN_4_BITS),
+    "gemm-fp8-shapes": _cases(("tensor scales",), _SMALL + _LARGE),
     "gemm-bf16": _cases(("bfloat16",), _SMALL),
     "gemm-formats": _cases(tuple(_KINDS)[5:], ((16, 28672, 4096), (4096, 4096, 4096))),
-    "gemm-after-plain-kernel": _cases(("tensor scales", "INT4", "bfloat16"), _SMALL[:2], True),
-    "gemm-layers-fp8": _sweep("row scales"),
-    "gemm-layers-w4": _sweep("INT4"),
+    "gemm-after-plain-kernel": _cases(("tensor scales", "INT4", "bfloat16"), _SMALL[:2], plain=True),
+    "gemm-layers-fp8": _sweep("row scales", _LAYER_TOKENS),
+    "gemm-layers-w4": _sweep("INT4", _LAYER_TOKENS),
+    "gemm-sweep": _sweep("INT4", SWEPT_TOKENS, beside_wider=True),
 }

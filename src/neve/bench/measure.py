@@ -1,5 +1,6 @@
 """Times one case for neve and its peers."""
 
+import functools
 import statistics
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -42,20 +43,28 @@ def measure(case: Case, peers: Mapping[str, Peer], left_out: Callable[[str, str]
 
     ours = result_of(family.neve_call)
     sets = [family.draw_inputs(case) for _ in range(case.input_sets or input_sets(case.bytes))]
-    timers = {"neve": _timer(family.neve_call, sets)}
-    for name, (_, adapter, serves) in peers.items():
-        if not serves(case):
-            continue
-        try:
-            difference = (result_of(adapter) - ours).norm() / ours.norm()
-            if not difference < _AGREEMENT:
-                raise ValueError(f"its result differs from neve's by {difference:.0%}")
-            timers[name] = _timer(adapter, sets)
-        except Exception as error:  # Peers refuse shapes with exceptions of every type.
-            left_out(name, str(error).strip().partition("\n")[0] or type(error).__name__)
     # Only the tensor cores draw enough power to need a long rest.
     is_prompt = isinstance(case, ModelCase) or (isinstance(case, AttentionCase) and case.kind != "decode")
     rest_seconds = 0.15 if is_prompt or (isinstance(case, GemmCase | MoeCase) and case.tokens >= 128) else 0.02
+
+    def agreeing_timer(adapter: Adapter) -> Timer:
+        difference = (result_of(adapter) - ours).norm() / ours.norm()
+        if not difference < _AGREEMENT:
+            raise ValueError(f"its result differs from neve's by {difference:.0%}")
+        return _timer(adapter, sets)
+
+    timers = {"neve": _timer(family.neve_call, sets)}
+    for name, peer in peers.items():
+        tuned, refusals = [], []
+        for tuning in peer.tunings if peer.serves(case) else ():
+            try:
+                tuned.append(agreeing_timer(functools.partial(peer.adapter, **tuning)))
+            except Exception as error:  # Peers refuse shapes with exceptions of every type.
+                refusals.append(str(error).strip().partition("\n")[0] or type(error).__name__)
+        if tuned:
+            timers[name] = tuned[0] if len(tuned) == 1 else min(tuned, key=lambda own: own.microseconds(rest_seconds))
+        elif refusals:
+            left_out(name, refusals[0])
     # They take turns, so that a drift of the card's clocks touches all alike.
     passes = [{name: timer.microseconds(rest_seconds) for name, timer in timers.items()} for _ in range(_PASSES)]
     return {name: statistics.median(times[name] for times in passes) for name in timers}

@@ -1,16 +1,19 @@
-"""Inputs for the suites of grouped products, experts and adapters, and neve's and torch's calls on them."""
+"""Inputs for the suites of grouped products, experts and adapters, and neve's calls on them."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 import neve
-from neve.bench.gemm import draw_operand
+from neve.bench.gemm import draw_operand, prepared
+from neve.bench.gemm_cases import Side
 from neve.bench.moe_cases import MoeCase
-from neve.bench.timing import Call, compiled_for
+from neve.bench.timing import Call
+
+GPT_OSS_LIMIT = 7.0
 
 
 @dataclass(frozen=True)
@@ -18,34 +21,46 @@ class Inputs:
     case: MoeCase
     x: Any
     matrices: list[Any]
+    biases: list[Tensor | None]
     weights: Tensor
     ids: Tensor
 
 
 def draw_inputs(case: MoeCase) -> Inputs:
-    shapes = [(case.width * (1 + (case.operator == "moe")), case.hidden), (case.hidden, case.width)]
-    matrices = [
-        draw_operand((case.experts, n, k), case.w, False, k**-0.5)
-        for n, k in shapes[: 1 + (case.operator != "grouped_linear")]
-    ]
-    logits = torch.randn(case.tokens, case.experts, device="cuda") + case.skew * torch.randn(
-        case.experts, device="cuda"
-    )
-    weights, ids = neve.moe_route(logits, case.top_k)
-    return Inputs(case, draw_operand((case.tokens, case.hidden), case.x, True), matrices, weights, ids)
+    logits = torch.randn(case.tokens, case.experts, device="cuda")
+    weights, ids = neve.moe_route(logits + case.skew * torch.randn(case.experts, device="cuda"), case.top_k)
+    is_layer = case.operator == "moe"
+    x = draw_operand((case.tokens, case.hidden), Side() if is_layer else case.x, True)
+    shapes = (case.width * (1 + is_layer), case.hidden), (case.hidden, case.width)
+    # A layer's weights far exceed L2, so its sets of inputs share them and differ in their routing.
+    draw = _draw_weights if is_layer else _draw_weights.__wrapped__
+    matrices, biases = draw(case.experts, shapes[: 1 + (case.operator != "grouped_linear")], case.w, case.gpt_oss)
+    return Inputs(case, x, matrices, biases, weights, ids)
 
 
-def _even_offsets(case: MoeCase) -> Tensor:
+@functools.lru_cache(maxsize=1)
+def _draw_weights(
+    experts: int, shapes: tuple[tuple[int, int], ...], side: Side, biased: bool
+) -> tuple[list[Any], list[Tensor | None]]:
+    matrices = [draw_operand((experts, n, k), side, False, k**-0.5) for n, k in shapes]
+    return matrices, [draw_operand((experts, n), Side(), False, 0.25) if biased else None for n, _ in shapes]
+
+
+def even_offsets(case: MoeCase) -> Tensor:
     return torch.arange(0, case.tokens + 1, case.tokens // case.experts, dtype=torch.int32, device="cuda")
 
 
-def neve_call(inputs: Inputs) -> Call:
-    x, matrices = inputs.x, [w if isinstance(w, Tensor) else neve.pack_weight(w) for w in inputs.matrices]
-    if inputs.case.operator == "moe":
-        return lambda: neve.moe(x, matrices[0], matrices[1], inputs.weights, inputs.ids)
-    if inputs.case.operator == "grouped_linear":
-        offsets = _even_offsets(inputs.case)
-        return lambda: neve.grouped_linear(x, matrices[0], offsets)
+# It has room for a layer's two weights in each of three formats.
+_prepared = functools.lru_cache(maxsize=6)(prepared)
+
+
+def neve_call(inputs: Inputs, wider: Side | None = None) -> Call:
+    case, x, matrices = inputs.case, inputs.x, [_prepared(w, wider) for w in inputs.matrices]
+    if case.operator == "moe":
+        return _layer(inputs, *matrices)
+    if case.operator == "grouped_linear":
+        offsets, out = even_offsets(case), torch.empty(case.tokens, case.width, dtype=torch.bfloat16, device="cuda")
+        return lambda: neve.grouped_linear(x, matrices[0], offsets, out=out)
     y, ids = torch.zeros_like(x), inputs.ids[:, 0]
 
     def call() -> Tensor:
@@ -55,32 +70,14 @@ def neve_call(inputs: Inputs) -> Call:
     return call
 
 
-def _two_products(x: Tensor, first: Tensor, second: Tensor, weights: Tensor, ids: Tensor, y: Tensor | None) -> Tensor:
-    """A layer of experts, or with `y` adapters that add to it."""
-    experts, order = ids.flatten().sort()
-    ends = torch.searchsorted(
-        experts, torch.arange(len(first), dtype=ids.dtype, device=x.device), right=True, out_int32=True
-    )
-    hidden = torch._grouped_mm(x[order // ids.shape[1]], first.mT, ends)
-    if y is None:
-        gate, up = hidden.chunk(2, -1)
-        hidden = F.silu(gate) * up
-    results = torch._grouped_mm(hidden, second.mT, ends)
-    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
-    sums = (results[places].unflatten(0, ids.shape) * weights.to(x.dtype)[..., None]).sum(1)
-    return sums if y is None else y.add_(sums)
+def _layer(inputs: Inputs, up: Any, down: Any) -> Call:
+    format, block = inputs.case.x
+    options: dict[str, Any] = {"up_bias": inputs.biases[0], "down_bias": inputs.biases[1]}
+    if inputs.case.gpt_oss:
+        options |= {"activation": "gpt_oss", "interleaved": True, "limit": GPT_OSS_LIMIT}
 
+    def call() -> Tensor:
+        x = neve.quantize(inputs.x, format, block=block) if format else inputs.x
+        return neve.moe(x, up, down, inputs.weights, inputs.ids, **options)
 
-def torch_call(inputs: Inputs) -> Call:
-    """Runs in bfloat16 on tensors that were dequantised beforehand, and compiled where it is more than one GEMM."""
-    x, *matrices = (
-        operand if isinstance(operand, Tensor) else neve.dequantize(operand) for operand in (inputs.x, *inputs.matrices)
-    )
-    if inputs.case.operator == "grouped_linear":
-        ends = _even_offsets(inputs.case)[1:]
-        return lambda: torch._grouped_mm(x, matrices[0].mT, ends)
-    compiled, y = (
-        compiled_for(inputs.case.name, _two_products),
-        torch.zeros_like(x) if inputs.case.operator == "lora_" else None,
-    )
-    return lambda: compiled(x, *matrices, inputs.weights, inputs.ids, y)
+    return call

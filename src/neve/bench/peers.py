@@ -2,33 +2,38 @@
 
 import functools
 import importlib.metadata
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch.nn.attention import SDPBackend
 
-from neve.bench import attention, attention_peers, gemm, model, moe, row_peers, sampling
+from neve.bench import attention, attention_peers, gemm, gemm_peers, model, moe, moe_peers, row_peers, sampling
 from neve.bench.attention_cases import AttentionCase
 from neve.bench.cases import Case
-from neve.bench.gemm_cases import GemmCase
+from neve.bench.gemm_cases import GemmCase, Side
 from neve.bench.model_cases import ModelCase
 from neve.bench.moe_cases import MoeCase
 from neve.bench.row_cases import RowCase
 from neve.bench.sampling_cases import SamplingCase
 from neve.bench.timing import Call
 
-Adapter = Callable[[Any], Call]
+Adapter = Callable[..., Call]
+Serves = Callable[[Case], bool]
 
 
 class Peer(NamedTuple):
     distribution: str | None
     """None for another way to call neve."""
     adapter: Adapter
-    serves: Callable[[Case], bool]
+    serves: Serves
+    tunings: Sequence[Mapping[str, Any]] = ({},)
+    """Keywords of the adapter that an expert would try. The fastest counts."""
 
 
-def _of_kind(kind: str) -> Callable[[Case], bool]:
-    return lambda case: isinstance(case, AttentionCase) and case.kind == kind and not case.tree
+def _attends(*kinds: str, sinks: bool = True) -> Serves:
+    return lambda case: (
+        isinstance(case, AttentionCase) and case.kind in kinds and not case.tree and (sinks or not case.sinks)
+    )
 
 
 def _torch_attention(backend: SDPBackend, *kinds: str) -> Peer:
@@ -38,16 +43,22 @@ def _torch_attention(backend: SDPBackend, *kinds: str) -> Peer:
     return Peer("torch", functools.partial(attention_peers.torch_attention, backend=backend), serves)
 
 
-def _is_8_bit(case: Case) -> bool:
-    return isinstance(case, GemmCase) and case.x == case.w._replace(block=case.x.block) and case.w.element_bytes == 1
+def _multiplies(serves: Callable[[GemmCase], bool]) -> Serves:
+    return lambda case: isinstance(case, GemmCase) and not case.beside_wider and serves(case)
 
 
-def _has_weights(case: Case, format: str, block: tuple[int, int]) -> bool:
-    return isinstance(case, GemmCase) and case.w == (format, block)
+def _is_8_bit(case: GemmCase) -> bool:
+    return case.x == case.w._replace(block=case.x.block) and case.w.element_bytes == 1
 
 
-def _flashinfer(adapter: Callable[..., Call], kind: str, **options: Any) -> Peer:
-    return Peer(_FLASHINFER, functools.partial(adapter, **options), _of_kind(kind))
+def _has_experts(*formats: str | None, operator: str = "moe") -> Serves:
+    return lambda case: (
+        isinstance(case, MoeCase) and case.operator == operator and case.w.format in formats and not case.beside_wider
+    )
+
+
+def _flashinfer(adapter: Adapter, kind: str, *, sinks: bool = False, **options: Any) -> Peer:
+    return Peer(_FLASHINFER, functools.partial(adapter, **options), _attends(kind, sinks=sinks))
 
 
 def _flashinfer_model(backend: str) -> Peer:
@@ -57,17 +68,31 @@ def _flashinfer_model(backend: str) -> Peer:
     return Peer(_FLASHINFER, functools.partial(model.flashinfer_call, backend=backend), serves)
 
 
-_FLASHINFER = "flashinfer-python"
+def _neve_with(wider: Side) -> Peer:
+    def adapter(inputs: Any) -> Call:
+        return (gemm.neve_call if isinstance(inputs.case, GemmCase) else moe.neve_call)(inputs, wider=wider)
+
+    return Peer(None, adapter, lambda case: isinstance(case, GemmCase | MoeCase) and case.beside_wider)
+
+
+_FLASHINFER, _HUMMING = "flashinfer-python", "humming-kernels"
+_FP8_BLOCKS = Side("fp8", (128, 128))
+_IS_W4A16 = _multiplies(lambda case: case.x.format is None and case.w.format == "int4")
 PEERS = {
     "flashinfer-cuda": _flashinfer(attention_peers.flashinfer_decode, "decode", tensor_cores=False),
     "flashinfer-tc": _flashinfer(attention_peers.flashinfer_decode, "decode", tensor_cores=True),
-    "flashinfer-xqa": _flashinfer(attention_peers.flashinfer_xqa, "decode"),
+    "flashinfer-xqa": _flashinfer(attention_peers.flashinfer_xqa, "decode", sinks=True),
     "flashinfer-paged": _flashinfer(attention_peers.flashinfer_prefill, "paged"),
     "flashinfer-mla": _flashinfer(attention_peers.flashinfer_mla, "latent"),
-    "fa3": Peer("fa3-fwd", attention_peers.fa3, _of_kind("dense")),
+    "fa3": Peer(
+        "vllm", attention_peers.fa3, _attends("dense", "paged", "decode", "latent"), [{"splits": n} for n in (0, 1, 32)]
+    ),
+    "fa4": Peer("flash-attn-4", attention_peers.fa4, _attends("dense", "paged", "backward")),
+    "flashmla": Peer("vllm", attention_peers.flashmla, _attends("latent")),
+    "flashmla-sparse": Peer("vllm", attention_peers.flashmla_sparse, _attends("sparse")),
     "cudnn": _torch_attention(SDPBackend.CUDNN_ATTENTION, "dense", "backward"),
     "torch-fa2": _torch_attention(SDPBackend.FLASH_ATTENTION, "backward"),
-    "neve-apart": Peer(None, attention.neve_apart, _of_kind("mixed")),
+    "neve-apart": Peer(None, attention.neve_apart, _attends("mixed")),
     "neve-without-tree": Peer(
         None, attention.neve_without_tree, lambda case: isinstance(case, AttentionCase) and case.tree
     ),
@@ -79,17 +104,28 @@ PEERS = {
     "flashinfer-sampling": Peer(_FLASHINFER, sampling.flashinfer_call, lambda case: isinstance(case, SamplingCase)),
     **{f"cublas+flashinfer-{name}": _flashinfer_model(name) for name in ("cuda", "tc", "xqa", "paged")},
     "torch-compiled": Peer("torch", row_peers.compiled_call, lambda case: isinstance(case, RowCase)),
-    "torch-grouped": Peer("torch", moe.torch_call, lambda case: isinstance(case, MoeCase)),
-    "torch-8-bit": Peer("torch", gemm.torch_8_bit_call, _is_8_bit),
-    "deepgemm": Peer(
-        "sgl-deep-gemm", gemm.deepgemm_call, lambda case: _is_8_bit(case) and _has_weights(case, "fp8", (128, 128))
-    ),
-    "cublas-bf16": Peer("torch", gemm.cublas_call, lambda case: isinstance(case, GemmCase) and not _is_8_bit(case)),
-    "torch-int4": Peer(
+    "torch-8-bit": Peer("torch", gemm_peers.torch_8_bit, _multiplies(_is_8_bit)),
+    "cutlass": Peer("vllm", gemm_peers.cutlass, _multiplies(_is_8_bit)),
+    "deepgemm": Peer("vllm", gemm_peers.deepgemm, _multiplies(lambda case: _is_8_bit(case) and case.w == _FP8_BLOCKS)),
+    "cublas-bf16": Peer("torch", gemm_peers.cublas, _multiplies(lambda case: not _is_8_bit(case))),
+    "humming": Peer(_HUMMING, gemm_peers.humming, _IS_W4A16),
+    "marlin": Peer("vllm", gemm_peers.marlin, _IS_W4A16),
+    "machete": Peer("vllm", gemm_peers.machete, _IS_W4A16),
+    "torch-grouped": Peer(
         "torch",
-        gemm.torch_int4_call,
-        lambda case: _has_weights(case, "int4", (1, 128)) and isinstance(case, GemmCase) and case.tokens <= 32,
+        moe_peers.torch_grouped,
+        lambda case: isinstance(case, MoeCase) and case.operator != "moe" and case.w.format is None,
     ),
+    "deepgemm-grouped": Peer("vllm", moe_peers.deepgemm_grouped, _has_experts("fp8", operator="grouped_linear")),
+    "triton": Peer(
+        "vllm",
+        moe_peers.triton,
+        _has_experts(None, "fp8"),
+        [{"tuned_for": card} for card in (None, "NVIDIA_H100_80GB_HBM3", "NVIDIA_H200")],
+    ),
+    "humming-moe": Peer(_HUMMING, moe_peers.humming, _has_experts("fp8", "int4", "mxfp4")),
+    "neve-fp8": _neve_with(_FP8_BLOCKS),
+    "neve-bf16": _neve_with(Side()),
 }
 
 

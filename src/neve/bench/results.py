@@ -8,8 +8,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from neve.bench.attention_cases import AttentionCase
-from neve.bench.cases import SUITES
+from neve.bench.cases import RIVALS, SUITES
 from neve.bench.gemm_cases import GemmCase
+from neve.bench.moe_cases import MoeCase
 from neve.build.cache import write_atomically
 
 
@@ -58,14 +59,19 @@ class Results:
             if len(impls) > 1
         }
 
+    def missing_rivals(self, suite: str) -> list[str]:
+        """Those that were timed on none of the suite's cases."""
+        timed = {row.impl.partition("-")[0] for row in self.rows if row.suite == suite}
+        return [rival for rival in RIVALS.get(suite, ()) if rival not in timed]
+
     def table(self, suite: str) -> str:
         """Returns the suite's table in Markdown."""
         times, ratios, cases = self.times(suite), self.ratios(suite), SUITES.get(suite, ())
-        products: list[AttentionCase | GemmCase] = [
+        products: list[AttentionCase | GemmCase | MoeCase] = [
             case for case in cases if isinstance(case, AttentionCase) and case.kind in ("dense", "paged", "backward")
         ]
-        if any(isinstance(case, GemmCase) and case.tokens >= 128 for case in cases):
-            products = [case for case in cases if isinstance(case, GemmCase)]
+        if suite == "grouped-fp8" or any(isinstance(case, GemmCase) and case.tokens >= 128 for case in cases):
+            products = [case for case in cases if isinstance(case, GemmCase | MoeCase)]
         if products:
             unit, sizes = "TFLOP/s", {case.name: case.flops / 1e6 for case in products}
         else:
@@ -86,6 +92,8 @@ class Results:
         text = "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
         if found := list(ratios.values()):
             text += f"\n\nGeometric mean {statistics.geometric_mean(found):.3f}, worst case {min(found):.3f}."
+        if missing := self.missing_rivals(suite):
+            text += f"\n\nNot timed beside {' or '.join(missing)}, which may be faster than these."
         return text
 
 

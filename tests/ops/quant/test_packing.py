@@ -91,8 +91,7 @@ def test_version_2_of_the_packed_order_stays_readable(device):
 
 
 def test_version_2_is_taken_only_where_it_loses_nothing(device):
-    rounded = on(device, neve.quantize(torch.randn(24, 160), "int4", block=(1, 32)))
-    w = dataclasses.replace(rounded, scale=rounded.scale.to(BF16))
+    w = on(device, neve.quantize(torch.randn(24, 160), "int4", block=(1, 32)))
     eights = torch.full_like(w.scale, 8, dtype=torch.uint8)
     for paired in (w, dataclasses.replace(w, zeros=eights)):
         assert neve.pack_weight(paired).scale.shape == (3, 24) and neve.pack_weight(paired, packing=2).packing == 2
@@ -100,10 +99,9 @@ def test_version_2_is_taken_only_where_it_loses_nothing(device):
     first, second = (neve.pack_weight(w, packing=version) for version in (1, 2))
     assert first.packing == 1 and torch.equal(neve.linear(x, first), neve.linear(x, second))
 
-    one_seven = eights.clone()
-    one_seven[-1, -1] = 7
-    on_meta = on("meta", w)
-    for other in (rounded, dataclasses.replace(w, zeros=one_seven), on_meta):
+    one_seven, one_finer = eights.clone(), w.scale.clone()
+    one_seven[-1, -1], one_finer[-1, -1] = 7, 1 + 2**-8
+    for other in (dataclasses.replace(w, scale=one_finer), dataclasses.replace(w, zeros=one_seven), on("meta", w)):
         assert neve.pack_weight(other).packing == 1
         with pytest.raises(ValueError, match="packing 2 needs int4"):
             neve.pack_weight(other, packing=2)
