@@ -60,9 +60,12 @@ def test_a_module_without_fp8_products_leaves_large_ones_to_cublas(patch_steps, 
 @settings(deadline=None, database=None)
 @given(shapes, st.sampled_from([FP8, BF16]), gpus, st.booleans(), st.booleans())
 def test_any_shape_gets_a_tiling_that_the_kernel_can_run(shape, variant, gpu, may_skip_swap, batch_invariant):
-    tile, features, splits, *shares = chosen = tiling.choose_tiling(shape, variant, gpu, may_skip_swap, batch_invariant)
+    tile, features, splits, *shares, pieces = chosen = tiling.choose_tiling(
+        shape, variant, gpu, may_skip_swap, batch_invariant
+    )
     assert 0 < features <= tile.features and features % 8 == 0
-    assert splits in (1, 2, 4, 8) and splits <= tile.most_splits and 256 * (splits - 1) < shape.depth
+    assert splits in (1, 2, 3, 4, 8) and splits <= tile.most_splits and 256 * (splits - 1) < shape.depth
+    assert pieces == 1 or (tile.swap_ab and splits == 1 and not batch_invariant)
     assert chosen.cluster <= 8 and (gpu.tier.clusters or not any(shares))
     assert not chosen.shares_rows if tile.swap_ab else (may_skip_swap and features == tile.features)
 
@@ -95,8 +98,14 @@ def test_a_few_hundred_tokens_fill_their_last_wave(variant, shape):
 
 @nvcc
 @settings(deadline=None, database=None)
-@given(sizes, st.integers(0, 5000), sizes, sizes, st.booleans(), st.sampled_from([INT4, BF16]), gpus)
-def test_any_grouped_shape_gets_a_tiling_that_the_kernel_can_run(rows, segments, features, depth, gated, variant, gpu):
-    tile, part_rows, paired, blocks = grouped_tiling.choose_tiling(rows, segments, features, depth, gated, variant, gpu)
-    assert 0 < part_rows <= tile.features // 2 and part_rows % 8 == 0
+@given(
+    st.builds(grouped_tiling.Shape, sizes, st.integers(0, 5000), sizes, sizes),
+    st.builds(grouped_tiling.Needs, *[st.booleans()] * 4),
+    st.sampled_from([INT4, BF16]),
+    gpus,
+)
+def test_any_grouped_shape_gets_a_tiling_that_the_kernel_can_run(shape, needs, variant, gpu):
+    tile, half_rows, paired, blocks = grouped_tiling.choose_tiling(shape, needs, variant, gpu)
+    assert 0 < half_rows <= tile.features // 2 and half_rows % 8 == 0
     assert blocks > 0 and blocks % (1 + paired) == 0 and (gpu.tier.clusters or not paired)
+    assert (tile.swap_ab or needs.may_skip_swap) and not (needs.accumulates and tile.tokens == 8)

@@ -10,7 +10,19 @@ import neve
 from tests.support.accuracy import assert_within_bound
 from tests.support.graphs import assert_same_bits_side_by_side, capture
 from tests.support.memory import Embedded, assert_same_bits, poisoned, poisoned_allocations, with_peak_bytes
-from tests.support.products import BF16, FP8_BLOCKS, FP16, INT4, ROW, W4A8, Side, every_grouped_tiling, on, own_dtype
+from tests.support.products import (
+    BF16,
+    FP8_BLOCKS,
+    FP16,
+    INT4,
+    INT4_PAIRED,
+    ROW,
+    W4A8,
+    Side,
+    every_grouped_tiling,
+    on,
+    own_dtype,
+)
 
 PLAIN = Side(BF16), Side(BF16)
 FORMS = [
@@ -21,6 +33,7 @@ FORMS = [
     (Side("int8", ROW), Side("int8", ROW)),
     (Side(BF16), Side("fp8", (128, 128))),
     (Side(FP16), INT4),
+    (Side(BF16), INT4_PAIRED),
     *W4A8[::2],
     (Side(BF16), Side("mxfp4", packed=True)),
     (Side("mxfp8"), Side("mxfp4")),
@@ -179,6 +192,31 @@ def test_a_graph_serves_any_routing_and_keeps_its_scratch(form):
         graph.replay()
         assert_same_bits(result, layer.check("cuda"))
     assert all((seven == 7).all() for seven in sevens)
+
+
+@pytest.mark.gpu
+@pytest.mark.no_memcheck
+@pytest.mark.parametrize("tokens", [1, 12])
+def test_routing_and_weights_that_the_kernels_before_have_just_written(tokens):
+    """The second product reads both while the first still runs, and so long before it may read the activation."""
+    layer = Layer((Side(BF16), Side("fp8", (128, 128))), tokens, 16, 1024, 256, 4, "cuda")
+    (x, up, down, *_), logits = layer.arguments("cuda"), torch.randn(8, tokens, 16, device="cuda")
+    values = torch.randn(8, 16, 1024, 256, device="cuda", dtype=BF16)
+
+    def layers(between):
+        results = []
+        for own_logits, own_values in zip(logits, values, strict=True):
+            routing = neve.moe_route(own_logits, 4)
+            neve.quantize(own_values, "fp8", block=(128, 128), out=down)
+            between()
+            results.append(neve.moe(x, up, down, *routing))
+        return results
+
+    expected = layers(torch.cuda.synchronize)
+    graph, results = capture(lambda: layers(lambda: None))
+    for _ in range(20):
+        graph.replay()
+        assert_same_bits(results, expected)
 
 
 @pytest.mark.gpu
