@@ -75,11 +75,6 @@ def _layers(model: str, counts: tuple[int, ...] = _TOKENS, note: str = "", **opt
     )
 
 
-def _fp8_layers(model: str) -> tuple[MoeCase, ...]:
-    """One token is not worth the two launches that would quantise it and its activation."""
-    return _layers(model, _TOKENS[:1], w=_BLOCKS) + _layers(model, _TOKENS[1:], x=_FP8_TOKENS, w=_BLOCKS)
-
-
 SUITES = {
     "grouped": tuple(
         MoeCase(f"128 groups of {rows}", "grouped_linear", 128 * rows, width=1536, top_k=1) for rows in (4, 256)
@@ -89,7 +84,8 @@ SUITES = {
         for m, n, k in ((128, 4096, 7168), (512, 4096, 7168), (512, 7168, 2048))
     ),
     "moe": _layers("Qwen3-235B TP4") + _layers("Qwen3-Next TP2"),
-    "moe-fp8": _fp8_layers("DeepSeek-V3 TP8") + _fp8_layers("MiniMax-M2 TP4"),
+    "moe-fp8": _layers("DeepSeek-V3 TP8", x=_FP8_TOKENS, w=_BLOCKS)
+    + _layers("MiniMax-M2 TP4", x=_FP8_TOKENS, w=_BLOCKS),
     "moe-w4": (
         *_layers("gpt-oss-120b", note=", MXFP4", w=_MXFP4),
         *_layers("Kimi-K2 TP8", note=", INT4 by 32", w=Side("int4", (1, 32))),

@@ -64,7 +64,7 @@ def test_any_shape_gets_a_tiling_that_the_kernel_can_run(shape, variant, gpu, ma
         shape, variant, gpu, may_skip_swap, batch_invariant
     )
     assert 0 < features <= tile.features and features % 8 == 0
-    assert splits in (1, 2, 3, 4, 8) and splits <= tile.most_splits and 256 * (splits - 1) < shape.depth
+    assert splits in (1, 2, 4, 8) and splits <= tile.most_splits and 256 * (splits - 1) < shape.depth
     assert pieces == 1 or (tile.swap_ab and splits == 1 and not batch_invariant)
     assert chosen.cluster <= 8 and (gpu.tier.clusters or not any(shares))
     assert not chosen.shares_rows if tile.swap_ab else (may_skip_swap and features == tile.features)

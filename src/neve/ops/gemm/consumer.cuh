@@ -33,12 +33,8 @@ class Consumer {
     constexpr int kFragments = (kColumns ? kColumns : Tile::kPartColumns) / 8;
 #pragma unroll 1
     for (int k = work.first_k; k < work.end_k; k += Tile::kDepth) {
-      // The barrier also counts the bytes of cp.async, which are in shared memory by then. A proxy fence here would
-      // wait for the copies into later stages, and so cost each stage a trip to memory.
       if (!next_is_full_) stages_.await_full();
-#ifdef EXP_FENCE
-      if (Tile::kGrouped) fence_proxy_async();
-#endif
+      if constexpr (tier::kWgmma && Tile::kGrouped) fence_proxy_async();  // x may have come by cp.async.
       if constexpr (kPromotes && kWidens) widen_and_promote_stage<kFragments>(totals);
       else if constexpr (kPromotes) promote_stage<kFragments>(totals, k + Tile::kDepth < work.end_k);
       else if constexpr (kWidens) widen_stage<kFragments>(totals);
@@ -61,14 +57,12 @@ class Consumer {
 
  private:
   static constexpr int kSlabs = Tile::ColumnTile::kSlabs, kParts = Tile::kParts;
+  // With no more totals than this, a thread has the registers to work ahead.
+  static constexpr int kFewTotals = Tile::kResident == 1 ? 96 : Tile::kResident == 2 ? 16 : 0;
+  static constexpr bool kHasSpareRegisters = sizeof(Totals) / 4 <= kFewTotals;
   // Whether a stage's last products run on into the next stage, which hides that stage's wait.
-#ifdef EXP_B
-#define EXP_RUN (!kWidens || !Tile::kGrouped || sizeof(Totals) / 4 <= 96) &&
-#else
-#define EXP_RUN (!kWidens || sizeof(Totals) / 4 <= 96) &&
-#endif
-  static constexpr bool kRunsOn =
-      EXP_RUN tier::kWgmma && !kPromotes && (Tile::kGrouped || kWidens) && Tile::kResident == 1 && Tile::kTokens > 16;
+  static constexpr bool kRunsOn = tier::kWgmma && !kPromotes && (kWidens ? kHasSpareRegisters : Tile::kGrouped) &&
+                                  Tile::kResident == 1 && Tile::kTokens > 16;
   static_assert(kParts <= 2 && (!kScaleSpan || Tile::kDepth % kBlock == 0), "a stage must hold whole blocks of scales");
 
   __device__ void release() {
@@ -77,7 +71,7 @@ class Consumer {
   }
 
   __device__ void release_held() {
-    if constexpr (kRunsOn) mbarrier_arrive_cluster_if_any(held_);
+    if constexpr (tier::kClusters) mbarrier_arrive_cluster_if_any(held_);
     held_ = 0;
   }
 
@@ -130,7 +124,7 @@ class Consumer {
     typename Tile::Stage& stage = shared_.stages[stages_.stage()];
     if (kWeightBits == 4 && !p_.packed) pack_in_place<Tile>(stage, row_);
     const auto& scales = scales_at<Tile>(shared_, stages_);
-    constexpr int kAhead = sizeof(Totals) / 4 <= (Tile::kResident > 1 ? 16 : 96);
+    constexpr int kAhead = kHasSpareRegisters;
     NarrowBlock<Tile> blocks[2];
 #pragma unroll
     for (int read = 0; read < kCount + kAhead; ++read) {
@@ -139,18 +133,17 @@ class Consumer {
     }
   }
 
+  // A slab is widened while the one before is multiplied. ptxas gives them three or four sets of registers.
   template <int kFragments>
   __device__ void widen_stage(Totals& totals) {
-    // A batch is widened while the one before is multiplied. ptxas gives them three or four sets of registers.
-    constexpr int kBatch = sizeof(Totals) / 4 <= 96 || !kRunsOn ? kSteps : 2;
     const StageView<Tile> stage(shared_.stages, stages_.stage());
     if constexpr (!kRunsOn) pin_used<kFragments>(totals);
     for_each_narrow_block([&](const NarrowBlock<Tile>& weights, int block, int part, bool is_first) {
 #pragma unroll
-      for (int step = 0; step < kBlock / 16; step += kBatch) {
-        if (kRunsOn || !is_first || step > kBatch) await_products<1>();
-        if (is_first && step == kBatch) release_held();
-        uint32_t rows[kBatch][4];
+      for (int step = 0; step < kBlock / 16; step += kSteps) {
+        if (kRunsOn || !is_first || step > kSteps) await_products<1>();
+        if (kRunsOn && is_first && step == kSteps) release_held();
+        RegisterRows rows;
         weights.widen(rows, step);
         start_product<Tile>(used<kFragments>(totals[part]), rows, stage, 0, block * kBlock / 16 + step, true);
       }
@@ -158,41 +151,44 @@ class Consumer {
     finish_stage<kFragments>(totals);
   }
 
-  // Each block of K but the stage's first is widened while the one before is multiplied.
+  // A block of K is widened once, and multiplied in as many passes as the registers need. If that is one, each but the
+  // stage's first is widened while the one before is multiplied.
   template <int kFragments>
   __device__ void widen_and_promote_stage(Totals& totals) {
+    constexpr int kPasses = kParts * kFragments > 24 ? 2 : 1, kInPass = kFragments / kPasses;
     const StageView<Tile> stage(shared_.stages, stages_.stage());
     const typename Tile::StageScales& scales = scales_at<Tile>(shared_, stages_);
-    float sums[kFragments][4];
-    Vector<float, 2> row_scales;
-    const auto promote = [&](int i) {
+    float sums[kInPass][4];
+    Vector<float, 2> of_rows;
+    const auto promote = [&](int i, int first) {
       await_products<0>();
       pin(sums);
-      auto& total = totals[i % kParts];
-      if (p_.x.block_scales) {
+      const auto add = [&](auto of_columns) {
 #pragma unroll
-        for (int j = 0; j < kFragments; ++j) {
-          const auto of_columns =
-              load<2>(reinterpret_cast<const float*>(scales.columns[i / kParts]) + 8 * j + lane_ % 4 * 2);
+        for (int j = 0; j < kInPass; ++j) {
+          const Vector<float, 2> of_two = of_columns(8 * (first + j) + lane_ % 4 * 2);
+          float (&total)[4] = totals[i % kParts][first + j];
 #pragma unroll
-          for (int e = 0; e < 4; ++e)
-            total[j][e] = fmaf(sums[j][e], row_scales[e / 2] * of_columns[e % 2], total[j][e]);
+          for (int e = 0; e < 4; ++e) total[e] = fmaf(sums[j][e], of_rows[e / 2] * of_two[e % 2], total[e]);
         }
-      } else {
-#pragma unroll
-        for (int e = 0; e < 4 * kFragments; ++e)
-          total[e / 4][e % 4] = fmaf(sums[e / 4][e % 4], row_scales[e / 2 % 2], total[e / 4][e % 4]);
-      }
+      };
+      const float* of_tokens = reinterpret_cast<const float*>(scales.columns[i / kParts]);
+      if (p_.x.block_scales) add([&](int token) { return load<2>(of_tokens + token); });
+      else add([](int) { return Vector<float, 2>{1, 1}; });
     };
     for_each_narrow_block([&](const NarrowBlock<Tile>& weights, int block, int part, bool is_first) {
       RegisterRows rows;
       const Vector<float, 2> next_scales = weights.widen_to_fp8(rows);
       pin(rows);
-      if (!is_first) promote(block * kParts + part - 1);
-      row_scales = next_scales;
-      start_product<Tile>(sums, rows, stage, 0, block * kSteps, false);
+      if (kPasses == 1 && !is_first) promote(block * kParts + part - 1, 0);
+      of_rows = next_scales;
+#pragma unroll
+      for (int first = 0; first < kFragments; first += kInPass) {
+        start_product<Tile>(sums, rows, stage, 8 * first, block * kSteps, false);
+        if (kPasses > 1) promote(block * kParts + part, first);
+      }
     });
-    promote(kSlabs * kParts - 1);
+    if (kPasses == 1) promote(kSlabs * kParts - 1, 0);
     release();
   }
 
@@ -203,27 +199,22 @@ class Consumer {
     const StageView<Tile> stage(shared_.stages, stages_.stage());
     const typename Tile::StageScales& scales = scales_at<Tile>(shared_, stages_);
     const int g = lane_ / 4, q = lane_ % 4;
-    // The scales are read first, or the compiler would put their loads between the products.
     constexpr int kRuns = kScaleSpan && !Tile::kSwapped ? Tile::kPartColumns / Tile::kColumnsPerScale : 1;
-    float row_scales[kSlabs * kParts][2][kRuns];
-#pragma unroll
-    for (int i = 0; i < 2 * kSlabs * kParts; ++i) {
-      const int slab = i / 2 / kParts, part = i / 2 % kParts, row = row_ + part * Tile::kRowStep + g + i % 2 * 8;
-#pragma unroll
-      for (int run = 0; run < kRuns; ++run) {
-        float& scale = row_scales[i / 2][i % 2][run] = kScaleSpan ? __uint_as_float(scales.rows[slab][row]) : 1;
-        if (kScaleSpan && !Tile::kSwapped) scale *= __uint_as_float(scales.columns[slab][part * kRuns + run]);
-      }
-    }
 #pragma unroll
     for (int i = 0; i < kSlabs * kParts; ++i) {
       const int slab = i / kParts, part = i % kParts, row = row_ + part * Tile::kRowStep;
       const bool last = i + 1 == kSlabs * kParts;
       Partial sums[kFragments][4];
+      float of_rows[2], of_runs[kRuns];
+#pragma unroll
+      for (int e = 0; e < 2; ++e) of_rows[e] = kScaleSpan ? __uint_as_float(scales.rows[slab][row + g + 8 * e]) : 1;
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run)
+        of_runs[run] = kScaleSpan && !Tile::kSwapped ? __uint_as_float(scales.columns[slab][part * kRuns + run]) : 1;
       if (part == 0 || Tile::kSwapped) take_rows<Tile>(rows, stage, row, slab);
       start_product<Tile>(sums, rows, stage, part * Tile::kColumnStep, slab * kSteps, false);
-
-      // Where each column has a scale, the factors are found while the product runs.
+      // The factors are found while the product runs. Between its instructions they would wait for the scales.
+      if constexpr (kScaleSpan > 0 && !Tile::kSwapped) scheduling_barrier();
       float factors[kFragments][4];
 #pragma unroll
       for (int j = 0; j < kFragments; ++j) {
@@ -231,7 +222,8 @@ class Consumer {
         if constexpr (Tile::kSwapped && kScaleSpan > 0)
           of_columns = load<2>(reinterpret_cast<const float*>(scales.columns[slab]) + 8 * j + 2 * q);
 #pragma unroll
-        for (int e = 0; e < 4; ++e) factors[j][e] = row_scales[i][e / 2][j * kRuns / kFragments] * of_columns[e % 2];
+        for (int e = 0; e < 4; ++e)
+          factors[j][e] = of_rows[e / 2] * of_runs[j * kRuns / kFragments] * of_columns[e % 2];
       }
       if constexpr (Tile::kSwapped && kScaleSpan > 0) pin(factors);
       await_products<0>();
@@ -252,9 +244,9 @@ class Consumer {
   const int row_;
   int lane_;
   NarrowPlace narrow_;
-  int empty_;  // The barriers that this lane releases stages at: its block's, a partner's, or none.
-  bool next_is_full_ = false;
+  int empty_;          // The barriers that this lane releases stages at: its block's, a partner's, or none.
   uint32_t held_ = 0;  // The same for the stage whose last products run on.
+  bool next_is_full_ = false;
   Ring<Tile::kStages> stages_;
 };
 

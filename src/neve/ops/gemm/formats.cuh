@@ -30,12 +30,9 @@ constexpr bool kWidens = kWeightBits < kXBits;
 using WidenedW = std::conditional_t<kXBits == 16, X, std::conditional_t<kWeightsAre<int4>, float8_e4m3fn, float8_e5m2>>;
 
 // Widening is cheapest if it may leave the weights too small by a power of two. The epilogue multiplies by this.
-constexpr int kMxfp4Headroom = 48;
-constexpr float kMissingFactor = kWeightsAre<nvfp4>                  ? 0x1p7f
-                                 : !std::is_same_v<X, bfloat16>      ? 1
-                                 : kWeightsAre<int4, symmetric_int4> ? 0x1p6f
-                                 : kWeightsAre<mxfp4>                ? float(1ull << kMxfp4Headroom)
-                                                                     : 1;
+constexpr float kMissingFactor = kWeightsAre<nvfp4>                                                 ? 0x1p7f
+                                 : kWeightsAre<int4, symmetric_int4> && std::is_same_v<X, bfloat16> ? 0x1p6f
+                                                                                                    : 1;
 
 // The tensor cores sum a block of K, and that is scaled and added to a float32 total.
 constexpr bool kPromotes = kXBits == 8 && (kScaleSpan > 0 || !kWeightsAre<int8>);

@@ -75,12 +75,11 @@ class NarrowBlock {
     }
   }
 
-  // Dequantises some steps of 16 columns to x's type.
-  template <int kCount>
-  __device__ void widen(uint32_t (&rows)[kCount][4], int first_step) const {
+  // Dequantises a slab to x's type. A step has 16 columns.
+  __device__ void widen(RegisterRows& rows, int first_step) const {
     using T = typename Tile::ColumnType;
 #pragma unroll
-    for (int i = 0; i < 4 * kCount; ++i) {
+    for (int i = 0; i < 4 * kSteps; ++i) {
       const int step = first_step + i / 4, lower = i % 2, column = step * 16 + i % 4 / 2 * 8, j = column % 32 / 8;
       const uint32_t codes = codes_[step / 4][(step & 2) + lower], (&words)[2] = scales_[column / kScaleSpan];
       uint32_t& values = rows[i / 4][i % 4];

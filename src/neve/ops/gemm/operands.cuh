@@ -64,7 +64,7 @@ struct ScaleWords {
     const auto [block, within] = rows.divide(row);
     return words + matrix * matrix_stride + block * row_stride + (swizzled ? within % 32 * 4 + within / 32 : 0);
   }
-  __device__ int64_t offset(int k) const { return columns.divide(k).quotient * column_stride; }
+  __device__ int64_t offset(int k) const { return uint32_t(columns.divide(k).quotient) * column_stride; }
 };
 
 struct Operand {

@@ -5,7 +5,7 @@
 //   PlainRows       how a warp holds rows of A that need no dequantising.
 //   take_rows       gets those of a slab. `row` is the first of the warp's 16.
 //   start_product   sums = rows * columns, plus sums if `adds`. The columns start at the tile's row `first`,
-//                   and K at `first_step`, for as many steps as `rows` has.
+//                   and K at `first_step`.
 //   await_products  waits until at most so many of the latest products are unfinished.
 #pragma once
 

@@ -89,32 +89,40 @@ class RowScales {
   const uint32_t* rows_[std::max(kHeld, 1)] = {};
 };
 
-// One word for each run of an unswapped tile's features. A warp holds those of 32 stages, a lane for each.
+// One word for each run of an unswapped tile's features, whose K starts at 0. A warp holds those of 32 stages, a lane
+// for each, and loads the next 32 meanwhile.
 template <int kRuns, int kRunLength>
 class RunScales {
  public:
-  __device__ RunScales(const ScaleWords& scales, Span span) : scales_(scales), span_(span) {}
-
-  __device__ void look_ahead(int k, int end_k) {
-    const int lane_k = k + threadIdx.x % 32 * kBlock;
-    if (!scales_ || k % (32 * kBlock) != 0 || lane_k >= end_k) return;
-#pragma unroll
-    for (int run = 0; run < kRuns; ++run)
-      held_[run] =
-          scales_.row(span_.matrix, span_.first + min(run * kRunLength, span_.count - 1))[scales_.offset(lane_k)];
+  __device__ RunScales(const ScaleWords& scales, Span span, int end_k) : scales_(scales), span_(span), end_k_(end_k) {
+    load_next(0);
   }
 
-  template <int kRoom>
-  __device__ void copy(uint32_t (&to)[1][kRoom], int k, int, uint64_t&) const {
-    if (!scales_ || k / kBlock % 32 != threadIdx.x % 32) return;
+  __device__ void copy(uint32_t (&to)[1][kRuns], unsigned k) {
+    const unsigned turn = k / kBlock % 32;
+    if (turn == 0) {
+      memcpy(held_, next_, sizeof held_);
+      load_next(k + 32 * kBlock);
+    }
 #pragma unroll
-    for (int run = 0; run < kRuns; ++run) to[0][run] = held_[run];
+    for (int run = 0; run < kRuns && turn == threadIdx.x % 32; ++run) to[0][run] = held_[run];
   }
 
  private:
+  __device__ void load_next(int k) {
+    const int lane_k = k + threadIdx.x % 32 * kBlock;
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      const int row = span_.first + min(run * kRunLength, span_.count - 1);
+      next_[run] =
+          scales_ && lane_k < end_k_ ? scales_.row(span_.matrix, row)[scales_.offset(lane_k)] : __float_as_uint(1);
+    }
+  }
+
   const ScaleWords& scales_;
   const Span span_;
-  uint32_t held_[std::max(kRuns, 1)] = {};
+  const int end_k_;
+  uint32_t held_[kRuns], next_[kRuns];
 };
 
 }  // namespace neve::gemm

@@ -61,7 +61,7 @@ struct Tile {
   };
 
   // A release does not wait for the reading of a stage's scales, which only promotion uses after it. There the ring's
-  // even and odd laps have scales of their own. A fence in each stage would cost far more.
+  // even and odd laps have scales of their own.
   static constexpr int kScaleLaps = kScaleSpan && kPromotes ? 2 : 1;
 
   // What the epilogue applies to the finished sums.

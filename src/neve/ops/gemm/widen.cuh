@@ -104,20 +104,11 @@ __device__ inline uint32_t widen_nvfp4(uint32_t codes, int j, uint32_t word, int
 
 template <class T>
 __device__ inline uint32_t widen_mxfp4(uint32_t codes, int j, uint32_t word, int index) {
-  if constexpr (std::is_same_v<T, float16>) {
-    const uint32_t scales = pack<T>(mx_scale(word, index & ~1), mx_scale(word, index | 1));
-    return times<T>(times<T>(tiny_fp4<T>(codes, j), kPowerOfTwo<T, 14>), spread<T>(scales, index % 2));
-#ifdef EXP_M
-  } else if constexpr (true) {
-    const uint32_t exponents = __byte_perm(word, 0, index % 2 ? 0x4341 : 0x4240);
-    return times<T>(times<T>(tiny_fp4<T>(codes, j), kPowerOfTwo<T, 126>), spread<T>(exponents * 0x80, index / 2));
-#endif
-  } else {
-    // One factor holds the scale and most of the 2^126. It is infinite for a scale above 2^49.
-    constexpr uint32_t kRaised = 126 - kMxfp4Headroom;
-    const uint32_t exponents = __vminu2(__byte_perm(word, 0, index % 2 ? 0x4341 : 0x4240), (255 - kRaised) * 0x10001);
-    return times<T>(tiny_fp4<T>(codes, j), spread<T>(exponents * 0x80 + kRaised * 0x00800080, index / 2));
-  }
+  constexpr bool kHalf = std::is_same_v<T, float16>;
+  const uint32_t scales = kHalf ? pack<T>(mx_scale(word, index % 2), mx_scale(word, index % 2 + 2))
+                                : __byte_perm(word, 0, index % 2 ? 0x4341 : 0x4240) * 0x80;
+  // One factor for both would save up to 7% (H100, gpt-oss), but could not hold every scale.
+  return times<T>(times<T>(tiny_fp4<T>(codes, j), kPowerOfTwo < T, kHalf ? 14 : 126 >), spread<T>(scales, index / 2));
 }
 
 template <class T>

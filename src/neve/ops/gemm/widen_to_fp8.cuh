@@ -33,23 +33,24 @@ struct Mxfp4ToFp8 {
   // The ratio of scales that e5m2's normal numbers span. A scale that is smaller still counts as that much smaller.
   static constexpr int kExponents = 26;
 
-  uint32_t word;
-  int least;
+  int exponents[4], least;
   float scale;
 
-  __device__ Mxfp4ToFp8(uint32_t word, bool) : word(word) {
-    const uint32_t two = __vmaxu2(word & 0x00FF00FF, __byte_perm(word, 0, 0x4341));
-    const int largest = max(two & 0xFFFF, two >> 16);
+  // Most of this runs in the pipe of logic and permutations, so dot products do the shifting, in another.
+  __device__ Mxfp4ToFp8(uint32_t word, bool) {
+#pragma unroll
+    for (int run = 0; run < 4; ++run) exponents[run] = __dp4a(word, 1u << 8 * run, 0u);
+    const int largest = max(max(exponents[0], exponents[1]), max(exponents[2], exponents[3]));
     least = largest - kExponents;
     scale = __uint_as_float(largest << 23) * 0x1p-13f;
   }
 
   __device__ uint2 widen(uint32_t codes, int run) const {
-    const uint32_t raised = max(static_cast<int>(__byte_perm(word, 0, 0x4440 + run)) - least, 0);
+    const uint32_t raised = max(exponents[run] - least, 0);
     // The eight magnitudes, times 2^-13 before they are raised.
     const uint32_t small = raised * 0x04040400 + 0x0A080400, large = raised * 0x04040404 + 0x12100E0C;
-    const uint32_t magnitudes = codes & 0x77777777;
-    const uint32_t first = prmt(small, large, magnitudes), second = prmt(small, large, magnitudes >> 16);
+    const uint32_t magnitudes = codes & 0x77777777, later = __dp2a_lo(magnitudes, 0x100u, 0u);
+    const uint32_t first = prmt(small, large, magnitudes), second = prmt(small, large, later);
     return {lop3_and_or(codes << 4, 0x80808080, __byte_perm(first, second, 0x6420)),
             lop3_and_or(codes, 0x80808080, __byte_perm(first, second, 0x7531))};
   }

@@ -21,6 +21,10 @@ __device__ inline void setmaxnreg_inc() {
 __device__ inline void forget(int& value) { asm volatile("" : "+r"(value)); }
 __device__ inline void forget(const char*& pointer) { asm volatile("" : "+l"(pointer)); }
 
+// ptxas moves no instruction across this. It otherwise spreads a group of wgmma out among the instructions that are
+// meant to run beside it, and the last starts just before the wait. The instruction itself does nothing.
+__device__ inline void scheduling_barrier() { asm volatile("pmevent.mask 0;"); }
+
 // The thread's index, for an epilogue whose addresses must not hold registers through the mainloop.
 __device__ inline unsigned fresh_thread_index() {
   unsigned index;

@@ -64,7 +64,6 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kResident) linear_kernel
 template <class Visit>
 void for_each_tile(Visit visit) {
   visit(Swapped<64, 16>());
-  visit(Swapped<128, 16>());
   visit(Swapped<128, 32>());
   visit(Swapped<64, 64>());
   visit(Swapped<128, 64>());
@@ -83,18 +82,10 @@ void for_each_tile(Visit visit) {
     visit(Swapped<128, 192>());
     visit(Swapped<128, 256>());
   }
-  // With narrow weights it is the tokens that fill L2's bandwidth, and these tiles fetch them half as often.
-  if constexpr (kWeightBits == 4) {
-#ifdef EXP_TILES
-    visit(Swapped<256, 16>());
-    visit(Swapped<256, 32>());
-    visit(Swapped<256, 64>());
-    visit(Swapped<128, 48>());
-#endif
-    visit(Swapped<256, 48>());
-    visit(Swapped<256, kPromotes ? 96 : 128>());
-  }
+  // With narrow weights it is the tokens that fill L2's bandwidth, and this tile fetches them half as often.
+  if constexpr (kWeightBits == 4) visit(Swapped<256, 48>());
 #else
+  visit(Swapped<128, 16>());
   if constexpr (kXBits == 8 && !kPromotes) visit(Swapped<128, 128>());
 #endif
 }

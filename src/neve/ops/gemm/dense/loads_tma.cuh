@@ -1,5 +1,5 @@
-// The producer warps of `linear` with TMA: the first requests both operands, and the second copies their scales.
-// See producer.cuh.
+// The producer warps of `linear` with TMA: the first requests both operands, and the next one or two copy their
+// scales. See producer.cuh.
 #pragma once
 
 #include "../tiers/loads_tma.cuh"
@@ -8,7 +8,7 @@
 namespace neve::gemm {
 
 template <class Tile>
-constexpr int kFillingWarps = 1 + (kScaleSpan > 0);
+constexpr int kFillingWarps = kScaleSpan ? 2 + !Tile::kSwapped : 1;
 
 // What a block fetches of one operand of its tile.
 template <class Slabs, int kBits>
@@ -63,8 +63,9 @@ __device__ inline void produce(const Problem& p, typename Tile::Shared& shared, 
   if (warp == 0 && producer.lane() < 2) prefetch_tensormap(producer.lane() ? p.x.map : p.w.map);
   producer.run([&](const Work& work) {
     if (warp == 0) request_stages(producer, work);
-    else if (warp < kFillingWarps<Tile>) producer.template copy_stages<32>(work, [](int) {});
-    else await_previous_kernel();
+    else if (warp >= kFillingWarps<Tile>) await_previous_kernel();
+    else if (warp == 1) producer.template copy_stages<32>(work, [](int) {});
+    else if constexpr (kFillingWarps<Tile> > 2) producer.copy_run_scales(work);
   });
 }
 

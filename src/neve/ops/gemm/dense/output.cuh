@@ -5,7 +5,7 @@
 #include <neve/ptx/registers.cuh>
 #include <neve/ptx/tma.cuh>
 
-#include "fragment_stores.cuh"
+#include "../fragment_stores.cuh"
 #include "schedule.cuh"
 
 namespace neve::gemm {
@@ -69,12 +69,20 @@ __device__ inline void write_split(const Problem& p, typename Tile::Shared& shar
   const int splits = p.schedule.splits();
   if (splits == 2) write_share<Tile, 2>(p, shared, work);
   if constexpr (Tile::kMostSplits >= 4) {
-    if (splits == 3) write_share<Tile, 3>(p, shared, work);
     if (splits == 4) write_share<Tile, 4>(p, shared, work);
   }
   if constexpr (Tile::kMostSplits >= 8) {
     if (splits == 8) write_share<Tile, 8>(p, shared, work);
   }
+}
+
+// `token` and `feature` say where the first fragment lies in the work tile.
+template <int kFragments>
+__device__ inline void store_in_tile(const Output& out, const float (&values)[kFragments][4], const Work& work,
+                                     int token, int feature, int lane) {
+  char* const corner = out.at(work.tokens.matrix, work.tokens.first + token, work.features.first + feature);
+  store_fragments(out, values, work.tokens.count - token, work.features.count - feature, lane,
+                  [&](int row) { return corner + row * out.bytes.strides[1]; });
 }
 
 // Without split-K the stages are already filling for the next tile, so each warp writes straight from its registers.
@@ -98,7 +106,7 @@ __device__ inline void write_swapped(const Problem& p, const typename Tile::Fact
       }
     }
     if (piece == Schedule::kWhole) {
-      store_fragments(p.out, values, work, 0, first, lane);
+      store_in_tile(p.out, values, work, 0, first, lane);
     } else {
       float4* to = p.pieces + (piece * Tile::kFeatures + first) / 16 * kFragments * 32 + lane;
 #pragma unroll
@@ -164,7 +172,7 @@ __global__ void __launch_bounds__(32 * kAddingWarps, 8)
 #pragma unroll
     for (int i = 0; i < 4 * kAtOnce; ++i) sums[0][i % 4] += parts[i / 4][i % 4];
   }
-  store_fragments(out, sums, work, 8 * fragment, 16 * strip, lane);
+  store_in_tile(out, sums, work, 8 * fragment, 16 * strip, lane);
 }
 
 }  // namespace neve::gemm

@@ -38,12 +38,10 @@ struct Producer {
   // `kThreads` copy each stage's scales, after `copy_operands(k)`.
   template <int kThreads, class CopyOperands>
   __device__ void copy_stages(const Work& work, CopyOperands copy_operands) {
-    constexpr int kScaledColumns = kScaleSpan && kPromotes ? Tile::kColumns : 0;
-    using OfColumns = std::conditional_t<Tile::kSwapped, RowScales<kScaledColumns, kThreads>,
-                                         RunScales<kScaledColumns / Tile::kColumnsPerScale, Tile::kColumnsPerScale>>;
-    const RowScales<kScaleSpan ? Tile::kRows : 0, kThreads, !Tile::kSwapped> of_rows(rows().block_scales,
-                                                                                     row_span(work));
-    OfColumns of_columns(columns().block_scales, column_span(work));
+    constexpr int kScaledRows = kScaleSpan ? Tile::kRows : 0,
+                  kScaledColumns = kScaleSpan && kPromotes && Tile::kSwapped ? Tile::kColumns : 0;
+    const RowScales<kScaledRows, kThreads, !Tile::kSwapped> of_rows(rows().block_scales, row_span(work));
+    const RowScales<kScaledColumns, kThreads> of_columns(columns().block_scales, column_span(work));
     if constexpr (Tile::kSwapped && kScaleSpan > 0) {
       for (int k = work.first_k; k < end_of_prefetch(work); k += kScaleSpan) {
         of_rows.prefetch(k);
@@ -53,13 +51,25 @@ struct Producer {
     await_previous_kernel();
 #pragma unroll 1
     for (int k = work.first_k; k < work.end_k; k += Tile::kDepth) {
-      if constexpr (!Tile::kSwapped) of_columns.look_ahead(k, work.end_k);
       stages.await_empty();
       copy_operands(k);
       typename Tile::StageScales& scales = scales_at<Tile>(shared, stages);
       of_rows.copy(scales.rows, k, work.end_k, stages.full_barrier());
       of_columns.copy(scales.columns, k, work.end_k, stages.full_barrier());
       stages.commit_copies();
+    }
+  }
+
+  // An unswapped tile's stage may last only 400 cycles, in which one warp could not copy both operands' scales.
+  __device__ void copy_run_scales(const Work& work) {
+    await_previous_kernel();
+    RunScales<Tile::kColumns / Tile::kColumnsPerScale, Tile::kColumnsPerScale> of_runs(p.w.block_scales, work.features,
+                                                                                       work.end_k);
+#pragma unroll 1
+    for (int k = 0; k < work.end_k; k += Tile::kDepth) {
+      stages.await_empty();
+      of_runs.copy(scales_at<Tile>(shared, stages).columns, k);
+      stages.commit();
     }
   }
 

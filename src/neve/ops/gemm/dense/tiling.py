@@ -15,6 +15,7 @@ from neve.runtime.gpu import Gpu
 
 _SPLIT_UNIT = 256
 _LARGEST_CLUSTER = 8
+_MOST_SUMS_TO_RUN_ON = 128 * 192
 
 
 class Shape(NamedTuple):
@@ -81,11 +82,11 @@ def candidates(shape: Shape, variant: Variant, gpu: Gpu, may_skip_swap: bool) ->
         if not tile.swap_ab or tile.tokens > enough:
             continue
         most_splits = min(tile.most_splits, ceil_div(shape.depth, _SPLIT_UNIT))
-        for shares_columns, splits in itertools.product(sharings, (1, 2, 3, 4, 8)):
+        for shares_columns, splits in itertools.product(sharings, (1, 2, 4, 8)):
             tiling = Tiling(tile, tile.features, splits, shares_columns)
             if splits <= most_splits and tiling.cluster <= _LARGEST_CLUSTER:
                 yield _spread(shape, gpu, tiling)
-        for shares_columns, pieces in itertools.product(sharings, (2, 4, 8, 16)):
+        for shares_columns, pieces in itertools.product(sharings, (4, 16)):
             yield Tiling(tile, tile.features, 1, shares_columns, pieces=pieces)
 
 
@@ -115,37 +116,67 @@ def _spread(shape: Shape, gpu: Gpu, tiling: Tiling) -> Tiling:
     return tiling._replace(features=8 * ceil_div(shape.features, 8 * across))
 
 
+class _Load(NamedTuple):
+    """What a tiling asks of the busiest SM, in columns of K."""
+
+    depth: float
+    """Over all its blocks."""
+    serial_depth: float
+    """Of one block."""
+    tiles: float
+    pieces: int
+    """How many there are in all, if any tile is cut."""
+
+
+def _load(shape: Shape, gpu: Gpu, tiling: Tiling) -> _Load:
+    """Follows `Schedule` in schedule.cuh."""
+    blocks, sms, resident = _blocks(shape, tiling), usable_sms(gpu, tiling), tiling.tile.resident
+    units, room = ceil_div(ceil_div(shape.depth, _SPLIT_UNIT), tiling.splits), sms * resident
+    rounds, cut = divmod(blocks, room)
+    share = max(ceil_div(cut * units, room), ceil_div(units, tiling.pieces)) if cut else 0
+    sharers = ceil_div(cut * units, max(share, 1))
+    last = ceil_div(sharers, sms)
+    pieces = 0 if share in (0, units) else sharers + (cut if units % share else 0)
+    depths = (rounds * resident * units + last * share), rounds * units + share
+    return _Load(
+        *(_SPLIT_UNIT * depth for depth in depths), rounds * resident + last * max(pieces / max(sharers, 1), 1), pieces
+    )
+
+
 def microseconds(shape: Shape, variant: Variant, gpu: Gpu, tiling: Tiling) -> float:
     cost, tile, x_bytes, w_bytes = COSTS[gpu.tier.name], tiling.tile, variant.x_bits / 8, variant.w_bits / 8
-    tokens, blocks = min(shape.tokens, tile.tokens), _blocks(shape, tiling)
-    depth = ceil_div(ceil_div(shape.depth, _SPLIT_UNIT), tiling.splits) * _SPLIT_UNIT
-    per_sm = ceil_div(blocks, usable_sms(gpu, tiling))
-    blocks_of_k = ceil_div(per_sm, tile.resident) * depth / BLOCK  # These follow one another on an SM.
+    tokens, load = min(shape.tokens, tile.tokens), _load(shape, gpu, tiling)
+    blocks_of_k = load.serial_depth / BLOCK
 
     shares_x = tiling.shares_columns if tile.swap_ab else tiling.shares_rows
     shares_w = not tile.swap_ab and tiling.shares_columns
-    fetched = tokens * x_bytes / (1 + shares_x) + tiling.features * w_bytes / (1 + shares_w)
+    x_fetched, w_fetched = tokens * x_bytes, tiling.features * w_bytes
+    fetched = x_fetched / (1 + shares_x) + w_fetched / (1 + shares_w)
     stored = shape.depth * (shape.tokens * x_bytes + shape.features * w_bytes) + 2 * shape.tokens * shape.features
     zeroed = -shape.tokens % (tile.tokens >> shares_x) if shape.tokens > tile.tokens or shares_x else 0
 
-    per_weight = tile.tokens * x_bytes * cost.byte_product
+    per_weight, per_block = tile.tokens * x_bytes * cost.byte_product, cost.block_of_k
     if w_bytes < x_bytes:
-        per_weight += cost.dequantized_weight
+        per_weight += cost.dequantized_weight * (1 if w_bytes == 0.5 and x_bytes == 2 else cost.slow_dequantizing)
+        per_block = cost.dequantized_block + cost.drained_block * (tile.features * tile.tokens > _MOST_SUMS_TO_RUN_ON)
     elif variant.scale_span and tile.swap_ab:
         per_weight += tile.tokens * cost.column_scale
-    crowding = cost.crowding if tile.resident > 1 and tiling.splits > 2 else 1
+    elif not tile.swap_ab:
+        per_weight *= cost.unswapped_product
+        per_block = cost.unswapped_scales * (variant.scale_span > 0)
     limits = (
         shape.matrices * stored * cost.dram_byte / gpu.sm_count,
-        blocks * depth * fetched * cost.l2_byte / gpu.sm_count,
-        blocks_of_k * BLOCK * zeroed * x_bytes * cost.zeroed_byte,
+        _blocks(shape, tiling) * shape.depth / tiling.splits * fetched * cost.l2_byte / gpu.sm_count,
+        load.depth * (x_fetched + w_fetched) * cost.sm_byte,
+        load.serial_depth * zeroed * x_bytes * cost.zeroed_byte,
         blocks_of_k / max(tile.stages * tile.depth // BLOCK - 1, 1) * cost.latency,
-        per_sm * depth * tile.features * per_weight * crowding + blocks_of_k * cost.block_of_k,
+        load.depth * tile.features * per_weight + blocks_of_k * per_block,
     )
-    epilogue = cost.unswapped_epilogue
-    if tile.swap_ab:
-        epilogue = tokens * tiling.features * cost.transposed_sum + (cost.lone_epilogue if tile.resident == 1 else 0)
-    fixed = cost.fixed
+    sums, fixed = tokens * tiling.features, cost.late_start * (tile.resident == 1)
+    epilogue = sums * (cost.swapped_sum if tile.swap_ab else cost.unswapped_sum) + cost.epilogue
     if tiling.splits > 1:
-        epilogue += tokens * tiling.features * cost.split_sum + tiling.splits * cost.split
+        epilogue += sums * cost.split_sum + tiling.splits * cost.split
+    if load.pieces:
+        fixed += cost.adding + load.pieces * sums * cost.piece_sum / gpu.sm_count
     # The limits overlap, though not wholly.
-    return fixed + math.pow(sum(limit**4 for limit in limits), 0.25) + per_sm * epilogue
+    return fixed + math.pow(sum(limit**cost.overlap for limit in limits), 1 / cost.overlap) + load.tiles * epilogue

@@ -81,8 +81,12 @@ template <class Visit>
 void for_each_tile(Visit visit) {
   visit(GroupedTile<true, 128, 16>());
 #if NEVE_WGMMA
-  visit(GroupedTile<true, 64, 8>());
-  visit(GroupedTile<true, kWeightBits == 4 || (kWeightBits == 8 && kXBits == 8 && EXP_TOP == 96) ? 256 : 128, 32>());
+  visit(GroupedTile<true, 64, 8, 2 * kBlock, kWeightBits == 4 ? 3 : 2>());
+  if constexpr (kWeightBits == 4) {
+    visit(GroupedTile<true, 64, 8, 4 * kBlock>());
+    visit(GroupedTile<true, 128, 8>());
+  }
+  visit(GroupedTile<true, kWeightBits == 4 ? 256 : 128, 32>());
   visit(GroupedTile<true, 256, kWeightBits == 4 ? 48 : 64>());
   visit(GroupedTile<true, 256, most_tokens()>());
   if constexpr (kXBits == 8 && !kWidens) visit(GroupedTile<false, 256, 128>());
@@ -99,15 +103,17 @@ void grouped_linear(Tensor x, Tensor x_scale, Tensor x_global_scale, Tensor w, T
                     int64_t x_block_rows, int64_t x_block_columns, int64_t w_block_rows, int64_t w_block_columns,
                     bool swizzled, bool packed, int64_t slots_per_token, bool scatters, bool accumulates, bool clears,
                     int64_t gating, int64_t activation, double limit, double factor, int64_t tile_features,
-                    int64_t tile_tokens, bool swap_ab, int64_t half_rows, bool paired, int64_t blocks,
-                    bool awaits_only_x) {
+                    int64_t tile_tokens, int64_t tile_depth, bool swap_ab, int64_t half_rows, bool paired,
+                    int64_t blocks, bool awaits_only_x) {
   if (!out) return;
   const int rows = (slots_per_token ? out : x).size(0), features = w.size(1);
   const bool gated = static_cast<Gating>(gating) != Gating::kNone;
   const Launcher launcher(out);
   bool found = false;
   for_each_tile([&]<class Tile>(Tile) {
-    if (Tile::kFeatures != tile_features || Tile::kTokens != tile_tokens || Tile::kSwapped != swap_ab) return;
+    if (Tile::kFeatures != tile_features || Tile::kTokens != tile_tokens || Tile::kDepth != tile_depth ||
+        Tile::kSwapped != swap_ab)
+      return;
     found = true;
     expect_at_least("the room in a tile's half", Tile::kHalf, half_rows);
     GroupedProblem p{{Operand(x, x_scale, x_global_scale, x_block_rows, x_block_columns, false),

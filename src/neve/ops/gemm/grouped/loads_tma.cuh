@@ -38,8 +38,7 @@ struct WeightLoads {
         first.request(Tile::of_weights(stage).address(half * Tile::kHalf, 0), k, full, p.paired ? 0b11 : 0, policy);
         if (!p.paired) second.request(Tile::of_weights(stage).address(Tile::kHalf, 0), k, full, 0, policy);
         if (!p.copies_x) tokens.request(Tile::of_tokens(stage).address(0, 0), k, full, 0, createpolicy(false));
-        if (Tile::kFeatures == 256 && (kWeightBits == 16 || (EXP_TOP == 128 && !Tile::kSwapped && !p.paired)) &&
-            !p.copies_x) {
+        if (Tile::kFeatures == 256 && (kWeightBits == 16 || (!Tile::kSwapped && !p.paired)) && !p.copies_x) {
           prefetch_after(first, k, work.end_k, policy);
           if (!p.paired) prefetch_after(second, k, work.end_k, policy);
         }

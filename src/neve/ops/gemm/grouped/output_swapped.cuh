@@ -4,6 +4,7 @@
 #include <neve/ptx/registers.cuh>
 #include <neve/ptx/transposes.cuh>
 
+#include "../fragment_stores.cuh"
 #include "../widen.cuh"
 #include "fragments.cuh"
 #include "tile.cuh"
@@ -19,19 +20,25 @@ class SwappedOutput {
       : p_(p), shared_(shared), factors_(factors), work_(factors.work), warp_(warp), lane_(fresh_thread_index() % 32) {}
 
   __device__ void write(const typename Tile::Totals& totals) const {
-    Part first, second;
-    scale(first, totals, 0);
+    Part parts[Tile::kParts];
+    scale(parts, totals);
+    Part &first = parts[0], &second = parts[Tile::kParts - 1];
     if constexpr (Tile::kParts == 1) {
       write_single_part(first);
     } else {
-      scale(second, totals, 1);
       const bool gated = p_.gating != Gating::kNone;
       if (gated) apply_gates(p_, first, second);
+      // With more tokens, stores of 32 bytes cost more than the way through shared memory saves.
+      if constexpr (kTokens == 8) {
+        write_directly(first, p_.half(work_, 0));
+        if (!gated) write_directly(second, p_.half(work_, 1));
+      } else {
 #pragma unroll 1
-      for (int half = 0; half < 2 - gated; ++half) {
-        if (p_.out.element_bytes == 4) write_floats(first, p_.half(work_, half));
-        else write_halves(first, p_.half(work_, half));
-        memcpy(first, second, sizeof first);
+        for (int half = 0; half < 2 - gated; ++half) {
+          if (p_.out.element_bytes == 4) write_directly(first, p_.half(work_, half));
+          else write_halves(first, p_.half(work_, half));
+          memcpy(first, second, sizeof first);
+        }
       }
     }
   }
@@ -40,20 +47,20 @@ class SwappedOutput {
   static constexpr int kFragments = kTokens / 8, kRound = std::min(Tile::kRoundTokens, kTokens);
   using Part = float[kFragments][4];
 
-  __device__ void scale(Part& values, const typename Tile::Totals& totals, int part) const {
-    const int row = part * Tile::kPartRows + 16 * warp_ + lane_ / 4;
-    float scales[2] = {1, 1}, biases[2] = {0, 0};
+  __device__ void scale(Part (&parts)[Tile::kParts], const typename Tile::Totals& totals) const {
+    float scales[2 * Tile::kParts], biases[2 * Tile::kParts];
 #pragma unroll
-    for (int i = 0; i < 2 && p_.features_differ(); ++i) {
-      scales[i] = factors_.feature_scales[row + 8 * i];
-      biases[i] = factors_.biases[row + 8 * i];
+    for (int i = 0; i < 2 * Tile::kParts; ++i) {
+      const int row = i / 2 * Tile::kPartRows + 16 * warp_ + lane_ / 4 + i % 2 * 8;
+      scales[i] = p_.features_differ() ? factors_.feature_scales[row] : 1;
+      biases[i] = p_.features_differ() ? factors_.biases[row] : 0;
     }
 #pragma unroll
     for (int j = 0; j < kFragments; ++j) {
       const Vector<float, 2> of_tokens = load<2>(factors_.token_scales + 8 * j + lane_ % 4 * 2);
 #pragma unroll
-      for (int e = 0; e < 4; ++e)
-        values[j][e] = fmaf(totals[part][j][e], of_tokens[e % 2] * scales[e / 2], biases[e / 2]);
+      for (int e = 0; e < 4 * Tile::kParts; ++e)
+        parts[e / 4][j][e % 4] = fmaf(totals[e / 4][j][e % 4], of_tokens[e % 2] * scales[e / 2], biases[e / 2]);
     }
   }
 
@@ -80,17 +87,10 @@ class SwappedOutput {
                  half.count - feature);
   }
 
-  // Eight lanes fill a sector as they are.
-  __device__ void write_floats(const Part& values, Span features) const {
-    const int feature = 16 * warp_ + lane_ / 4;
-#pragma unroll
-    for (int i = 0; i < 2 * kFragments; ++i) {
-      const int token = i / 2 * 8 + lane_ % 4 * 2 + i % 2;
-      if (token >= work_.tokens.count) continue;
-      float* to = reinterpret_cast<float*>(p_.out.at(0, factors_.destinations[token], features.first + feature));
-      if (feature < features.count) to[0] = values[i / 2][i % 2];
-      if (feature + 8 < features.count) to[8] = values[i / 2][i % 2 + 2];
-    }
+  __device__ void write_directly(const Part& values, Span features) const {
+    char* const first = p_.out.at(0, 0, features.first + 16 * warp_);
+    store_fragments(p_.out, values, work_.tokens.count, features.count - 16 * warp_, lane_,
+                    [&](int token) { return first + factors_.destinations[token] * p_.out.bytes.strides[1]; });
   }
 
   // Each group of four warps transposes its part in shared memory, so that eight threads have a token's 64 features.

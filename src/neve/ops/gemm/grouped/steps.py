@@ -61,8 +61,8 @@ def add_grouped_linear(
     awaits_only_x = is_second and len(steps.steps) == earlier_steps
     steps.launch(
         GROUPED_LINEAR, forms.variant._asdict(), **operands, bias=bias, out=out, **segments._asdict(),
-        **epilogue._asdict(), tile_features=tile.features, tile_tokens=tile.tokens, swap_ab=tile.swap_ab,
-        half_rows=half_rows, paired=paired, blocks=blocks, awaits_only_x=awaits_only_x,
+        **epilogue._asdict(), tile_features=tile.features, tile_tokens=tile.tokens, tile_depth=tile.depth,
+        swap_ab=tile.swap_ab, half_rows=half_rows, paired=paired, blocks=blocks, awaits_only_x=awaits_only_x,
     )  # fmt: skip
 
 

@@ -5,32 +5,20 @@
 
 namespace neve::gemm {
 
-#ifdef EXP_B
-#define EXP_TOP 96
-#else
-#define EXP_TOP 128
-#endif
 constexpr int kWorksAhead = 4, kFactorsAhead = 2;
 
 // Memory is read fastest in long runs of a row: groups of 4 rows take 5% less time with 512 bytes than with 128
 // (H100), and runs of 64 bytes cost 3 to 10% more again (H200).
 constexpr int grouped_depth(int tokens) {
   if (tier::kLargeShared && kWeightBits == 16 && tokens == 16) return kBlock;
-#ifdef EXP_B
-  if (kWeightBits == 8 && kXBits == 8 && tokens == 32) return 2 * kBlock;
-#else
-  if (tier::kLargeShared && kWidens && kPromotes) return 2 * kBlock;
-#endif
   if (tier::kLargeShared && tokens <= (kWeightBits == 4 ? 48 : kWidens ? 8 : 16)) return 2 * kBlock;
   return kScaleSpan || kXBits == 8 ? kBlock : kBlock / 2;
 }
 
-constexpr int grouped_residents(int features) { return tier::kLargeShared && features <= 128 ? 2 : 1; }
-
 // A tile's features are two halves, each some adjacent rows of the weight, so that a gate and its `up` meet in a block.
-template <bool kSwapAb, int kTileFeatures, int kTileTokens>
-struct GroupedTile
-    : Tile<true, kSwapAb, kTileFeatures, kTileTokens, grouped_depth(kTileTokens), grouped_residents(kTileFeatures)> {
+template <bool kSwapAb, int kTileFeatures, int kTileTokens, int kTileDepth = grouped_depth(kTileTokens),
+          int kResidentBlocks = tier::kLargeShared && kTileFeatures <= 128 ? 2 : 1>
+struct GroupedTile : Tile<true, kSwapAb, kTileFeatures, kTileTokens, kTileDepth, kResidentBlocks> {
   using Base = typename GroupedTile::Tile;
   using WeightTile = std::conditional_t<kSwapAb, typename Base::RowTile, typename Base::ColumnTile>;
   using TokenTile = std::conditional_t<kSwapAb, typename Base::ColumnTile, typename Base::RowTile>;
@@ -79,9 +67,10 @@ struct GroupedTile
   }
 };
 
-// The most tokens whose sums the registers hold. A little over 128 lets a pair of blocks take about 256 in one turn.
+// The most tokens whose sums the registers hold. A little over 128 lets two tiles take about 256.
 constexpr int most_tokens() {
-  if (kXBits == 16) return kWeightBits == 16 ? 144 : kWeightBits == 8 ? 96 : EXP_TOP;
+  if (kXBits == 16) return kWeightBits == 16 ? 144 : kWeightBits == 8 ? 96 : 128;
+  if (kWidens) return 144;
   if (kWeightsAre<int8>) return kScaleSpan ? 80 : 128;
   return kScaleSpan ? 96 : 112;
 }

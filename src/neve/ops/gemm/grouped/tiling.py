@@ -11,8 +11,9 @@ from neve.runtime.gpu import Gpu
 
 # Past so many tiles for each SM, a last round that leaves some idle costs less than narrower tiles would.
 _FEW_ROUNDS = 3
-# With a shorter K, TMA would be slow to fill the smallest tile's deep stages with zeros.
-_LEAST_DEPTH_OF_SMALLEST = 256
+# Up to this K, a tile's epilogue takes as long as its products.
+_SHALLOW = 256
+_FEW_TOKENS = 8
 
 
 class Shape(NamedTuple):
@@ -64,17 +65,16 @@ def _likely_load(shape: Shape) -> _Load:
 
 
 def _choose_tile(shape: Shape, needs: Needs, load: _Load, variant: Variant, gpu: Gpu) -> tuple[Tile, bool]:
-    every = sorted(tiles_of(GROUPED_LINEAR, variant, gpu), key=lambda tile: tile.tokens)
-    tiles = [tile for tile in every if tile.swap_ab and tile.tokens >= 16]
+    every = sorted(tiles_of(GROUPED_LINEAR, variant, gpu), key=lambda tile: (tile.tokens, tile.depth, tile.features))
+    tiles = [tile for tile in every if tile.swap_ab and tile.tokens > _FEW_TOKENS]
     smallest, second, *_ = tiles
-    has_pairs = gpu.tier.clusters and gpu.tier.tma
+    has_pairs, is_shallow = gpu.tier.clusters and gpu.tier.tma, shape.depth <= _SHALLOW
     unswapped = next((tile for tile in every if not tile.swap_ab), None)
     if unswapped and needs.may_skip_swap and load.longest > 64 and shape.features >= unswapped.features:
-        return unswapped, has_pairs and load.mean > 160
-    # Where the SMs outnumber the tiles, one warpgroup's way through K is the whole time. This tile halves it.
-    few_tiles = load.active * ceil_div(shape.features, smallest.features) <= gpu.sm_count
-    if few_tiles and load.longest <= every[0].tokens and not needs.accumulates and shape.depth >= every[0].depth:
-        return every[0], False
+        return unswapped, has_pairs and load.mean > 160 and not is_shallow
+    may_take_narrow = load.longest - 2 <= _FEW_TOKENS and not needs.accumulates
+    if may_take_narrow and (narrow := _narrow_tile(shape, load, every, gpu)):
+        return narrow, False
 
     # Of swapped tiles, only those of 16-bit weights are short of L2's bandwidth, which a pair spares.
     paired = has_pairs and variant.w_bits == 16 and load.longest > second.tokens and shape.features > second.features
@@ -83,9 +83,26 @@ def _choose_tile(shape: Shape, needs: Needs, load: _Load, variant: Variant, gpu:
     # With so few features, only the tokens can be spread over the SMs.
     if shape.features <= smallest.features and tile.tokens > second.tokens:
         tile = second
-    if shape.depth < _LEAST_DEPTH_OF_SMALLEST and tile is smallest and variant.w_bits > 4:
+    # Its two blocks on an SM hide each other's epilogues, which is worth a second tile for half of the segments.
+    if is_shallow and variant.w_bits == 8 and tile.tokens > second.tokens >= load.mean:
+        tile = second
+    # TMA would be slow to fill the smallest tile's deep stages with zeros.
+    if shape.depth < _SHALLOW and tile is smallest and variant.w_bits > 4:
         tile = second
     return tile, paired
+
+
+def _narrow_tile(shape: Shape, load: _Load, every: list[Tile], gpu: Gpu) -> Tile | None:
+    """Half the features halve a warpgroup's way through K, but double the number of epilogues."""
+    tiles = [tile for tile in every if tile.tokens == _FEW_TOKENS and tile.depth <= shape.depth]
+    if not tiles:
+        return None
+    shallow, deep = tiles[0], tiles[-1]
+    per_sm = load.active * ceil_div(shape.features, shallow.features) / gpu.sm_count
+    # The deep one reads narrow weights in longer runs. Fewer of it fit an SM, which must not cost a second round.
+    if deep.depth > shallow.depth and shape.depth >= 2 * deep.depth:
+        return shallow if deep.resident < per_sm <= shallow.resident else deep
+    return shallow if per_sm <= 8 else next((tile for tile in tiles if tile.features > shallow.features), None)
 
 
 def spread(shape: Shape, needs: Needs, load: _Load, tile: Tile, paired: bool, gpu: Gpu) -> GroupedTiling:

@@ -26,16 +26,16 @@ __device__ inline void take_rows(Rows& rows, const StageView<Tile>& stage, int r
   }
 }
 
-template <class Tile, int kFragments, int kCount>
-__device__ inline void start_product(Partial (&sums)[kFragments][4], uint32_t (&rows)[kCount][4],
-                                     const StageView<Tile>& stage, int first, int first_step, bool adds) {
+template <class Tile, int kFragments>
+__device__ inline void start_product(Partial (&sums)[kFragments][4], RegisterRows& rows, const StageView<Tile>& stage,
+                                     int first, int first_step, bool adds) {
   using A = typename Tile::RowType;
   using B = typename Tile::ColumnType;
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int i = 0; i < 4 * kFragments && !adds; ++i) sums[i / 4][i % 4] = 0;
 #pragma unroll
-  for (int step = 0; step < kCount; step += 2) {
+  for (int step = 0; step < kSteps; step += 2) {
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
       uint32_t b[4];

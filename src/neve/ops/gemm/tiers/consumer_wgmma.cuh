@@ -40,13 +40,13 @@ __device__ inline void take_rows(Rows& rows, const StageView<Tile>& stage, int r
   for (int step = 0; step < kSteps; ++step) rows[step] = stage.rows(row & -kGroupRows, slab * kSlabColumns + step * 16);
 }
 
-template <class Tile, int kFragments, class Row, int kCount>
-__device__ inline void start_product(Partial (&sums)[kFragments][4], Row (&rows)[kCount], const StageView<Tile>& stage,
+template <class Tile, int kFragments, class Row>
+__device__ inline void start_product(Partial (&sums)[kFragments][4], Row (&rows)[kSteps], const StageView<Tile>& stage,
                                      int first, int first_step, bool adds) {
   if constexpr (std::is_array_v<Row>) pin(rows);
   wgmma_fence();
 #pragma unroll
-  for (int step = 0; step < kCount; ++step) {
+  for (int step = 0; step < kSteps; ++step) {
     const auto b = stage.columns(first, (first_step + step) * 16);
     if constexpr (kXBits == 16) wgmma<X>(sums, rows[step], b, adds || step > 0);
     else wgmma_8_bit<typename Tile::RowType, typename Tile::ColumnType>(sums, rows[step], b, adds || step > 0);
