@@ -60,8 +60,10 @@ class Consumer {
   // With no more totals than this, a thread has the registers to work ahead.
   static constexpr int kFewTotals = Tile::kResident == 1 ? 96 : Tile::kResident == 2 ? 16 : 0;
   static constexpr bool kHasSpareRegisters = sizeof(Totals) / 4 <= kFewTotals;
-  // Whether a stage's last products run on into the next stage, which hides that stage's wait.
-  static constexpr bool kRunsOn = tier::kWgmma && !kPromotes && (kWidens ? kHasSpareRegisters : Tile::kGrouped) &&
+  // Whether a stage's last products run on into the next stage, which hides that stage's wait. ptxas would serialise
+  // those of INT8.
+  static constexpr bool kRunsOn = tier::kWgmma && !kPromotes &&
+                                  (kWidens ? kHasSpareRegisters : Tile::kGrouped && kXBits == 16) &&
                                   Tile::kResident == 1 && Tile::kTokens > 16;
   static_assert(kParts <= 2 && (!kScaleSpan || Tile::kDepth % kBlock == 0), "a stage must hold whole blocks of scales");
 

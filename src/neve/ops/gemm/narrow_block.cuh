@@ -81,7 +81,7 @@ class NarrowBlock {
 #pragma unroll
     for (int i = 0; i < 4 * kSteps; ++i) {
       const int step = first_step + i / 4, lower = i % 2, column = step * 16 + i % 4 / 2 * 8, j = column % 32 / 8;
-      const uint32_t codes = codes_[step / 4][(step & 2) + lower], (&words)[2] = scales_[column / kScaleSpan];
+      const uint32_t codes = codes_[step / 4][(step & 2) + lower], (&words)[2] = scales_[column * kWords / kBlock];
       uint32_t& values = rows[i / 4][i % 4];
       if constexpr (kWeightsAre<int4>) values = widen_int4<T>(codes, j, words, lower, packed_);
       else if constexpr (kWeightsAre<symmetric_int4>)

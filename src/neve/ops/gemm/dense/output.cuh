@@ -89,28 +89,30 @@ __device__ inline void store_in_tile(const Output& out, const float (&values)[kF
 template <class Tile>
 __device__ inline void write_swapped(const Problem& p, const typename Tile::Factors& factors, const Work& work,
                                      int piece, int warp, const typename Tile::Totals& totals) {
-  constexpr int kFragments = Tile::kTokens / 8;
-  const int lane = fresh_thread_index() % 32, token = lane % 4 * 2;
+  // Two blocks on an SM leave the registers for only a few fragments at once.
+  constexpr int kFragments = Tile::kTokens / 8, kAtOnce = Tile::kResident > 1 && kFragments > 4 ? 4 : kFragments;
+  const int lane = fresh_thread_index() % 32;
 #pragma unroll
-  for (int part = 0; part < Tile::kParts; ++part) {
+  for (int i = 0; i < Tile::kParts * kFragments; i += kAtOnce) {
+    const int part = i / kFragments, fragment = i % kFragments, token = 8 * fragment + lane % 4 * 2;
     const int first = part * Tile::kRowStep + 16 * warp, row = first + lane / 4;
-    float values[kFragments][4];
+    float values[kAtOnce][4];
 #pragma unroll
-    for (int j = 0; j < kFragments; ++j) {
+    for (int j = 0; j < kAtOnce; ++j) {
       const Vector<float, 2> of_tokens = load<2>(factors.token_scales + 8 * j + token);
 #pragma unroll
       for (int e = 0; e < 4; ++e) {
         const int feature = row + e / 2 * 8;
-        values[j][e] =
-            fmaf(totals[part][j][e], of_tokens[e % 2] * factors.feature_scales[feature], factors.biases[feature]);
+        values[j][e] = fmaf(totals[part][fragment + j][e], of_tokens[e % 2] * factors.feature_scales[feature],
+                            factors.biases[feature]);
       }
     }
     if (piece == Schedule::kWhole) {
-      store_in_tile(p.out, values, work, 0, first, lane);
+      store_in_tile(p.out, values, work, 8 * fragment, first, lane);
     } else {
-      float4* to = p.pieces + (piece * Tile::kFeatures + first) / 16 * kFragments * 32 + lane;
+      float4* to = p.pieces + ((piece * Tile::kFeatures + first) / 16 * kFragments + fragment) * 32 + lane;
 #pragma unroll
-      for (int j = 0; j < kFragments; ++j) {
+      for (int j = 0; j < kAtOnce; ++j) {
         if (8 * j + token < work.tokens.count) st_global(to + 32 * j, bit_cast<uint4>(values[j]));
       }
     }
