@@ -16,7 +16,7 @@ Ratios = Mapping[str, Mapping[str, float]]
 
 WIN, LOSS, RULE = "#1b6ca8", "#d1495b", "#bbb"
 ROW, PLOT, TOP = 18, 460, 44
-GENERATED = re.compile(r"^\n(\|.*\n|On an .*:\n|Geometric mean .*\n|Not timed beside .*\n)+", re.MULTILINE)
+GENERATED = re.compile(r"^\n(\|.*\n|On an .*:\n|Geometric mean .*\n|Times of .* are missing, .*\n)+", re.MULTILINE)
 
 
 def chart(title: str, rows: Mapping[str, list[float]], ticks: list[float]) -> str:

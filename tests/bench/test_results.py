@@ -48,9 +48,11 @@ def test_ratios_are_against_the_fastest_peer():
 def test_a_suite_says_which_of_its_rivals_it_lacks():
     results = Results("H100")
     results.replace_suite("gemm-w4", {"x": {"neve": 1, "marlin": 2, "cublas-bf16": 4}})
-    assert results.table("gemm-w4").endswith("Not timed beside humming or machete, which may be faster than these.")
+    assert results.table("gemm-w4").endswith("humming and machete are missing, so the best rival may be faster.")
     results.replace_suite("moe-w4", {"x": {"neve": 1, "humming-moe": 2}})
     assert results.table("moe-w4").endswith("worst case 2.000.")
+    results.replace_suite("moe-w4", {"x": {"neve": 1, "humming-moe": 2}, "y": {"neve": 1}})
+    assert results.missing_rivals("moe-w4") == ["humming"]
 
 
 def test_each_rival_has_a_peer_that_serves_its_suite():

@@ -85,7 +85,18 @@ def flashinfer_xqa(inputs: Inputs) -> Call:
     )
 
 
-def fa3(inputs: Inputs, *, splits: int) -> Call:
+def fa3(inputs: Inputs) -> Call:
+    """Its build for batches of one length, which is up to a fifth faster on them than vLLM's."""
+    from fa3_fwd_interface import flash_attn_func
+
+    case = inputs.case
+    window = (-1 if case.window is None else case.window, -1)
+    return functools.partial(
+        flash_attn_func, *inputs.dense(), causal=case.causal, window_size=window, softcap=case.softcap
+    )
+
+
+def fa3_of_vllm(inputs: Inputs, *, splits: int) -> Call:
     """With 0 splits it chooses. Its schedule is left out of the time, as an engine makes it once for all layers."""
     case, kernels, q, scale = inputs.case, operators("_vllm_fa3_C"), inputs.q, inputs.case.head_dim**-0.5
     q_latent = k_offsets = schedule = None

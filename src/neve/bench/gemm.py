@@ -32,6 +32,8 @@ def draw_operand(shape: tuple[int, ...], side: Side, is_x: bool, deviation: floa
     drawn = neve.quantize(values, side.format, block=side.block, scale_layout="column" if is_x else "row")
     if side.format == "int8":  # torch's product applies no scales.
         drawn.scale.fill_(1)
+    if side.format == "int4":  # Checkpoints use the code 0 too, and without it Humming takes a slower form.
+        drawn.data[..., 0] = 0
     return drawn
 
 

@@ -84,8 +84,12 @@ PEERS = {
     "flashinfer-xqa": _flashinfer(attention_peers.flashinfer_xqa, "decode", sinks=True),
     "flashinfer-paged": _flashinfer(attention_peers.flashinfer_prefill, "paged"),
     "flashinfer-mla": _flashinfer(attention_peers.flashinfer_mla, "latent"),
-    "fa3": Peer(
-        "vllm", attention_peers.fa3, _attends("dense", "paged", "decode", "latent"), [{"splits": n} for n in (0, 1, 32)]
+    "fa3": Peer("fa3-fwd", attention_peers.fa3, _attends("dense")),
+    "fa3-vllm": Peer(
+        "vllm",
+        attention_peers.fa3_of_vllm,
+        _attends("dense", "paged", "decode", "latent"),
+        [{"splits": count} for count in (0, 1, 32)],
     ),
     "fa4": Peer("flash-attn-4", attention_peers.fa4, _attends("dense", "paged", "backward")),
     "flashmla": Peer("vllm", attention_peers.flashmla, _attends("latent")),

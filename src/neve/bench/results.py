@@ -60,9 +60,10 @@ class Results:
         }
 
     def missing_rivals(self, suite: str) -> list[str]:
-        """Those that were timed on none of the suite's cases."""
-        timed = {row.impl.partition("-")[0] for row in self.rows if row.suite == suite}
-        return [rival for rival in RIVALS.get(suite, ()) if rival not in timed]
+        """Those that were timed on none of the suite's cases, or all if a case has none of them."""
+        rivals = set(named := RIVALS.get(suite, ()))
+        timed = [rivals & {impl.partition("-")[0] for impl in impls} for impls in self.times(suite).values()]
+        return [rival for rival in named if not all(timed) or not any(rival in of_case for of_case in timed)]
 
     def table(self, suite: str) -> str:
         """Returns the suite's table in Markdown."""
@@ -93,7 +94,7 @@ class Results:
         if found := list(ratios.values()):
             text += f"\n\nGeometric mean {statistics.geometric_mean(found):.3f}, worst case {min(found):.3f}."
         if missing := self.missing_rivals(suite):
-            text += f"\n\nNot timed beside {' or '.join(missing)}, which may be faster than these."
+            text += f"\n\nTimes of {' and '.join(missing)} are missing, so the best rival may be faster."
         return text
 
 

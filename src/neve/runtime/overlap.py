@@ -22,7 +22,7 @@ class Aliasing:
 
     def __init__(self, read: Sequence[Array], written: Sequence[Array], in_place: tuple[Array, Array] | None) -> None:
         for array in written:
-            if not array.is_contiguous() and _overlaps_itself(array):
+            if array.size > 0 and not array.is_contiguous() and _overlaps_itself(array):
                 raise ValueError(f"{array.name} is written, so its elements must not overlap (strides {array.strides})")
         self._arrays, self._written = [*written, *read], len(written)
         self._extents = [_extent(array) for array in self._arrays]

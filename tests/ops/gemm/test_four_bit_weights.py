@@ -40,8 +40,8 @@ def test_every_int4_code_under_every_zero_point(device, x_format):
 
 
 @every_packing
-@pytest.mark.parametrize(("x_format", "least", "most"), [(BF16, -76, 49), (FP16, -13, 13)], ids=str)
-def test_mxfp4_is_exact_over_the_stated_range_of_scales(device, packs, x_format, least, most):
+@pytest.mark.parametrize(("x_format", "least", "most"), [(BF16, -125, 125), (FP16, -13, 13)], ids=str)
+def test_mxfp4_is_exact_under_any_scale_that_x_can_hold(device, packs, x_format, least, most):
     exponents = torch.randint(least, most + 1, (64, DEPTH // 32))
     exponents[0, :2] = torch.tensor([least, most])
     w, values = mxfp4(exponents)
@@ -49,8 +49,8 @@ def test_mxfp4_is_exact_over_the_stated_range_of_scales(device, packs, x_format,
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("exponent", [50, 127, 128])
-def test_a_larger_mxfp4_scale_spoils_its_feature_visibly_and_no_other(gpu, exponent):
+@pytest.mark.parametrize("exponent", [127, 128])
+def test_an_mxfp4_scale_that_overflows_spoils_its_feature_visibly_and_no_other(gpu, exponent):
     exponents = torch.zeros(8, DEPTH // 32, dtype=torch.long)
     exponents[3, 5] = exponent
     w, values = mxfp4(exponents)

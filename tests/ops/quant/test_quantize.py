@@ -137,6 +137,12 @@ def test_scales_by_column_are_padded_for_tma(device):
     assert_same_bits([by_column.scale, neve.dequantize(by_column)], [plain.scale, neve.dequantize(plain)])
 
 
+def test_scales_by_column_of_no_rows_can_be_written_again(device):
+    x = torch.empty(0, 256, device=device)
+    out = neve.quantize(x, "fp8", block=(1, 128), scale_layout="column")
+    assert neve.quantize(x, "fp8", block=(1, 128), scale_layout="column", out=out).scale.shape == (0, 2)
+
+
 def test_powers_of_two_are_rounded_up(device):
     x = varied(device, (9, 256))
     exact, rounded = (quantize(x, "fp8", block=(1, 128), pow2=pow2).scale for pow2 in (False, True))
