@@ -7,6 +7,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import neve
+from neve.ops.gemm import forms
 from neve.ops.gemm.grouped import tiling
 from neve.ops.gemm.kernels import GROUPED_LINEAR
 from neve.ops.gemm.tiles import tiles_of
@@ -180,6 +181,11 @@ CONVERTED_PAIRS = [
 
 def own_dtype(*sides):
     return next((side.format for side in sides if not isinstance(side.format, str)), BF16)
+
+
+def force_w4a8(patch_steps):
+    """The portable tier is tested as built for 8.0, where only this reaches the W4A8 kernels that 8.9 and later use."""
+    patch_steps(forms, "has_fp8_products", lambda *_: True)
 
 
 def every_grouped_tiling(patch_steps):

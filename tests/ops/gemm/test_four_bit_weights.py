@@ -4,11 +4,16 @@ import pytest
 import torch
 
 import neve
-from tests.support.products import BF16, FP16, FP32, ROW, multiply
+from tests.support.products import BF16, FP16, FP32, ROW, force_w4a8, multiply
 
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], dtype=torch.float64)
 DEPTH = 256
 every_packing = pytest.mark.parametrize("packs", [False, True], ids=["natural", "packed"])
+
+
+@pytest.fixture(autouse=True)
+def with_w4a8(patch_steps):
+    force_w4a8(patch_steps)
 
 
 def weights_seen(device, w, x_format, packs):

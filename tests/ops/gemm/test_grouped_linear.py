@@ -21,6 +21,7 @@ from tests.support.products import (
     W4A8,
     Side,
     every_grouped_tiling,
+    force_w4a8,
     on,
     own_dtype,
 )
@@ -86,6 +87,7 @@ def test_every_tiling_is_exact(gpu, patch_steps, x, w):
         w.exact(len(counts), 328, 800),
         torch.randint(-4, 5, (6, 328)).float(),
     )
+    force_w4a8(patch_steps)
     for _ in every_grouped_tiling(patch_steps):
         assert_exact(gpu, left, right, offsets_of(counts), own_dtype(x, w), bias)
 

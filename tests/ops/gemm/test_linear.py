@@ -27,6 +27,7 @@ from tests.support.products import (
     Side,
     assert_accurate,
     assert_exact,
+    force_w4a8,
     multiply,
     on,
     own_dtype,
@@ -88,6 +89,7 @@ def test_every_tiling_is_exact(gpu, patch_steps, x, w):
             )
         return tilings.pop()
 
+    force_w4a8(patch_steps)
     patch_steps(tiling, "choose_tiling", each_in_turn)
     # Blocks then take several tiles in turn, and the last round leaves some idle.
     patch_steps(tiling, "most_blocks", lambda *_: 14)

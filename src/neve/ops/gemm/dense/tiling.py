@@ -47,7 +47,7 @@ class Tiling(NamedTuple):
 def round_tokens(tokens: int) -> int:
     """A search takes far longer than a launch, so near token counts share one.
 
-    Every larger tile's tokens are a multiple of 32, so rounding adds no tile. By the model it costs 0.1% on average.
+    The tiles' tokens are multiples of 16, and past 48 of 32, so rounding adds none of those that would be chosen.
     """
     return tokens if tokens <= 16 else round_up(tokens, 16 if tokens <= 256 else 32)
 
@@ -137,10 +137,9 @@ def _load(shape: Shape, gpu: Gpu, tiling: Tiling) -> _Load:
     sharers = ceil_div(cut * units, max(share, 1))
     last = ceil_div(sharers, sms)
     pieces = 0 if share in (0, units) else sharers + (cut if units % share else 0)
-    depths = (rounds * resident * units + last * share), rounds * units + share
-    return _Load(
-        *(_SPLIT_UNIT * depth for depth in depths), rounds * resident + last * max(pieces / max(sharers, 1), 1), pieces
-    )
+    tiles = rounds * resident + last * max(pieces / max(sharers, 1), 1)
+    depth, serial_depth = rounds * resident * units + last * share, rounds * units + share
+    return _Load(_SPLIT_UNIT * depth, _SPLIT_UNIT * serial_depth, tiles, pieces)
 
 
 def microseconds(shape: Shape, variant: Variant, gpu: Gpu, tiling: Tiling) -> float:
