@@ -165,7 +165,7 @@ def test_hydra_gets_the_sizes_of_the_closures(nix):
 def test_hydra_gets_a_metric_for_each_case_of_a_benchmark():
     (results,) = (ROOT / "benchmarks/results").glob("*h100*.json")
     printed = subprocess.check_output([sys.executable, ROOT / "pkgs/neve/hydra_metrics.py", results], text=True)
-    assert re.search(r"^decode\.1-x-32768\.neve [\d.]+ us$", printed, re.MULTILINE)
+    assert re.search(r"^decode-shapes\.1-x-32768\.neve [\d.]+ us$", printed, re.MULTILINE)
 
 
 def test_only_the_gpu_outputs_have_a_cuda_torch(nix):

@@ -83,7 +83,7 @@ def test_batch_invariant_splits_depend_on_the_weight_alone(shape, tokens, varian
 @pytest.mark.parametrize(("features", "depth"), [(1024, 4096), (3584, 14336), (6144, 4096), (28672, 4096)])
 def test_one_token_keeps_most_of_the_card_busy(variant, features, depth):
     chosen = tiling.choose_tiling(tiling.Shape(1, 1, features, depth), variant, H100, True, False)
-    assert features / chosen.features * chosen.splits > 0.75 * H100.sm_count
+    assert features / chosen.features * chosen.splits * chosen.pieces > 0.75 * H100.sm_count
 
 
 @nvcc
