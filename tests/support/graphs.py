@@ -55,3 +55,12 @@ def no_host_sync():
         yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def assert_same_bits_back_to_back(chain, replays):
+    """`chain(between)` calls `between` where kernels may overlap. A graph of it must match a run that waits there."""
+    expected = chain(torch.cuda.synchronize)
+    graph, result = capture(lambda: chain(lambda: None))
+    for _ in range(replays):
+        graph.replay()
+        assert_same_bits(result, expected)

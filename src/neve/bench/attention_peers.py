@@ -90,7 +90,7 @@ def fa3(inputs: Inputs) -> Call:
     from fa3_fwd_interface import flash_attn_func
 
     case = inputs.case
-    window = (-1 if case.window is None else case.window, -1)
+    window = (_window(case)[0], -1)
     return functools.partial(
         flash_attn_func, *inputs.dense(), causal=case.causal, window_size=window, softcap=case.softcap
     )

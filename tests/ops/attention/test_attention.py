@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import neve
 from tests.support.batches import Batch, assert_unattended, attend, offsets
-from tests.support.graphs import capture, on_streams
+from tests.support.graphs import assert_same_bits_back_to_back, capture, on_streams
 from tests.support.memory import as_bytes, assert_same_bits, needs_gpu_memory, poisoned
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -280,8 +280,4 @@ def test_overlapping_launches_wait_for_each_other():
             between()
         return x
 
-    expected = chain(torch.cuda.synchronize)
-    graph, x = capture(lambda: chain(lambda: None))
-    for _ in range(5):
-        graph.replay()
-        assert_same_bits(x, expected)
+    assert_same_bits_back_to_back(chain, 5)

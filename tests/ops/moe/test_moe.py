@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import neve
 from tests.support.accuracy import assert_within_bound
-from tests.support.graphs import assert_same_bits_side_by_side, capture
+from tests.support.graphs import assert_same_bits_back_to_back, assert_same_bits_side_by_side, capture
 from tests.support.memory import Embedded, assert_same_bits, poisoned, poisoned_allocations, with_peak_bytes
 from tests.support.products import (
     BF16,
@@ -212,11 +212,7 @@ def test_routing_and_weights_that_the_kernels_before_have_just_written(tokens):
             results.append(neve.moe(x, up, down, *routing))
         return results
 
-    expected = layers(torch.cuda.synchronize)
-    graph, results = capture(lambda: layers(lambda: None))
-    for _ in range(20):
-        graph.replay()
-        assert_same_bits(results, expected)
+    assert_same_bits_back_to_back(layers, 20)
 
 
 @pytest.mark.gpu

@@ -51,7 +51,7 @@ class _Load(NamedTuple):
 
 def choose_tiling(shape: Shape, needs: Needs, variant: Variant, gpu: Gpu) -> GroupedTiling:
     load = _Load(shape.rows, 1, 1) if needs.single_rows else _likely_load(shape)
-    return spread(shape, needs, load, *_choose_tile(shape, needs, load, variant, gpu), gpu)
+    return _spread(shape, needs, load, *_choose_tile(shape, needs, load, variant, gpu), gpu)
 
 
 def _likely_load(shape: Shape) -> _Load:
@@ -105,7 +105,7 @@ def _narrow_tile(shape: Shape, load: _Load, every: list[Tile], gpu: Gpu) -> Tile
     return shallow if per_sm <= 8 else next((tile for tile in tiles if tile.features > shallow.features), None)
 
 
-def spread(shape: Shape, needs: Needs, load: _Load, tile: Tile, paired: bool, gpu: Gpu) -> GroupedTiling:
+def _spread(shape: Shape, needs: Needs, load: _Load, tile: Tile, paired: bool, gpu: Gpu) -> GroupedTiling:
     """Narrower tiles give every SM some of the weights to read."""
     down, per_half = load.active * math.ceil(load.longest / (tile.tokens << paired)), ceil_div(shape.features, 2)
     clusters, half_rows = max(gpu.sm_count >> paired, 1), tile.features // 2
