@@ -188,6 +188,48 @@ def test_latent_attention_through_qv(device):
     check(batch, results)
 
 
+def test_qv_with_sinks_and_several_kv_heads(device):
+    batch, sinks = Batch.random(device, [70, 0, 200], [1, 2, 3], heads=(16, 2), width=576), torch.randn(16).to(device)
+    batch.v = [k[..., :512] for k in batch.k]
+    q, cache, _, table, lengths, q_offsets = batch.paged(16).values()
+    results = sgl.flash_attn_with_kvcache(
+        q[..., 512:], cache[..., 512:], cache[..., :512], qv=q[..., :512], page_table=table, cache_seqlens=lengths,
+        cu_seqlens_q=q_offsets, causal=True, return_softmax_lse=True, sinks=sinks, only_qv=False,
+    )  # fmt: skip
+    check(batch, results, sinks=sinks)
+
+
+def test_qv_without_a_cache(device):
+    batch = Batch.random(device, [70] * 2, [33] * 2, width=192)
+    batch.v = [k[..., 64:] for k in batch.k]
+    q, k, v = batch.dense().values()
+    results = flash_attn_interface.flash_attn_func(q[..., :64], k[..., :64], v, qv=q[..., 64:], return_attn_probs=True)
+    check(batch, results, causal=False)
+
+
+@pytest.mark.parametrize("window", [torch.tensor([9, 5]), (torch.tensor(9), torch.tensor(5))], ids=["one", "two"])
+def test_a_window_may_be_tensors(device, window):
+    batch = Batch.random(device, [70] * 2, [33] * 2)
+    q, k, v = batch.dense().values()
+    results = flash_attn.flash_attn_with_kvcache(q, k, v, window_size=window, return_softmax_lse=True)
+    check(batch, results, causal=False, window=(9, 5))
+
+
+def test_fa3_packs_its_own_way_and_merges_splits(device):
+    batch = Batch.random(device, [70] * 2, [70] * 2, width=40)
+    q, k, v = batch.dense().values()
+    qkv = torch.cat([q, k, v], 2)
+    check(
+        batch, flash_attn_interface.flash_attn_qkvpacked_func(qkv, causal=True, num_heads_q=8, return_attn_probs=True)
+    )
+    parts = zip(k.chunk(3, 1), v.chunk(3, 1), strict=True)
+    outs, lses = zip(
+        *(flash_attn_interface.flash_attn_func(q, *part, return_attn_probs=True) for part in parts), strict=True
+    )
+    merged = flash_attn_interface.flash_attn_combine(torch.stack(outs).float(), torch.stack(lses).mT, out_dtype=q.dtype)
+    batch.assert_matches(*merged, causal=False)
+
+
 @pytest.mark.gpu
 @pytest.mark.no_memcheck
 def test_decoding_is_captured_and_launches_only_neves_kernels():
@@ -231,12 +273,7 @@ def test_what_is_refused():
     for call, name in (
         (lambda: flash_attn.flash_attn_func(q, q, q, 0.1), "dropout_p"),
         (lambda: flash_attn.flash_attn_with_kvcache(q, q, q, cache_leftpad=lengths), "cache_leftpad"),
-        (lambda: flash_attn_interface.flash_attn_func(q, q, q, attention_chunk=4), "attention_chunk"),
-        (lambda: flash_attn_interface.flash_attn_func(q, q, q, qv=q), "qv"),
-        (
-            lambda: sgl.flash_attn_varlen_func(*q.expand(3, -1, -1, -1), lengths, lengths, seqused_q=lengths),
-            "seqused_q",
-        ),
+        (lambda: sgl.flash_attn_with_kvcache(q, q, q, only_qv=True), "only_qv"),
         (lambda: sgl.flash_attn_with_kvcache(q, q, q, score_mod=print), "score_mod"),
     ):
         with pytest.raises(neve.UnsupportedError, match=name):

@@ -269,6 +269,69 @@ def test_latent_attention(device, causal):
     batch.assert_matches(*wrapper.run(*parts, return_lse=True, return_lse_base_on_e=True), scale=0.04, causal=causal)
 
 
+def test_sglang_replans_latent_attention_without_refreshing_any_offsets(device):
+    buffers = [torch.zeros(size, dtype=torch.int32, device=device) for size in (3, 3, 300, 2)]
+    wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(workspace(device), True, *buffers)
+    wrapper.plan(*(x.cpu() for x in buffers), 16, 512, 64, 1, True, 0.04, torch.bfloat16, torch.bfloat16)
+    batch = Batch.random(device, [70, 200], [1, 2], heads=(16, 1), width=576)
+    batch.v = [k[..., :512] for k in batch.k]
+    given = batch.paged(1, flat=True)
+    buffers[2][:270] = given["page_table"]
+    spare = torch.nn.functional.pad(given["page_offsets"].cpu(), (0, 5))
+    workspaces = None, None, wrapper._pin_memory_int_workspace_buffer
+    wrapper._cached_module.plan(*workspaces, given["q_offsets"].cpu(), spare, given["kv_lens"].cpu(), 16, 512, True)
+    parts = *given["q"].split(512, -1), *given["k_cache"][:, :, 0].split(512, -1)
+    check(batch, wrapper.run(*parts, return_lse=True), scale=0.04)
+
+
+def test_sglang_replans_prompts_after_refreshing_their_indices(device):
+    buffers = [torch.zeros(size, dtype=torch.int32, device=device) for size in (3, 3, 300, 2)]
+    wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace(device), "NHD", True, *buffers)
+    wrapper.plan(*(x.cpu() for x in buffers), 8, 2, 128, 1, causal=True)
+    batch = Batch.random(device, [70, 200], [4, 4])
+    cache, (indptr, indices, last, *_) = pages_of(batch, 1)
+    for buffer, values in zip(buffers, (q_offsets(batch), indptr, indices, last), strict=True):
+        buffer[: len(values)] = values
+    lengths = torch.tensor([70, 200])
+    wrapper._cached_module.plan(None, None, None, q_offsets(batch), indptr.cpu(), lengths, wrapper._max_total_num_rows)
+    check(batch, wrapper.run(torch.cat(batch.q), cache, return_lse=True))
+
+
+def test_scales_of_fp8_heads_go_by_position(device):
+    batch, scales = Batch.random(device, [70, 200], [4, 9], cache_dtype=E4M3), torch.tensor([0.5, 2.0], device=device)
+    batch.q = [q.to(E4M3).to(q.dtype) for q in batch.q]
+    (cache, plan), q = pages_of(batch), torch.cat(batch.q).to(E4M3)
+    paged = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace(device), batch_invariant=False)
+    paged.plan(q_offsets(batch), *plan, causal=True, use_token_head_sf=False)
+    ragged, given = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(workspace(device)), batch.ragged()
+    ragged.plan(q_offsets(batch), given["kv_offsets"], 8, 2, 128, causal=True)
+    for wrapper, keys in ((paged, [cache]), (ragged, [given["k"], given["v"]])):
+        results = wrapper.run(q, *keys, scales.new_full((8,), 0.25), scales, scales.flip(0), return_lse=True)
+        check(batch, results, scale=0.25 * 128**-0.5, k_scale=scales, v_scale=scales.flip(0))
+    with pytest.raises(neve.UnsupportedError, match="three scales of FP8 q, k and v"):
+        paged.run(q.bfloat16(), cache, scales)
+
+
+@pytest.mark.parametrize("queries", [1, 3])
+def test_a_shared_prefix(device, queries):
+    own, prefix = Batch.random(device, [50, 41], [queries] * 2), Batch.random(device, [37], seed=3)
+    (cache, plan), q, shared = pages_of(own), torch.cat(own.q), (prefix.k[0], prefix.v[0])
+    if queries == 1:
+        wrapper, options = flashinfer.BatchDecodeWithSharedPrefixPagedKVCacheWrapper(workspace(device)), {}
+    else:
+        wrapper, options = (
+            flashinfer.BatchPrefillWithSharedPrefixPagedKVCacheWrapper(workspace(device)),
+            {"causal": True},
+        )
+        plan = q_offsets(own), *plan
+    wrapper.begin_forward(*plan)
+    for out, own_q, k, v in zip(
+        wrapper.forward(q, *shared, cache, **options).chunk(2), own.q, own.k, own.v, strict=True
+    ):
+        request = own_q, torch.cat([shared[0], k]), torch.cat([shared[1], v])
+        assert_within_bound(out, *(dense_attention(*request, dtype)[0] for dtype in (torch.float64, q.dtype)))
+
+
 def test_cascades(device):
     """Two requests share their first 32 keys."""
     batch = Batch.random(device, [50, 41], [3, 2])

@@ -14,7 +14,16 @@ import pytest
 
 import neve.compat
 
-PEERS = ["deep_gemm", "flash_attn", "flash_attn_interface", "flashinfer", "ltx_kernels", "sgl_kernel"]
+PEERS = [
+    "deep_gemm",
+    "flash_attn",
+    "flash_attn_3",
+    "flash_attn_interface",
+    "flashinfer",
+    "ltx_kernels",
+    "sgl_fa3",
+    "sgl_kernel",
+]
 
 
 def python(program, *, under_neve=False, check=True, **options):
@@ -72,11 +81,21 @@ with pytest.raises(AttributeError, match="neve does not provide flashinfer.decod
     flashinfer.decode.absent
 with pytest.raises(ModuleNotFoundError, match="neve does not provide flashinfer.comm"):
     import flashinfer.comm
-with pytest.raises(ImportError, match="'absent' from 'neve.compat.sgl_kernel'"):
+with pytest.raises(ImportError, match="neve does not provide sgl_kernel.absent"):
     from sgl_kernel import absent
 assert not isinstance(torch.zeros(1), FP4Tensor)
 with pytest.raises(neve.UnsupportedError, match="neve does not provide flashinfer.utils.FP4Tensor"):
     FP4Tensor(1, 2)
+
+# Another engine would take SGLang's import-only names for kernels.
+assert not hasattr(flashinfer, "shuffle_matrix_a") and importlib.util.find_spec("flashinfer.fused_moe") is None
+import sys, types
+sys.modules["sglang"] = types.ModuleType("sglang")
+from flashinfer.fused_moe.core import get_w2_permute_indices_with_cache
+from flashinfer import comm, shuffle_matrix_a
+assert not hasattr(comm, "allreduce_fusion")
+with pytest.raises(neve.UnsupportedError, match="neve does not provide flashinfer.shuffle_matrix_a"):
+    shuffle_matrix_a(1)
 """
     python(program, under_neve=True)
 
@@ -89,6 +108,39 @@ def test_run_passes_on_arguments_and_the_exit_status():
     assert subprocess.run([*run, "sh", "-c", "kill -PIPE $$"]).returncode == -signal.SIGPIPE
     absent = subprocess.run([*run, "--", "no-such-program"], text=True, capture_output=True)
     assert absent.returncode == 1 and "cannot run no-such-program: No such file" in absent.stderr
+
+
+def test_run_counts_the_calls_of_every_process_even_one_that_was_killed():
+    program = """
+import os, signal, torch, flashinfer
+torch.set_num_threads(1)
+flashinfer.rmsnorm(x := torch.ones(2, 8), x[0])
+if os.fork() == 0:
+    for _ in range(3):
+        flashinfer.silu_and_mul(x)
+    os.kill(os.getpid(), signal.SIGKILL)
+os.wait()
+"""
+    assert python(program, under_neve=True).stderr.endswith("not counting replays of CUDA graphs: 4\n")
+    assert "warning: no call reached neve" in python("pass", under_neve=True).stderr
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
+def test_a_signal_to_run_reaches_the_program(number):
+    program = """
+import signal, sys, time
+for number in (signal.SIGINT, signal.SIGTERM):
+    signal.signal(number, lambda number, _: sys.exit(number))
+print("ready", flush=True)
+time.sleep(100)
+print("outlived")
+"""
+    command = [sys.executable, "-m", "neve", "run", sys.executable, "-c", program]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout.readline() == "ready\n"
+        process.send_signal(number)
+        assert process.stdout.read() == ""
+        assert process.wait() == (-number if number == signal.SIGKILL else number)
 
 
 @pytest.mark.checkout

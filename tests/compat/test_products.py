@@ -83,8 +83,40 @@ def test_fp8_in_blocks(codes, scales):
     total = torch.ones_like(out, dtype=torch.float32)
     deep_gemm.fp8_gemm_nt((a, tall), (w, of_w), total, c=total, recipe=(128, 128, 128), disable_ue8m0_cast=True)
     assert_equals(total, in_tiles + 1, torch.float32)
+    deep_gemm.fp8_gemm_nt((a, tall), (w, of_w), out, recipe_a=(128, 128), recipe_b=(128, 128))
+    assert_equals(out, in_tiles)
+    for of_tokens in (of_a, columns, torch.nn.functional.pad(columns, (0, 2))):
+        assert_equals(flashinfer.gemm.fp8_blockscale_gemm_sm90(a, w, of_tokens, of_w), exact)
     deep_gemm.bf16_gemm_nt(a.bfloat16(), w.bfloat16(), out)
     assert_equals(out, a.double() @ w.double().T)
+
+
+def test_a_block_scaled_product_quantises_16_bit_tokens(device, codes, scales):
+    x, w, of_w = codes(5, 256).bfloat16(), codes(64, 256), scales(64, 2)
+    x[:, ::128] = 448  # Each group's scale is then 1, and its codes are exact.
+    assert_equals(flashinfer.gemm.fp8_blockscale_gemm_sm90(x, w, None, of_w), x.double() @ scaled_values(w, of_w).T)
+    with pytest.raises(ValueError, match="weight_scale goes with an FP8 weight"):
+        flashinfer.gemm.fp8_blockscale_gemm_sm90(x, w)
+
+
+def test_deepgemm_multiplies_nothing_while_an_engine_warms_it_up(codes):
+    a, out = codes(4, 128).bfloat16(), codes(4, 4).bfloat16().fill_(7)
+    deep_gemm.set_compile_mode(1)
+    try:
+        deep_gemm.bf16_gemm_nt(a, a, out)
+        assert deep_gemm.get_compile_mode() == 1 and (out == 7).all()
+    finally:
+        deep_gemm.set_compile_mode(0)
+    deep_gemm.bf16_gemm_nt(a, a, out)
+    assert_equals(out, a.double() @ a.double().T)
+
+
+def test_interleaved_scales_are_those_that_the_quantiser_swizzles(device):
+    x = torch.randn(130, 160, device=device).bfloat16()
+    plain, swizzled = (flashinfer.fp4_quantize(x, is_sf_swizzled_layout=flag)[1] for flag in (False, True))
+    interleaved = flashinfer.block_scale_interleave(plain)
+    # Row 33's scale 5 is in the second tile of 512, at 16 * (33 % 32) + 4 * (33 // 32) + 5 % 4.
+    assert torch.equal(interleaved, swizzled.flatten()) and interleaved[512 + 16 + 4 + 1] == plain[33, 5]
 
 
 def test_deepgemms_casts(device):
@@ -105,6 +137,10 @@ def test_deepgemms_groups(device, codes, scales, name):
     assert deep_gemm.get_m_alignment_for_contiguous_layout() == 128
     m_indices = torch.tensor([3] * 200 + [-1] * 184 + [1] * 128, dtype=torch.int32, device=device)
     getattr(deep_gemm, f"{name}contiguous")((a, of_a) if in_fp8 else x.bfloat16(), rhs, out, m_indices)
+    if name.endswith("fp8_gemm_nt_"):
+        deep_gemm.m_grouped_fp8_gemm_nt_contiguous(
+            (a, of_a), rhs, out.fill_(7), grouped_layout=m_indices, ensure_zero_padding=True
+        )
     assert_equals(out[m_indices >= 0], by_segments(x[m_indices >= 0], weights[[3, 1]], [200, 128]))
 
     counts, out = [5, 0, 128, 77], out.fill_(7).view(4, 128, 128)

@@ -67,8 +67,10 @@ def test_rope_with_a_table(device, peer, is_neox):
     copies = flashinfer.apply_rope_with_cos_sin_cache(at, q, k, 64, table, is_neox)
     raw = torch.empty_like(fused[:, :6])
     OPS.apply_rope_pos_ids_cos_sin_cache(fused[:, :4], fused[:, 4:6], raw[:, :4], raw[:, 4:], table, at, not is_neox, 0)
+    batched = fused[None, :, :6].clone()
+    OPS.rotary_embedding(at[None], batched[:, :, :4].flatten(2), batched[:, :, 4:], 64, table, is_neox)
     peer.apply_rope_with_cos_sin_cache_inplace(at, q, k, 64, table, is_neox)
-    for result in (torch.cat(copies, 1).view(7, 6, 64), raw, fused[:, :6]):
+    for result in (torch.cat(copies, 1).view(7, 6, 64), raw, batched[0], fused[:, :6]):
         assert_rounded(result, exact)
     assert_same_bits(fused[:, 6:], v)
     with pytest.raises(ValueError, match="query must hold tokens of whole heads of 48"):

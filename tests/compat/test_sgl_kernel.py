@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
-import neve
 from neve.compat import sgl_kernel
 from tests.support.graphs import no_host_sync
 from tests.support.memory import Embedded
@@ -34,6 +34,29 @@ def test_aligning(device, source, is_early, tokens, experts, block):
     assert outputs[0].tolist() == order + [ids.numel()] * (room - len(order))
     assert outputs[1].tolist() == of_blocks + [-9] * (room // block - len(of_blocks))
     assert outputs[2].tolist() == [len(order)]
+
+
+def test_aligning_can_leave_out_invalid_experts(device):
+    ids, outputs = torch.tensor([[-1, 1, 0]], device=device), (ints(device, 12), ints(device, 3), ints(device, 1))
+    sgl_kernel.moe_align_block_size(ids, 3, 4, *outputs, ints(device, 4), True, True)
+    assert [x.tolist() for x in outputs] == [[2, 3, 3, 3, 1, 3, 3, 3, 3, 3, 3, 3], [0, 1, -9], [8]]
+
+
+def test_a_weak_tensor_shares_memory_that_it_does_not_own(device):
+    owner = torch.arange(12.0, device=device).view(3, 4)
+    weak, storage = sgl_kernel.weak_ref_tensor(owner[1:, ::2]), StorageWeakRef(owner.untyped_storage())
+    owner += 1
+    assert weak.tolist() == [[5, 7], [9, 11]]
+    del owner
+    assert storage.expired() and sgl_kernel.weak_ref_tensor(3) == 3
+
+
+def test_the_largest_values_come_with_their_places():
+    values = torch.tensor([[1.0, 5.0, 3.0]])
+    assert [[x.tolist() for x in sgl_kernel.fast_topk(values, k, -1)] for k in (1, 2)] == [
+        [[[5]], [[1]]],
+        [[[5, 3]], [[1, 2]]],
+    ]
 
 
 def test_aligning_stays_within_its_buffers(device):
@@ -72,7 +95,11 @@ def test_choosing_experts(device, source):
     weights, ids = source.moe_fused_gate(logits, bias, 4, 2, 3, 0, 2.5, True)
     weights = weights / 2.5
     check(logits.sigmoid(), True, keys.scatter(1, dropped[..., None].expand(-1, -1, 4), -9).flatten(1))
-    with pytest.raises(neve.UnsupportedError, match="num_fused_shared_experts"):
+    for on_output, routed, shared in ((True, 2.5, 1.0), (False, 1.0, 0.4)):
+        fused_weights, fused_ids = source.moe_fused_gate(logits, bias, 4, 2, 5, 2, 2.5, on_output)
+        assert torch.equal(fused_ids[:, :3], ids) and fused_ids[:, 3:].tolist() == [[16, 17]] * 5
+        torch.testing.assert_close(fused_weights, torch.cat([weights * routed, weights.new_full((5, 2), shared)], 1))
+    with pytest.raises(ValueError, match="routed_scaling_factor, which must not be 0"):
         source.moe_fused_gate(logits, bias, 4, 2, 3, 1)
 
 

@@ -16,8 +16,8 @@ _SITE = Path(__file__).with_name("site")
 def install() -> None:
     """Makes the other libraries' names import neve's adapters, here and in the processes that this one starts.
 
-    They are `flashinfer`, `sgl_kernel`, `flash_attn`, `flash_attn_interface`, `flash_attn_jax`, `deep_gemm` and
-    `ltx_kernels`.
+    They are `flashinfer`, `sgl_kernel`, `sgl_fa3`, `flash_attn`, `flash_attn_3`, `flash_attn_interface`,
+    `flash_attn_jax`, `deep_gemm` and `ltx_kernels`.
 
     Raises:
         RuntimeError: if one of the real libraries has been imported already.

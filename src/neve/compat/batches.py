@@ -29,6 +29,13 @@ def look_up(table: Tensor, places: Tensor) -> Tensor:
     return table[inside].masked_fill(inside != places, -1)
 
 
+def slots_of(page_table: Tensor, requests: Tensor, positions: Tensor, page_size: int) -> Tensor:
+    """Each position's place in the cache, or -1 beyond its request's pages."""
+    columns = positions // page_size
+    inside = columns.clamp(0, page_table.shape[1] - 1)
+    return (page_table[requests, inside].long() * page_size + positions % page_size).masked_fill(inside != columns, -1)
+
+
 def in_float8(x: Tensor) -> bool:
     return x.dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
 

@@ -1,17 +1,47 @@
 """What FlashAttention 2 and 3, and the copies of them that engines carry, have in common."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import neve
-from neve.compat.batches import even_offsets, in_float8, owners, widened
+from neve.compat.batches import even_offsets, in_float8, owners, slots_of, widened
+from neve.compat.flash_pieces import cut_into_pieces
+from neve.compat.inference import for_inference
 from neve.compat.refusals import refuse
 from neve.ops.attention.padding import pad_head_dim
 
-WindowSize = Sequence[int] | None
+WindowSize = Sequence[int] | Tensor | None
+
+
+class _Batch(NamedTuple):
+    """q is `[batch, queries, heads, D]`, or packed with `q_offsets`.
+
+    The keys are pages if there is a table, packed if they have offsets, and otherwise dense.
+    """
+
+    q: Tensor
+    qv: Tensor | None
+    k: Tensor
+    v: Tensor
+    q_offsets: Any
+    kv_offsets: Any
+    kv_lens: Any
+    page_table: Any
+    out: Tensor | None
+
+    def with_packed_queries(self) -> "_Batch":
+        if self.q_offsets is not None:
+            return self
+        q, qv, out = self.q, self.qv, self.out
+        return self._replace(
+            q=q.flatten(0, 1), qv=None if qv is None else qv.flatten(0, 1),
+            q_offsets=None if q.shape[1] == 1 else even_offsets(len(q), q.shape[1], q.device),
+            out=out.flatten(0, 1) if out is not None and out.is_contiguous() else None,
+        )  # fmt: skip
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
@@ -29,12 +59,9 @@ def _attend(
     softmax_scale: float | None = None, causal: bool = False, window_size: WindowSize = None,
     softcap: float | None = None, q_descale: Tensor | None = None, k_descale: Tensor | None = None,
     v_descale: Tensor | None = None, return_lse: bool = False, out: Tensor | None = None, deterministic: bool = False,
-    **options: Any,
+    attention_chunk: int | None = 0, seqused_q: Tensor | None = None, **options: Any,
 ) -> Any:  # fmt: skip
-    """q is `[batch, queries, heads, D]`, or packed with `q_offsets`. `options` are neve's.
-
-    The keys are pages if there is a table, packed if they have offsets, and otherwise dense.
-    """
+    """The tensors are as in `_Batch`, and `options` are neve's."""
     scale = (q.shape[-1] + (0 if qv is None else qv.shape[-1])) ** -0.5 if softmax_scale is None else softmax_scale
     if q.shape[-1] != k.shape[-1]:
         raise ValueError(f"q has head dim {q.shape[-1]}, but k has {k.shape[-1]}")
@@ -46,16 +73,16 @@ def _attend(
             options[name] = descale[0] if descale.dim() == 2 else descale
     for descale in (q_descale, None if "k_scale" in options else k_descale):
         q, qv = _scaled(q, descale, q_offsets), None if qv is None else _scaled(widened(qv), descale, q_offsets)
-    left, right = (None if side is None or side < 0 else side for side in window_size or (None, None))
     options |= {"causal": causal, "scale": scale, "return_lse": return_lse}
-    limits: dict[str, Any] = {"window": (left, right), "softcap": softcap}
+    limits: dict[str, Any] = {"window": _window(window_size), "softcap": softcap}
 
-    if page_table is not None and kv_lens is not None:
-        results = _attend_pages(q, qv, k, v, page_table, kv_lens, q_offsets, written, limits, options)
+    batch = _Batch(q, qv, k, v, q_offsets, kv_offsets, kv_lens, page_table, written)
+    if (chunk := max(int(attention_chunk or 0), 0)) or seqused_q is not None:
+        batch = _in_pieces(batch, chunk, seqused_q, options.get("max_q_len"))
+    if page_table is not None:
+        results = _attend_pages(batch, limits, options)
     else:
-        refuse(qv=qv)
-        options["deterministic"] = deterministic
-        results = _attend_unpaged(q, k, v, q_offsets, kv_offsets, kv_lens, written, limits | options)
+        results = _attend_unpaged(batch, limits | options | {"deterministic": deterministic})
     result, lse = results if return_lse else (results, None)
     result = result.view(*q.shape[:-1], result.shape[-1]) if result.dim() < q.dim() else result
     result = result if v.shape[-1] == width else result[..., :width]
@@ -82,36 +109,57 @@ def _scaled(x: Tensor, descale: Tensor | None, q_offsets: Tensor | None) -> Tens
     return torch.mul(in_groups, factors[..., None, None]).to(x.dtype).flatten(-3, -2)
 
 
-def _attend_pages(
-    q: Tensor, qv: Tensor | None, k: Tensor, v: Tensor, page_table: Tensor, kv_lens: Tensor, q_offsets: Tensor | None,
-    out: Tensor | None, limits: dict[str, Any], options: dict[str, Any],
-) -> Any:  # fmt: skip
-    if q_offsets is None:
-        if q.shape[1] != 1:
-            q_offsets, options["max_q_len"] = even_offsets(len(q), q.shape[1], q.device), q.shape[1]
-        q, qv, out = q.flatten(0, 1), None if qv is None else qv.flatten(0, 1), None
+def _window(window_size: WindowSize) -> tuple[int | None, ...]:
+    sides = (None, None) if window_size is None else window_size
+    return tuple(None if side is None or side < 0 else int(side) for side in sides)
+
+
+def _in_pieces(batch: _Batch, chunk: int, q_lens: Tensor | None, most_queries: int | None) -> _Batch:
+    k, v, kv_offsets, device = batch.k, batch.v, batch.kv_offsets, batch.q.device
+    if batch.q_offsets is None:
+        requests, most_queries = batch.q.shape[:2]
+        batch = batch.with_packed_queries()._replace(q_offsets=even_offsets(requests, most_queries, device))
+    if batch.page_table is None and k.dim() == 4:
+        k, v, kv_offsets = k.flatten(0, 1), v.flatten(0, 1), even_offsets(len(k), k.shape[1], device)
+    kv_lens = kv_offsets.diff() if batch.kv_lens is None else batch.kv_lens
+    pieces = cut_into_pieces(batch.q_offsets, q_lens, kv_lens, chunk, most_queries or len(batch.q))
+    batch = batch._replace(q_offsets=pieces.q_offsets, kv_lens=pieces.kv_lens)
+    if batch.page_table is None:
+        return batch._replace(k=k, v=v, kv_offsets=pieces.kv_offsets(kv_offsets))
+    page_table, k, v = pieces.pages(batch.page_table, k, v, chunk)
+    return batch._replace(k=k, v=v, page_table=page_table)
+
+
+def _attend_pages(batch: _Batch, limits: dict[str, Any], options: dict[str, Any]) -> Any:
+    if batch.q_offsets is None:
+        options["max_q_len"] = batch.q.shape[1]
+    q, qv, k, v, q_offsets, _, kv_lens, page_table, out = batch.with_packed_queries()
     if qv is None:
         return neve.paged_attention(q, k, v, page_table, kv_lens, q_offsets=q_offsets, out=out, **limits, **options)
+
     # With `qv` the values are the latent part of the keys, and `k` is the RoPE part.
     options.pop("max_q_len", None)
-    refuse(
-        window_size=limits["window"] != (None, None), softcap=limits["softcap"], sinks=options.pop("sinks", None),
-        **{"qv with several KV heads": k.shape[2] != 1},
-    )  # fmt: skip
-    return neve.mla_attention(
-        qv, q, v[:, :, 0], k[:, :, 0], page_table, kv_lens, q_offsets=q_offsets, out=out, **options
-    )
+    sinks, kv_heads = options.pop("sinks", None), k.shape[2]
+    refuse(window_size=limits["window"] != (None, None), softcap=limits["softcap"])
+    attend: Any = functools.partial(neve.mla_attention, page_table=page_table, kv_lens=kv_lens, q_offsets=q_offsets)
+    if kv_heads == 1 and sinks is None:
+        return attend(qv, q, v[:, :, 0], k[:, :, 0], out=out, **options)
+    groups = zip(qv.chunk(kv_heads, 1), q.chunk(kv_heads, 1), v.unbind(2), k.unbind(2), strict=True)
+    results = [attend(*group, **options | {"return_lse": True}) for group in groups]
+    result, lse = (torch.cat(parts, 1) for parts in zip(*results, strict=True))
+    if sinks is not None:
+        with_sinks = lse.logaddexp(sinks.float())
+        result, lse = result.mul_((lse - with_sinks).exp().nan_to_num(0.0)[..., None]), with_sinks
+    return (result, lse) if options["return_lse"] else result
 
 
-def _attend_unpaged(
-    q: Tensor, k: Tensor, v: Tensor, q_offsets: Tensor | None, kv_offsets: Tensor | None, kv_lens: Tensor | None,
-    out: Tensor | None, options: dict[str, Any],
-) -> Any:  # fmt: skip
+def _attend_unpaged(batch: _Batch, options: dict[str, Any]) -> Any:
+    q, qv, k, v, q_offsets, kv_offsets, kv_lens, _, out = batch
     k, v = widened(k, q.dtype), widened(v, q.dtype)
+    if qv is not None:
+        q, k = torch.cat([q, widened(qv)], -1), torch.cat([k, v], -1)
     if q_offsets is None:
         return neve.attention(q, k, v, out=out, **options)
-    if kv_offsets is None:
-        raise ValueError("cu_seqlens_k is needed for keys that are not in pages")
     return neve.ragged_attention(q, k, v, q_offsets, kv_offsets, kv_lens=kv_lens, out=out, **options)
 
 
@@ -119,6 +167,8 @@ def attend_packed(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor | None, seqused_k: Tensor | None,
     page_table: Tensor | None, max_seqlen_q: int | Tensor | None, **options: Any,
 ) -> Any:  # fmt: skip
+    if page_table is None and cu_seqlens_k is None:
+        raise ValueError("cu_seqlens_k is needed for keys that are not in pages")
     if page_table is not None and seqused_k is None:
         if cu_seqlens_k is None:
             raise ValueError("keys in pages need one of cu_seqlens_k and seqused_k")
@@ -134,6 +184,7 @@ def _hint(max_seqlen_q: int | Tensor | None) -> int | None:
     return None if isinstance(max_seqlen_q, Tensor) else max_seqlen_q
 
 
+@for_inference
 def attend_cache(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor | None, v: Tensor | None, *,
     cache_seqlens: int | Tensor | None, cache_batch_idx: Tensor | None, page_table: Tensor | None,
@@ -144,6 +195,7 @@ def attend_cache(
     """Given new keys, first rotates them and q, and writes them from `cache_seqlens` on."""
     requests = len(q) if cu_seqlens_q is None else len(cu_seqlens_q) - 1
     options = _without_unread_descales(q, k_cache, v_cache, options)
+    queries_advance = causal or _window(window_size) != (None, None) or bool(options.get("attention_chunk"))
     if cache_batch_idx is not None and cache_batch_idx.shape != (requests,):
         raise ValueError(f"cache_batch_idx must have shape [{requests}], not {list(cache_batch_idx.shape)}")
     if page_table is None:  # Each request's cache is one page.
@@ -163,7 +215,7 @@ def attend_cache(
     if not 0 <= least <= room - new:
         raise ValueError(f"cache_seqlens is {least} and k has {new} new tokens, but a request's cache holds {room}")
     if rotary_cos is not None:
-        queries = q.shape[1] if cu_seqlens_q is None and _queries_advance(causal, window_size) else 0
+        queries = q.shape[1] if cu_seqlens_q is None and queries_advance else 0
         check_rotary_rows("rotary_cos", rotary_cos, (least if rotary_seqlens is None else 0) + max(new, queries))
     if not isinstance(cache_seqlens, Tensor):
         length = room if cache_seqlens is None else cache_seqlens
@@ -175,11 +227,11 @@ def attend_cache(
         if rotary_cos is not None and rotary_sin is not None:
             starts = cache_seqlens if rotary_seqlens is None else rotary_seqlens
             of_queries, query_places = _tokens(q, cu_seqlens_q)
-            in_order = _queries_advance(causal, window_size)
-            angles = rotary_cos, rotary_sin, rotary_interleaved
-            q = _rotated(widened(q), starts[of_queries] + query_places * in_order, *angles)
+            # Queries that see all the keys all stand at the first new position.
+            angles = widened(rotary_cos), widened(rotary_sin), rotary_interleaved
+            q = _rotated(widened(q), starts[of_queries] + query_places * queries_advance, *angles)
             k = _rotated(k, starts[of_keys] + places, *angles)
-        slots = _slots(page_table, of_keys, cache_seqlens[of_keys] + places, k_cache.shape[1])
+        slots = slots_of(page_table, of_keys, cache_seqlens[of_keys] + places, k_cache.shape[1])
         added = k.shape[1] if cu_seqlens_k_new is None else cu_seqlens_k_new.diff()
         if isinstance(added, Tensor):
             slots = slots.masked_fill(places >= added[of_keys], -1)
@@ -194,11 +246,6 @@ def attend_cache(
 def check_rotary_rows(name: str, cos: Tensor, needed: int) -> None:
     if needed > len(cos):
         raise ValueError(f"{name} has {len(cos)} rows, but the tokens reach position {needed - 1}")
-
-
-def _queries_advance(causal: bool, window_size: WindowSize) -> bool:
-    """Queries that see all the keys all stand at the first new position."""
-    return causal or max(window_size or (-1,)) >= 0
 
 
 def _append(k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, slots: Tensor) -> None:
@@ -217,12 +264,6 @@ def _tokens(x: Tensor, offsets: Tensor | None) -> tuple[Tensor, Tensor]:
         return owners(offsets, len(x))
     flat = torch.arange(x.shape[0] * x.shape[1], device=x.device)
     return flat // x.shape[1], flat % x.shape[1]
-
-
-def _slots(page_table: Tensor, requests: Tensor, positions: Tensor, page_size: int) -> Tensor:
-    columns = positions // page_size
-    inside = columns.clamp(0, page_table.shape[1] - 1)
-    return (page_table[requests, inside].long() * page_size + positions % page_size).masked_fill(inside != columns, -1)
 
 
 def _rotated(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:

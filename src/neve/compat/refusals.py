@@ -1,5 +1,6 @@
 """What the adapters say of the names and arguments that neve does not have."""
 
+import functools
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -10,13 +11,14 @@ def lacks(name: str) -> str:
     return f"neve does not provide {name}; dir() of the module lists the names that it has"
 
 
-def lacking(name: str, *methods: str) -> type:
+@functools.cache
+def lacking(name: str) -> type:
     """Stands for a name that engines import whether or not they use it. It is a class, so `isinstance` takes it."""
 
     def refuse_call(self: object, *arguments: Any, **options: Any) -> None:
         raise UnsupportedError(lacks(name))
 
-    return type(name.rpartition(".")[2], (), dict.fromkeys(["__init__", *methods], refuse_call))
+    return type(name.rpartition(".")[2], (), {"__init__": refuse_call})
 
 
 def refuse(**arguments: Any) -> None:
@@ -26,12 +28,14 @@ def refuse(**arguments: Any) -> None:
             raise UnsupportedError(f"neve does not support the argument {name}")
 
 
-def screen(options: Mapping[str, Any], *, unused: Collection[str], switches: Collection[str]) -> None:
+def screen(
+    options: Mapping[str, Any], *, unused: Collection[str], switches: Collection[str], defaults: Mapping[str, Any] = {}
+) -> None:
     """Checks the keywords that an adapter does not name.
 
-    The `unused` cannot change the result, and the `switches` must be off. Any other must be None, as nothing says
-    what its False would mean.
+    The `unused` cannot change the result, and the `switches` must be off. Any other must have its value in `defaults`,
+    or be None, as nothing says what its False would mean.
     """
     for name, value in options.items():
-        if name not in unused and value is not None:
+        if name not in unused and value is not None and not (name in defaults and value == defaults[name]):
             refuse(**{name: value if name in switches else True})

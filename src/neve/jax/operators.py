@@ -17,6 +17,7 @@ from neve.jax.local import Operands, Results
 from neve.jax.varying import vary_alike
 from neve.ops.attention import checks
 from neve.ops.attention.call import DIFFERENTIABLE, Constants, Inputs, Options, Window, settle_constants, window_sides
+from neve.runtime import tally
 
 # The inputs that callers know by other names.
 _FIELDS = {"k_cache": "k", "v_cache": "v", "k_scale": "k_scales", "v_scale": "v_scales"}
@@ -129,6 +130,8 @@ def _run(required: Mapping[str, Any], optional: Mapping[str, Any], return_lse: b
     x: Operands = Inputs(**{_FIELDS.get(name, name): array for name, array in named.items()})
     if x.mask is not None:
         x = x._replace(mask=x.mask[(None,) * (4 - x.mask.ndim)])
+    if tally.is_counting():
+        tally.count_call()
     results = _compiled(x, settle_constants(options, x.q.shape[-1]))
     return results if return_lse else results[0]
 

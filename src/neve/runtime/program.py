@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from neve.runtime import exports, torch_private
+from neve.runtime import exports, tally, torch_private
 from neve.runtime.arrays import Array
 from neve.runtime.records import Picker, picker
 from neve.runtime.steps import Launch, Steps
@@ -29,6 +29,8 @@ class Program:
                 self._calls.append((launcher, self._picker(exports.in_order(step.kernel, step.arguments))))
             else:
                 self._calls.append((step.function, self._picker(step.arguments)))  # type: ignore[union-attr]
+        if tally.is_counting():
+            self._calls.append((tally.count_call, lambda values: ()))
 
     def run(self, values: list[Any]) -> None:
         """Takes a call's flat values, and fills in the results that were None."""

@@ -6,6 +6,7 @@ from neve.compat.deep_gemm.products import (
     fp8_gemm_nt,
     fp8_m_grouped_gemm_nt_masked,
     gemm_fp8_fp8_bf16_nt,
+    get_compile_mode,
     get_num_sms,
     m_grouped_bf16_gemm_nt_contiguous,
     m_grouped_bf16_gemm_nt_masked,
@@ -13,6 +14,7 @@ from neve.compat.deep_gemm.products import (
     m_grouped_fp8_gemm_nt_masked,
     m_grouped_gemm_fp8_fp8_bf16_nt_contiguous,
     m_grouped_gemm_fp8_fp8_bf16_nt_masked,
+    set_compile_mode,
     set_num_sms,
 )
 from neve.compat.deep_gemm.utils import (
@@ -24,4 +26,8 @@ from neve.compat.deep_gemm.utils import (
     get_tma_aligned_size,
     per_block_cast_to_fp8,
     per_token_cast_to_fp8,
+    transform_sf_into_required_layout,
 )
+from neve.compat.inference import finish_package
+
+finish_package(__name__)

@@ -1,4 +1,4 @@
-"""FlashInfer's interface, as of 0.7.2."""
+"""FlashInfer's interface, as of 0.7.8."""
 
 from neve.compat.flashinfer import jit, utils
 from neve.compat.flashinfer.activation import gelu_and_mul, gelu_tanh_and_mul, silu_and_mul
@@ -16,7 +16,12 @@ from neve.compat.flashinfer.decode import (
     fast_decode_plan,
     single_decode_with_kv_cache,
 )
-from neve.compat.flashinfer.fp4_quantization import e2m1_and_ufp8sf_scale_to_float, fp4_quantize
+from neve.compat.flashinfer.fp4_quantization import (
+    block_scale_interleave,
+    e2m1_and_ufp8sf_scale_to_float,
+    fp4_quantize,
+    nvfp4_block_scale_interleave,
+)
 from neve.compat.flashinfer.gemm import (
     SegmentGEMMWrapper,
     bmm_bf16,
@@ -69,13 +74,8 @@ from neve.compat.flashinfer.sampling import (
     top_p_renorm_probs,
     top_p_sampling_from_probs,
 )
-from neve.compat.refusals import lacking
+from neve.compat.inference import finish_package
 
-__version__ = "0.7.2+neve"
+__version__ = "0.7.8+neve"
 
-BatchPrefillWithCausalBidirectionalRangesWrapper = lacking(
-    "flashinfer.BatchPrefillWithCausalBidirectionalRangesWrapper"
-)
-nvfp4_quantize_append_paged_kv_cache_with_slot_mapping = lacking(
-    "flashinfer.nvfp4_quantize_append_paged_kv_cache_with_slot_mapping"
-)
+finish_package(__name__)

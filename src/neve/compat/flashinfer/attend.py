@@ -11,7 +11,7 @@ from torch import Tensor
 import neve
 from neve.build.errors import UnsupportedError
 from neve.compat import refusals
-from neve.compat.batches import widened
+from neve.compat.batches import in_float8, widened
 from neve.runtime.checks import as_choice
 
 KvCache = Tensor | tuple[Tensor, Tensor]
@@ -25,11 +25,14 @@ screen = functools.partial(
         *("backend", "enable_pdl", "non_blocking", "use_fp16_qk_reduction", "use_fp16_softmax", "use_profiler"),
         *("data_type", "q_data_type", "kv_data_type", "block_tables", "seq_lens_q", "uniform_q_len"),
         *("max_token_per_sequence", "max_sequence_kv", "global_override_indptr_cpu", "multi_ctas_kv_counter_buffer"),
+        *("fp8q_backend", "length_aware_schedule", "lse_mode"),
     },
     switches={
         *("token_pos_in_items_len", "variant_owns_mask", "skip_softmax_threshold_scale_factor"),
-        *("uses_spcompress", "enable_block_sparse_attention"),
+        *("uses_spcompress", "enable_block_sparse_attention", "use_token_head_sf", "v_sf_swizzled", "cp_rank"),
+        *("sparse_top_k", "skip_softmax", "use_sinks"),
     },
+    defaults={"cp_world": 1, "output_scale": "none", "scale_mode": "default"},
 )
 
 
@@ -58,6 +61,20 @@ def block_scales(kv_cache_sf: KvCache | None, kv_layout: str) -> dict[str, Tenso
     if kv_cache_sf is None:
         return {}
     return dict(zip(("k_block_scales", "v_block_scales"), split_cache(kv_cache_sf, kv_layout), strict=True))
+
+
+def scale_product(first: Scale, second: Scale) -> Scale:
+    return second if first is None else first if second is None else first * second
+
+
+def positional_scales(q: Tensor, scales: tuple[Scale, ...], options: dict[str, Any]) -> dict[str, Scale]:
+    """With FP8 queries, a wrapper's `run` takes each head's scales after its tensors, beside those in `options`."""
+    if not scales:
+        return {}
+    if not in_float8(q) or len(scales) != 3:
+        raise UnsupportedError("after its tensors, run() takes only the three scales of FP8 q, k and v by position")
+    names = "q_scale", "k_scale", "v_scale"
+    return {name: scale_product(scale, options.get(name)) for name, scale in zip(names, scales, strict=True)}
 
 
 def attend(

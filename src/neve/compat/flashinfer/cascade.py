@@ -9,8 +9,8 @@ from torch import Tensor
 
 import neve
 from neve.compat.flashinfer.attend import LOG2_E, KvCache
-from neve.compat.flashinfer.prefill import BatchPrefillWithPagedKVCacheWrapper
-from neve.compat.refusals import lacking
+from neve.compat.flashinfer.decode import BatchDecodeWithPagedKVCacheWrapper
+from neve.compat.flashinfer.prefill import BatchPrefillWithPagedKVCacheWrapper, single_prefill_with_kv_cache
 
 
 def merge_state(v_a: Tensor, s_a: Tensor, v_b: Tensor, s_b: Tensor) -> tuple[Tensor, Tensor]:
@@ -65,9 +65,37 @@ class MultiLevelCascadeAttentionWrapper:
     begin_forward, forward = plan, run
 
 
-BatchDecodeWithSharedPrefixPagedKVCacheWrapper = lacking(
-    "flashinfer.BatchDecodeWithSharedPrefixPagedKVCacheWrapper", "forward"
-)
-BatchPrefillWithSharedPrefixPagedKVCacheWrapper = lacking(
-    "flashinfer.BatchPrefillWithSharedPrefixPagedKVCacheWrapper", "forward"
-)
+class _SharedPrefixWrapper:
+    """Every request also sees one prefix, which is not in pages."""
+
+    _own_keys: Any
+
+    def __init__(self, float_workspace_buffer: Tensor, kv_layout: str = "NHD") -> None:
+        self._unique, self._kv_layout = self._own_keys(float_workspace_buffer, kv_layout), kv_layout
+        self.begin_forward, self.end_forward = self._unique.plan, self._unique.end_forward
+        self.reset_workspace_buffer = self._unique.reset_workspace_buffer
+
+    def _attend(
+        self, q: Tensor, k_shared: Tensor, v_shared: Tensor, cache: KvCache, sm_scale: float | None, **options: Any
+    ) -> Tensor:
+        shared = single_prefill_with_kv_cache(
+            q, k_shared, v_shared, kv_layout=self._kv_layout, sm_scale=sm_scale, return_lse=True
+        )
+        return merge_state(*shared, *self._unique.forward_return_lse(q, cache, sm_scale=sm_scale, **options))[0]
+
+
+class BatchDecodeWithSharedPrefixPagedKVCacheWrapper(_SharedPrefixWrapper):
+    _own_keys = BatchDecodeWithPagedKVCacheWrapper
+
+    def forward(self, q: Tensor, k_shared: Tensor, v_shared: Tensor, unique_kv_cache: KvCache) -> Tensor:
+        return self._attend(q, k_shared, v_shared, unique_kv_cache, None)
+
+
+class BatchPrefillWithSharedPrefixPagedKVCacheWrapper(_SharedPrefixWrapper):
+    _own_keys = BatchPrefillWithPagedKVCacheWrapper
+
+    def forward(
+        self, q: Tensor, k_shared: Tensor, v_shared: Tensor, unique_kv_cache: KvCache, causal: bool = False,
+        use_fp16_qk_reduction: bool = False, sm_scale: float | None = None, **options: Any,
+    ) -> Tensor:  # fmt: skip
+        return self._attend(q, k_shared, v_shared, unique_kv_cache, sm_scale, causal=causal, **options)

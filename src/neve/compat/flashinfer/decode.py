@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from neve.compat.batches import even_offsets
-from neve.compat.flashinfer.attend import KvCache, Scale, attend_one_page, screen, token_major
+from neve.compat.flashinfer.attend import KvCache, Scale, attend_one_page, token_major
 from neve.compat.flashinfer.page_tables import attend_by_table
 from neve.compat.flashinfer.wrapper import PagedWrapper
 
@@ -33,9 +33,8 @@ class BatchDecodeWithPagedKVCacheWrapper(PagedWrapper):
         paged_kv_indices_buffer: Tensor | None = None, paged_kv_last_page_len_buffer: Tensor | None = None,
         backend: str = "auto", **others: Any,
     ) -> None:  # fmt: skip
-        screen(others)
         super().__init__(
-            float_workspace_buffer, kv_layout, use_cuda_graph, backend, paged_kv_indptr=paged_kv_indptr_buffer,
+            float_workspace_buffer, kv_layout, use_cuda_graph, backend, others, paged_kv_indptr=paged_kv_indptr_buffer,
             paged_kv_indices=paged_kv_indices_buffer, paged_kv_last_page_len=paged_kv_last_page_len_buffer,
         )  # fmt: skip
         self.use_tensor_cores = use_tensor_cores
@@ -64,14 +63,16 @@ class BatchDecodeWithPagedKVCacheWrapper(PagedWrapper):
 
     begin_forward = plan
 
-    def run(self, q: Tensor, paged_kv_cache: KvCache, *, q_len_per_req: int | None = None, **options: Any) -> Any:
+    def run(
+        self, q: Tensor, paged_kv_cache: KvCache, *scales: Scale, q_len_per_req: int | None = None, **options: Any
+    ) -> Any:
         self._check_planned()
         if len(q) != self._rows or q_len_per_req not in (None, self._max_q_len):
             raise ValueError(
                 f"the plan has q_len_per_req = {self._max_q_len}, which makes {self._rows} rows of q; this call has "
                 f"{len(q)} rows" + ("" if q_len_per_req is None else f" and q_len_per_req = {q_len_per_req}")
             )
-        return super().run(q, paged_kv_cache, **options)
+        return super().run(q, paged_kv_cache, *scales, **options)
 
     def forward(self, q: Tensor, paged_kv_cache: KvCache, pos_encoding_mode: str = "NONE", **options: Any) -> Any:
         self._check_planned()

@@ -7,7 +7,7 @@ from torch import Tensor
 
 import neve
 from neve.compat.batches import in_float8, offsets_of, owners
-from neve.compat.operands import scaled, swizzled, weight_of
+from neve.compat.operands import GROUP, TILE, scaled, swizzled, weight_of
 from neve.compat.refusals import refuse
 from neve.ops.quant.formats import SWIZZLE_TILE
 from neve.ops.quant.reference import unswizzle
@@ -20,9 +20,9 @@ _TILE_ROWS, _TILE_COLUMNS = SWIZZLE_TILE
 
 def mm_bf16(
     a: Tensor, b: Tensor, bias: Tensor | None = None, pdl: bool = False, out: Tensor | None = None,
-    out_dtype: torch.dtype = _BF16, backend: str = "auto",
+    out_dtype: torch.dtype = _BF16, backend: str = "auto", *, batch_invariant: bool = False, tactic: Any = None,
 ) -> Tensor:  # fmt: skip
-    return neve.linear(a, weight_of(b), bias=bias, **_result(out, out_dtype))
+    return neve.linear(a, weight_of(b), bias=bias, batch_invariant=batch_invariant, **_result(out, out_dtype))
 
 
 def bmm_bf16(
@@ -31,15 +31,25 @@ def bmm_bf16(
     return neve.linear(A, weight_of(B), **_result(out, out_dtype))
 
 
-def tgv_gemm_sm100(a: Tensor, b: Tensor, bias: Tensor, pdl: bool = False, out: Tensor | None = None) -> Tensor:
+def tgv_gemm_sm100(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor,
+    pdl: bool = False,
+    out: Tensor | None = None,
+    a_descale: Tensor | None = None,
+    b_descale: Tensor | None = None,
+) -> Tensor:
+    refuse(a_descale=a_descale, b_descale=b_descale)
     return neve.linear(a, weight_of(b), bias=bias, out=out)
 
 
 def bmm_fp8(
     A: Tensor, B: Tensor, A_scale: Tensor, B_scale: Tensor, dtype: torch.dtype, out: Tensor | None = None,
-    backend: str = "auto",
+    backend: str = "auto", *, batch_invariant: bool = False, bias: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    return neve.linear(scaled("A", A, A_scale), scaled("B", weight_of(B), B_scale), **_result(out, dtype))
+    x, w = scaled("A", A, A_scale), scaled("B", weight_of(B), B_scale)
+    return neve.linear(x, w, bias=bias, batch_invariant=batch_invariant, **_result(out, dtype))
 
 
 def prepare_low_latency_gemm_weights(w: Tensor, permutation_indices_cache: Any) -> Tensor:
@@ -62,7 +72,7 @@ def mm_fp8(
 def mm_fp4(
     a: Tensor, b: Tensor, a_descale: Tensor, b_descale: Tensor, alpha: Tensor | None = None,
     out_dtype: torch.dtype = _BF16, out: Tensor | None = None, block_size: int = 16, use_8x4_sf_layout: bool = False,
-    backend: str = "auto", use_nvfp4: bool = True, enable_pdl: bool = True,
+    backend: str = "auto", use_nvfp4: bool = True, enable_pdl: bool = True, *, batch_invariant: bool = False,
 ) -> Tensor:  # fmt: skip
     # That backend's weights come shuffled.
     refuse(use_8x4_sf_layout=use_8x4_sf_layout, **{"backend='trtllm'": backend == "trtllm"})
@@ -70,18 +80,19 @@ def mm_fp4(
         raise ValueError(f"block_size must be 16 with use_nvfp4 and 32 without, not {block_size}")
     format = "nvfp4" if use_nvfp4 else "mxfp4"
     w = swizzled("b_descale", weight_of(b), b_descale.T if b_descale.dim() == 2 else b_descale, format, alpha)
-    return neve.linear(swizzled("a_descale", a, a_descale, format), w, **_result(out, out_dtype))
+    x = swizzled("a_descale", a, a_descale, format)
+    return neve.linear(x, w, batch_invariant=batch_invariant, **_result(out, out_dtype))
 
 
 def gemm_fp8_nt_groupwise(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, scale_major_mode: str | None = None, mma_sm: int = 1,
     scale_granularity_mnk: tuple[int, int, int] = (1, 128, 128), out: Tensor | None = None,
-    out_dtype: torch.dtype | None = None, backend: str = "cutlass",
+    out_dtype: torch.dtype | None = None, backend: str = "cutlass", *, batch_invariant: bool = False,
 ) -> Tensor:  # fmt: skip
     # That backend's scales have an order of their own.
     refuse(**{"backend='trtllm'": backend == "trtllm"})
     x, w = _in_groups(a, b, a_scale, b_scale, scale_major_mode or "MN", scale_granularity_mnk)
-    return neve.linear(x, w, **_result(out, out_dtype))
+    return neve.linear(x, w, batch_invariant=batch_invariant, **_result(out, out_dtype))
 
 
 def gemm_fp8_nt_blockscaled(
@@ -91,10 +102,33 @@ def gemm_fp8_nt_blockscaled(
     return gemm_fp8_nt_groupwise(a, b, a_scale, b_scale, scale_major_mode, mma_sm, (128, 128, 128), out, out_dtype)
 
 
+def fp8_blockscale_gemm_sm90(
+    input: Tensor, weight: Tensor, input_scale: Tensor | None = None, weight_scale: Tensor | None = None,
+    out: Tensor | None = None, out_dtype: torch.dtype | None = None, *, backend: str = "auto",
+) -> Tensor:  # fmt: skip
+    """A side in 16 bits is quantised first. A weight's scales are for its rows or for blocks of 128 of them."""
+    for name, codes, scale in (("input", input, input_scale), ("weight", weight, weight_scale)):
+        if in_float8(codes) != (scale is not None):
+            raise ValueError(f"{name}_scale goes with an FP8 {name} and no other, and this one is {codes.dtype}")
+    if input_scale is None:
+        x = neve.quantize(input, "fp8", block=GROUP, scale_layout="column")
+    else:
+        # They come as `[groups, tokens]`, perhaps padded, or as `[tokens, groups]`. If square, tokens are contiguous.
+        tokens, groups = len(input), input.shape[1] // GROUP[1]
+        by_token = input_scale.shape == (tokens, groups) and (tokens != groups or input_scale.stride(0) == 1)
+        x = scaled("input", input, input_scale if by_token else input_scale[:, :tokens].T, GROUP)
+    if weight_scale is None:
+        w = neve.quantize(weight, "fp8", block=TILE)
+    else:
+        w = scaled("weight", weight, weight_scale, GROUP if len(weight_scale) == len(weight) else TILE)
+    return neve.linear(x, w, **_result(out, out_dtype))
+
+
 def group_gemm_fp8_nt_groupwise(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, m_indptr: Tensor,
     scale_granularity_mnk: tuple[int, int, int] = (1, 128, 128), scale_major_mode: str = "MN", mma_sm: int = 1,
     out: Tensor | None = None, out_dtype: torch.dtype | None = None, backend: str = "auto",
+    segment_alignment: int = 1,
 ) -> Tensor:  # fmt: skip
     x, w = _in_groups(a, b, a_scale, b_scale, scale_major_mode, scale_granularity_mnk)
     return neve.grouped_linear(x, w, m_indptr, **_result(out, out_dtype))

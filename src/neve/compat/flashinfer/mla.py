@@ -19,8 +19,9 @@ class BatchMLAPagedAttentionWrapper(Buffers):
     def __init__(
         self, float_workspace_buffer: Tensor, use_cuda_graph: bool = False, qo_indptr: Tensor | None = None,
         kv_indptr: Tensor | None = None, kv_indices: Tensor | None = None, kv_len_arr: Tensor | None = None,
-        backend: str = "auto",
+        backend: str = "auto", **others: Any,
     ) -> None:  # fmt: skip
+        screen(others)
         super().__init__(
             float_workspace_buffer, use_cuda_graph, backend, qo_indptr=qo_indptr, kv_indptr=kv_indptr,
             kv_indices=kv_indices, kv_len_arr=kv_len_arr,
@@ -32,8 +33,14 @@ class BatchMLAPagedAttentionWrapper(Buffers):
         q_data_type: torch.dtype, kv_data_type: torch.dtype, **others: Any,
     ) -> None:  # fmt: skip
         screen(others)
-        self._keep(qo_indptr=qo_indptr, kv_indptr=kv_indptr, kv_indices=kv_indices, kv_len_arr=kv_len_arr)
+        self._replan(qo_indptr, kv_indptr, kv_len_arr)
+        self._keep(kv_indices=kv_indices)
+        self._lse_in_base_e = others.get("lse_mode") == "basee"
         self._page_size, self._causal, self._sm_scale, self._is_planned = page_size, causal, sm_scale, True
+
+    def _replan(self, qo_indptr: Tensor, kv_indptr: Tensor, kv_lens: Tensor) -> None:
+        """FlashInfer's kernel reads these from its plan, so callers refresh none of their buffers."""
+        self._keep(qo_indptr=qo_indptr, kv_indptr=kv_indptr[: len(qo_indptr)], kv_len_arr=kv_lens[: len(qo_indptr) - 1])
 
     def run(
         self, q_nope: Tensor, q_pe: Tensor, ckv_cache: Tensor, kpe_cache: Tensor, out: Tensor | None = None,
@@ -51,5 +58,5 @@ class BatchMLAPagedAttentionWrapper(Buffers):
         )  # fmt: skip
         if isinstance(results, Tensor):
             return results
-        lse = convert_lse(results[1], lse, "ln" if return_lse_base_on_e else "log2")
+        lse = convert_lse(results[1], lse, "ln" if return_lse_base_on_e or self._lse_in_base_e else "log2")
         return (results[0], lse) if return_lse else results[0]

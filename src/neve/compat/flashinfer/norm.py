@@ -6,7 +6,12 @@ import neve
 
 
 def rmsnorm(
-    input: Tensor, weight: Tensor, eps: float = 1e-6, out: Tensor | None = None, enable_pdl: bool | None = None
+    input: Tensor,
+    weight: Tensor,
+    eps: float = 1e-6,
+    out: Tensor | None = None,
+    enable_pdl: bool | None = None,
+    backend: str = "auto",
 ) -> Tensor:
     return neve.rms_norm(input, weight, eps=eps, out=out)
 

@@ -8,7 +8,16 @@ from torch import Tensor
 
 import neve
 from neve.compat.batches import even_offsets
-from neve.compat.flashinfer.attend import KvCache, Scale, attend, attend_one_page, block_scales, screen, token_major
+from neve.compat.flashinfer.attend import (
+    KvCache,
+    Scale,
+    attend,
+    attend_one_page,
+    block_scales,
+    positional_scales,
+    scale_product,
+    token_major,
+)
 from neve.compat.flashinfer.page_tables import attend_by_table
 from neve.compat.flashinfer.wrapper import PagedWrapper, Wrapper
 from neve.compat.refusals import refuse
@@ -28,8 +37,8 @@ def single_prefill_with_kv_cache(
     options: dict[str, Any] = {
         "causal": causal and custom_mask is None and packed_custom_mask is None, "pos_encoding_mode": pos_encoding_mode,
         "window_left": window_left, "logits_soft_cap": logits_soft_cap, "sm_scale": sm_scale, "rope_scale": rope_scale,
-        "rope_theta": rope_theta, "q_scale": scale_q, "k_scale": _product(scale_k, k_scale),
-        "v_scale": _product(scale_v, v_scale), "o_dtype": o_dtype, "return_lse": return_lse,
+        "rope_theta": rope_theta, "q_scale": scale_q, "k_scale": scale_product(scale_k, k_scale),
+        "v_scale": scale_product(scale_v, v_scale), "o_dtype": o_dtype, "return_lse": return_lse,
     }  # fmt: skip
     if custom_mask is not None and packed_custom_mask is None:
         custom_mask = custom_mask.reshape(len(q), len(k)).bool().contiguous()
@@ -48,10 +57,6 @@ def single_prefill_with_kv_cache(
 single_prefill_with_kv_cache_return_lse = functools.partial(single_prefill_with_kv_cache, return_lse=True)
 
 
-def _product(first: Scale, second: Scale) -> Scale:
-    return second if first is None else first if second is None else first * second
-
-
 def _token_block_scales(scales: tuple[Tensor, Tensor] | None, kv_layout: str) -> dict[str, Tensor]:
     """Views the block scales as those of pages of one token."""
     return block_scales(scales and (token_major(scales[0], kv_layout), token_major(scales[1], kv_layout)), "NHD")
@@ -65,9 +70,8 @@ class BatchPrefillWithPagedKVCacheWrapper(PagedWrapper):
         custom_mask_buf: Tensor | None = None, mask_indptr_buf: Tensor | None = None, backend: str = "auto",
         **others: Any,
     ) -> None:  # fmt: skip
-        screen(others)
         super().__init__(
-            float_workspace_buffer, kv_layout, use_cuda_graph, backend, qo_indptr=qo_indptr_buf,
+            float_workspace_buffer, kv_layout, use_cuda_graph, backend, others, qo_indptr=qo_indptr_buf,
             paged_kv_indptr=paged_kv_indptr_buf, paged_kv_indices=paged_kv_indices_buf,
             paged_kv_last_page_len=paged_kv_last_page_len_buf,
         )  # fmt: skip
@@ -117,9 +121,14 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
         custom_mask_buf: Tensor | None = None, mask_indptr_buf: Tensor | None = None, backend: str = "auto",
         **others: Any,
     ) -> None:  # fmt: skip
-        screen(others)
         super().__init__(
-            float_workspace_buffer, kv_layout, use_cuda_graph, backend, qo_indptr=qo_indptr_buf, kv_indptr=kv_indptr_buf
+            float_workspace_buffer,
+            kv_layout,
+            use_cuda_graph,
+            backend,
+            others,
+            qo_indptr=qo_indptr_buf,
+            kv_indptr=kv_indptr_buf,
         )
         self._custom_mask_buf, self._mask_indptr_buf = custom_mask_buf, mask_indptr_buf
 
@@ -138,9 +147,16 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
     begin_forward = plan
 
     def run(
-        self, q: Tensor, k: Tensor, v: Tensor, *, kv_cache_sf: tuple[Tensor, Tensor] | None = None, **options: Any
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *scales: Scale,
+        kv_cache_sf: tuple[Tensor, Tensor] | None = None,
+        **options: Any,
     ) -> Any:
         self._check_planned()
+        options |= positional_scales(q, scales, options)
         k, v = token_major(k, self._kv_layout), token_major(v, self._kv_layout)
         q_offsets, kv_offsets = self._qo_indptr_buf, self._kv_indptr_buf
         if k.itemsize > 1:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 import neve
+from neve.compat.refusals import screen
 from neve.ops.extras.mask_logits import mask_logits
 from neve.ops.sampling.random import philox
 from neve.runtime.checks import as_choice
@@ -13,8 +14,17 @@ from neve.runtime.checks import as_choice
 Seed = int | Tensor | None
 
 
-def softmax(logits: Tensor, temperature: float | Tensor | None = None, enable_pdl: bool | None = None) -> Tensor:
-    return neve.sampling_probs(logits, temperature=1.0 if temperature is None else temperature)
+def softmax(
+    logits: Tensor,
+    temperature: float | Tensor | None = None,
+    enable_pdl: bool | None = None,
+    *,
+    batch_invariant: bool = False,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    probs = neve.sampling_probs(logits, temperature=1.0 if temperature is None else temperature)
+    return probs.to(out_dtype or probs.dtype) if out is None else out.copy_(probs)
 
 
 def top_k_renorm_probs(probs: Tensor, top_k: int | Tensor, is_deterministic: bool = False) -> Tensor:
@@ -22,7 +32,7 @@ def top_k_renorm_probs(probs: Tensor, top_k: int | Tensor, is_deterministic: boo
 
 
 def top_p_renorm_probs(probs: Tensor, top_p: float | Tensor, is_deterministic: bool = False) -> Tensor:
-    return neve.sampling_probs(probs.float(), top_p=top_p, from_probs=True, keep_ties=True)
+    return neve.sampling_probs(probs.float(), top_p=_fraction(top_p), from_probs=True, keep_ties=True)
 
 
 def top_k_mask_logits(logits: Tensor, top_k: int | Tensor) -> Tensor:
@@ -42,11 +52,11 @@ def top_k_sampling_from_probs(probs: Tensor, top_k: int | Tensor, *rest: Any, **
 
 
 def top_p_sampling_from_probs(probs: Tensor, top_p: float | Tensor, *rest: Any, **options: Any) -> Any:
-    return _draw(probs, True, {"top_p": top_p}, *rest, **options)
+    return _draw(probs, True, {"top_p": _fraction(top_p)}, *rest, **options)
 
 
 def min_p_sampling_from_probs(probs: Tensor, min_p: float | Tensor, *rest: Any, **options: Any) -> Any:
-    return _draw(probs, True, {"min_p": min_p}, *rest, **options)
+    return _draw(probs, True, {"min_p": _fraction(min_p)}, *rest, **options)
 
 
 def top_k_top_p_sampling_from_probs(
@@ -64,14 +74,21 @@ def top_k_top_p_sampling_from_logits(
 
 
 def _both(top_k: int | Tensor, top_p: float | Tensor, order: str) -> dict[str, Any]:
-    return {"top_k": top_k, "top_p": top_p, "order": as_choice("filter_apply_order", order, ("top_k_first", "joint"))}
+    order = as_choice("filter_apply_order", order, ("top_k_first", "joint"))
+    return {"top_k": top_k, "top_p": _fraction(top_p), "order": order}
+
+
+def _fraction(limit: float | Tensor) -> float | Tensor:
+    """FlashInfer takes a tensor of any dtype."""
+    return limit.float() if isinstance(limit, Tensor) else limit
 
 
 def _draw(
     x: Tensor, probs: bool, filters: dict[str, Any], indices: Tensor | None = None, deterministic: bool = True,
     generator: torch.Generator | None = None, check_nan: bool = False, seed: Seed = None, offset: Seed = None,
-    return_valid: bool = False,
+    return_valid: bool = False, **others: Any,
 ) -> Any:  # fmt: skip
+    screen(others, unused=(), switches=("batch_invariant", "return_logprob", "return_kept_logprob"))
     if check_nan and x.isnan().any():
         raise ValueError(f"{'probs' if probs else 'logits'} contains NaN")
     if indices is None:

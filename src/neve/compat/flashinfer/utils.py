@@ -4,11 +4,8 @@ from typing import Any
 
 import torch
 
-from neve.compat.refusals import lacking
 from neve.runtime import arrays
 from neve.runtime.arrays import ceil_div as ceil_div
-
-FP4Tensor = lacking("flashinfer.utils.FP4Tensor")
 
 
 def round_up(x: int, y: int) -> int:

@@ -4,14 +4,26 @@ neve needs no plan, so theirs only keeps the indices on the device, without wait
 Engines read and write several of the attributes whose names start with an underscore.
 """
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import neve
+from neve.build.errors import UnsupportedError
 from neve.compat.batches import offsets_of
-from neve.compat.flashinfer.attend import KvCache, Scale, as_dtype, attend, block_scales, screen, split_cache
+from neve.compat.flashinfer.attend import (
+    KvCache,
+    Scale,
+    as_dtype,
+    attend,
+    block_scales,
+    positional_scales,
+    screen,
+    split_cache,
+)
+from neve.compat.refusals import lacks
 from neve.ops.extras.packbits import packbits
 from neve.runtime.checks import as_choice
 
@@ -24,12 +36,21 @@ class Buffers:
             raise ValueError(f"use_cuda_graph needs a buffer for {' and for '.join(absent)}")
         self.device, self._use_cuda_graph, self._backend = workspace.device, use_cuda_graph, backend
         self.reset_workspace_buffer(workspace, workspace.new_empty(0))
+        self._pin_memory_int_workspace_buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
         vars(self).update({f"_{name}_buf": buffer if use_cuda_graph else None for name, buffer in buffers.items()})
         self._is_planned = False
 
     @property
     def is_cuda_graph_enabled(self) -> bool:
         return self._use_cuda_graph
+
+    @property
+    def _cached_module(self) -> SimpleNamespace:
+        """SGLang replans a captured wrapper through FlashInfer's compiled module, after three workspaces."""
+        return SimpleNamespace(plan=lambda *arguments: self._replan(*arguments[3:6]))
+
+    def _replan(self, qo_indptr: Tensor, kv_indptr: Tensor, kv_lens: Tensor) -> None:
+        raise UnsupportedError(lacks(f"{type(self).__name__}._cached_module.plan"))
 
     def reset_workspace_buffer(self, float_workspace_buffer: Tensor, int_workspace_buffer: Tensor) -> None:
         """Neither is used."""
@@ -69,10 +90,19 @@ class Wrapper(Buffers):
     _qo_indptr_buf: Any
     _custom_mask_buf: Any = None
     _mask_indptr_buf: Any = None
+    _max_total_num_rows: int | None = None
 
     def __init__(
-        self, workspace: Tensor, kv_layout: str, use_cuda_graph: bool, backend: str, **buffers: Tensor | None
+        self,
+        workspace: Tensor,
+        kv_layout: str,
+        use_cuda_graph: bool,
+        backend: str,
+        options: dict[str, Any],
+        **buffers: Tensor | None,
     ) -> None:
+        self._always_batch_invariant = bool(options.pop("batch_invariant", False))
+        screen(options)
         super().__init__(workspace, use_cuda_graph, backend, **buffers)
         self._kv_layout = as_choice("kv_layout", kv_layout, ("NHD", "HND"))
         self._mask: dict[str, Tensor] = {}
@@ -95,7 +125,8 @@ class Wrapper(Buffers):
     ) -> None:  # fmt: skip
         self._is_planned = False
         self._set_options(**options)
-        self._o_dtype, self._batch_invariant = as_dtype(o_data_type), disable_split_kv or (fixed_split_size or 0) > 0
+        self._o_dtype = as_dtype(o_data_type)
+        self._batch_invariant = self._always_batch_invariant or disable_split_kv or (fixed_split_size or 0) > 0
 
     def _plan_queries(self, qo_indptr: Tensor) -> None:
         self._keep(qo_indptr=qo_indptr)
@@ -124,7 +155,7 @@ class Wrapper(Buffers):
         return_lse: bool = False, lse_base: str = "log2", lse_layout: str = "NH", window_left: int | None = None,
         sinks: Tensor | None = None, sm_scale: float | None = None, **others: Any,
     ) -> Any:  # fmt: skip
-        """Takes the keywords of `run`. `own` are the operator's."""
+        """Takes the keywords of `run`. Those in `layout` are the operator's."""
         screen(others)
         return attend(
             operator, q, *tensors, causal=self._causal and not self._mask, pos_encoding_mode=self._pos_encoding_mode,
@@ -177,8 +208,15 @@ class PagedWrapper(Wrapper):
         self._keep(kv_lens=seq_lens.flatten().int())
         self._page_shape = page_size, kv_heads
 
-    def run(self, q: Tensor, paged_kv_cache: KvCache, *, kv_cache_sf: KvCache | None = None, **options: Any) -> Any:
+    def _replan(self, qo_indptr: Tensor, kv_indptr: Tensor, kv_lens: Tensor) -> None:
+        """The caller has refreshed the other buffers."""
+        self._keep(kv_lens=kv_lens[: len(self._paged_kv_last_page_len_buf)].int())
+
+    def run(
+        self, q: Tensor, paged_kv_cache: KvCache, *scales: Scale, kv_cache_sf: KvCache | None = None, **options: Any
+    ) -> Any:
         self._check_planned()
+        options |= positional_scales(q, scales, options)
         k, v = split_cache(paged_kv_cache, self._kv_layout)
         if k.shape[1:3] != self._page_shape:
             raise ValueError(

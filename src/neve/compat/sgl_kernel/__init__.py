@@ -1,9 +1,9 @@
-"""sgl-kernel's interface, of March 2025 and of 0.3.21. Importing it defines `torch.ops.sgl_kernel`."""
+"""sgl-kernel's interface, from March 2025 to sglang-kernel 0.4.12. Importing it defines `torch.ops.sgl_kernel`."""
 
 from neve.compat.flashinfer.activation import gelu_and_mul, gelu_tanh_and_mul, silu_and_mul
 from neve.compat.flashinfer.gemm import bmm_fp8
 from neve.compat.flashinfer.norm import fused_add_rmsnorm, gemma_fused_add_rmsnorm, gemma_rmsnorm, rmsnorm
-from neve.compat.flashinfer.sampling import top_k_mask_logits, top_k_top_p_sampling_from_logits
+from neve.compat.inference import finish_package
 from neve.compat.sgl_kernel import torch_ops
 from neve.compat.sgl_kernel.allreduce import (
     all_reduce,
@@ -18,7 +18,11 @@ from neve.compat.sgl_kernel.allreduce import (
     register_graph_buffers,
 )
 from neve.compat.sgl_kernel.attention import lightning_attention_decode, merge_state, merge_state_v2
-from neve.compat.sgl_kernel.elementwise import FusedSetKVBufferArg, apply_rope_with_cos_sin_cache_inplace
+from neve.compat.sgl_kernel.elementwise import (
+    FusedSetKVBufferArg,
+    apply_rope_with_cos_sin_cache_inplace,
+    rotary_embedding,
+)
 from neve.compat.sgl_kernel.gemm import (
     awq_dequantize,
     cublas_grouped_gemm,
@@ -27,7 +31,7 @@ from neve.compat.sgl_kernel.gemm import (
     fp8_scaled_mm,
     int8_scaled_mm,
 )
-from neve.compat.sgl_kernel.memory import set_kv_buffer_kernel
+from neve.compat.sgl_kernel.memory import set_kv_buffer_kernel, weak_ref_tensor
 from neve.compat.sgl_kernel.moe import (
     moe_align_block_size,
     moe_fused_gate,
@@ -46,8 +50,10 @@ from neve.compat.sgl_kernel.quantize import (
 )
 from neve.compat.sgl_kernel.sampling import (
     min_p_sampling_from_probs,
+    top_k_mask_logits,
     top_k_renorm_prob,
     top_k_renorm_probs,
+    top_k_top_p_sampling_from_logits,
     top_k_top_p_sampling_from_probs,
     top_p_renorm_prob,
     top_p_renorm_probs,
@@ -59,5 +65,8 @@ from neve.compat.sgl_kernel.speculative import (
     tree_speculative_sampling_target_only,
     verify_tree_greedy,
 )
+from neve.compat.sgl_kernel.top_k import fast_topk
 
-__version__ = "0.3.21+neve"
+__version__ = "0.4.12+neve"
+
+finish_package(__name__)

@@ -33,3 +33,13 @@ def apply_rope_with_cos_sin_cache_inplace(
     neve.rope_append_kv_(
         q, k, v, cos, sin, positions, k_cache[:, None], v_cache[:, None], store.cache_loc, interleaved=not is_neox
     )
+
+
+def rotary_embedding(
+    positions: Tensor, query: Tensor, key: Tensor | None, head_size: int, cos_sin_cache: Tensor, is_neox: bool = True
+) -> None:
+    """`positions` may be `[batch, tokens]`, and the rest of q's and k's shape is their heads."""
+    q, k = (x if x is None else x.view(positions.numel(), -1, head_size) for x in (query, key))
+    assert q is not None
+    cos, sin = cos_sin_cache.chunk(2, -1)
+    neve.rope_(q, k, cos, sin, positions=positions.flatten(), interleaved=not is_neox)

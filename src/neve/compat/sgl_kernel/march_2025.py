@@ -18,7 +18,7 @@ def either_moe_align(later: Callable[..., None]) -> Callable[..., None]:
     def either(*arguments: Any, **options: Any) -> None:
         scratch = [*arguments[6:], options.get("cumsum_buffer"), options.pop("token_cnts_buffer", None)]
         is_early = sum(isinstance(buffer, Tensor) for buffer in scratch) == 2
-        later(*arguments[:6], **{"lowest_id": 0 if is_early else -1, **options})
+        later(*(arguments[:6] if is_early else arguments), **{"lowest_id": 0 if is_early else -1, **options})
 
     return either
 

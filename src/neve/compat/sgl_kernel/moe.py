@@ -13,9 +13,11 @@ from neve.ops.extras.moe_align import moe_align_
 def moe_align_block_size(
     topk_ids: Tensor, num_experts: int, block_size: int, sorted_token_ids: Tensor, experts_ids: Tensor,
     num_tokens_post_pad: Tensor, cumsum_buffer: Tensor | None = None, pad_sorted_token_ids: bool = False,
-    *, lowest_id: int = -1,
+    ignore_invalid_expert: bool = False, *, lowest_id: int = -1,
 ) -> None:  # fmt: skip
     """`num_experts` counts the ids from `lowest_id`, so -1 is among them."""
+    if ignore_invalid_expert:
+        num_experts, lowest_id = num_experts + lowest_id, 0
     total = num_tokens_post_pad.view(-1)
     moe_align_(
         topk_ids, sorted_token_ids, experts_ids, total, groups=num_experts, align=block_size, lowest_id=lowest_id
@@ -48,13 +50,20 @@ def moe_fused_gate(
     num_fused_shared_experts: int = 0, routed_scaling_factor: float = 0,
     apply_routed_scaling_factor_on_output: bool = False,
 ) -> list[Tensor]:  # fmt: skip
-    refuse(num_fused_shared_experts=num_fused_shared_experts)
+    """`topk` counts the shared experts, which come last, with the ids after the routed ones."""
     scale = routed_scaling_factor if apply_routed_scaling_factor_on_output else 1.0
-    return list(
-        neve.moe_route(
-            input_tensor, topk, score="sigmoid", bias=bias, groups=num_expert_group, top_groups=topk_group, scale=scale
-        )
-    )
+    weights, ids = neve.moe_route(
+        input_tensor, topk - num_fused_shared_experts, score="sigmoid", bias=bias, groups=num_expert_group,
+        top_groups=topk_group, scale=scale,
+    )  # fmt: skip
+    if not num_fused_shared_experts:
+        return [weights, ids]
+    if not routed_scaling_factor:
+        raise ValueError("a fused shared expert's weight is divided by routed_scaling_factor, which must not be 0")
+    tokens, routed = input_tensor.shape
+    shared = torch.arange(routed, routed + num_fused_shared_experts, dtype=ids.dtype, device=ids.device)
+    weights = torch.nn.functional.pad(weights, (0, num_fused_shared_experts), value=scale / routed_scaling_factor)
+    return [weights, torch.cat([ids, shared.expand(tokens, -1)], 1)]
 
 
 def moe_sum(input_tensor: Tensor, output_tensor: Tensor) -> None:

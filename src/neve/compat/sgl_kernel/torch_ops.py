@@ -31,6 +31,7 @@ def _define(schema: str, function: Callable[..., Any], returns: str = "()") -> N
         listed.append(f"{_HINT}=0")
     place = [argument.startswith(_HINT) for argument in listed].index(True)
 
+    @torch.no_grad()
     def kernel(*given: Any) -> Any:
         _check_stream(sum(given[place : place + 1]))
         result = function(*given[:place], *given[place + 1 :])
@@ -117,6 +118,11 @@ _define(
     f"Tensor pos_ids, bool interleave, {_HINT}=0, Tensor? v=None, Tensor(c!)? k_buffer=None, "
     "Tensor(d!)? v_buffer=None, Tensor? kv_cache_loc=None)",
     _rope,
+)
+_define(
+    "rotary_embedding(Tensor positions, Tensor(a!) query, Tensor(b!)? key, int head_size, Tensor cos_sin_cache, "
+    "bool is_neox)",
+    elementwise.rotary_embedding,
 )
 
 for _name in ("merge_state", "merge_state_v2"):

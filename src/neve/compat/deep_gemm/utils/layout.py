@@ -1,5 +1,7 @@
 """`deep_gemm.utils.layout`. neve takes scales in any layout, but callers look at the strides."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -23,6 +25,11 @@ def get_mn_major_tma_aligned_tensor(sf: Tensor) -> Tensor:
     if sf.stride() == strides:
         return sf
     return torch.empty_strided(sf.shape, strides, dtype=sf.dtype, device=sf.device).copy_(sf)
+
+
+def transform_sf_into_required_layout(sf: Tensor, *arguments: Any, **options: Any) -> Tensor:
+    """No layout is required."""
+    return sf
 
 
 get_m_alignment_for_contiguous_layout = get_mk_alignment_for_contiguous_layout

@@ -1,9 +1,8 @@
 """`flashinfer.jit.core`. neve builds its own kernels, and none of FlashInfer's."""
 
-from neve.compat.refusals import lacking
+import logging
 
-JitSpec = lacking("flashinfer.jit.JitSpec")
-build_jit_specs = lacking("flashinfer.jit.build_jit_specs")
+logger = logging.getLogger("flashinfer.jit")
 
 
 class MissingJITCacheError(RuntimeError):

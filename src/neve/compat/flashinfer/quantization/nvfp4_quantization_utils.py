@@ -2,11 +2,8 @@
 
 from typing import Any
 
-from neve.compat.refusals import lacking, refuse
+from neve.compat.refusals import refuse
 from neve.ops.quant.formats import CODES, E4M3
-
-NVFP44Over6Config = lacking("flashinfer.quantization.nvfp4_quantization_utils.NVFP44Over6Config")
-NVFP44Over6ErrMode = lacking("flashinfer.quantization.nvfp4_quantization_utils.NVFP44Over6ErrMode")
 
 
 def nvfp4_e4m3_max(nvfp4_4over6_config: Any) -> float:

@@ -1,0 +1,8 @@
+"""`flash_attn_3.flash_attn_interface`"""
+
+from neve.compat.flash_attn_interface import flash_attn_combine as flash_attn_combine
+from neve.compat.flash_attn_interface import flash_attn_func as flash_attn_func
+from neve.compat.flash_attn_interface import flash_attn_qkvpacked_func as flash_attn_qkvpacked_func
+from neve.compat.flash_attn_interface import flash_attn_varlen_func as flash_attn_varlen_func
+from neve.compat.flash_attn_interface import flash_attn_with_kvcache as flash_attn_with_kvcache
+from neve.compat.flash_attn_interface import get_scheduler_metadata as get_scheduler_metadata

@@ -1,0 +1,7 @@
+"""`flashinfer.jit.env`"""
+
+import tempfile
+from pathlib import Path
+
+FLASHINFER_WORKSPACE_DIR = Path(tempfile.gettempdir(), "neve", "flashinfer")
+"""vLLM names a folder of its own cache after this path's last two parts. Nothing is written here."""
