@@ -19,9 +19,24 @@ from tests.support.toolkit import run_python
 
 PACKAGE = Path(neve.__file__).parent
 ROOT = Path(__file__).parents[1]
-# Those for JAX are tested in tests/jax.
-MODULES = [module.name for module in pkgutil.walk_packages(neve.__path__, "neve.") if "jax" not in module.name]
-LAYERS = {"build": 1, "runtime": 2, "ops": 3, "jax": 4, "nn": 4, "transformers": 4, "bench": 5, "compat": 5, "cli": 6}
+# Those that import JAX or an engine are tested in tests/jax and tests/engines.
+MODULES = [
+    module.name
+    for module in pkgutil.walk_packages(neve.__path__, "neve.")
+    if not re.search(r"jax|engines\.\w+\.", module.name)
+]
+LAYERS = {
+    "build": 1,
+    "runtime": 2,
+    "ops": 3,
+    "jax": 4,
+    "nn": 4,
+    "transformers": 4,
+    "bench": 5,
+    "compat": 5,
+    "engines": 6,
+    "cli": 6,
+}
 # Each may import only those before it.
 FAMILIES = "quant kv_cache rows attention recurrent gemm moe sampling speculative comm extras"
 
@@ -41,6 +56,16 @@ def test_imports_point_one_way():
         for parts in imports_of(path):
             # `neve` itself stands for the operators.
             assert LAYERS[parts[0] if parts else "ops"] <= layer, f"{path} imports {parts}"
+
+
+def test_the_engines_plugins_import_only_public_names():
+    for path in PACKAGE.glob("engines/**/*.py"):
+        for parts in imports_of(path):
+            assert parts[:1] in ([], ["engines"]) or parts == ["compat"], f"{path} imports {parts}"
+        assert set(re.findall(r"(?<![\w.])neve\.(\w+)", path.read_text())) <= {
+            *neve.__all__,
+            *["__version__", "compat", "engines"],
+        }
 
 
 def test_families_import_in_one_direction():
