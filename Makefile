@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+ENGINES := sglang-0.5.17 sglang-1.0.1 vllm-0.26.0
 SANITIZED ?= tests/ops tests/fuzz
 
 # NEVE_PYTHON names an interpreter that has everything already, as in the flake's shells.
@@ -17,7 +18,8 @@ endif
 PYTEST := $(RUN) pytest -q
 PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-gpu test-compile test-models test-versions test-nix compile-all memcheck synccheck lint lint-nix bench
+.PHONY: demo test test-gpu test-compile test-models test-versions test-plugins test-engines test-nix
+.PHONY: compile-all memcheck synccheck lint lint-nix bench
 
 demo: $(call with,cuda)
 	$(RUN) neve demo
@@ -40,6 +42,12 @@ test-models: $(call with,test)
 
 test-versions: $(call with,test)
 	$(PYTEST) -m index --require=index --require=nvcc
+
+test-plugins: build/engines-without-gpu/installed
+	$(PYTEST) $(PARALLEL) tests/engines -m "engines and not gpu" --require=engines --engines=$(<D)
+
+test-engines: $(call with,test) $(ENGINES:%=build/engines/%/installed)
+	$(PYTEST) $(PARALLEL) tests/engines -m "engines and gpu" --require=engines --require=gpu --engines=build/engines
 
 test-nix: $(call with,lint)
 	$(PYTEST) tests/nix -m nix --require=nix
@@ -67,6 +75,16 @@ lint-nix:
 bench: $(call with,cuda)
 	$(RUN) neve bench
 	$(RUN) scripts.performance_page
+
+build/engines-without-gpu/installed: .ci/install-engines .ci/engines.txt | $(VENV)/installed-test
+	rm -rf $(@D)
+	.ci/install-engines $(abspath $(@D) $(VENV))
+	touch $@
+
+build/engines/%/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install $(subst -,==,$*) --editable .
+	touch $@
 
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)

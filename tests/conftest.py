@@ -12,7 +12,7 @@ import pytest
 from neve.build.errors import BuildError
 from neve.build.toolchain import find_toolchain
 
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite("tests.support", "tests.engines.judge")
 
 # What a test can need, by marker: its name in the summary, and the command that runs such tests.
 NEEDS = {
@@ -22,6 +22,7 @@ NEEDS = {
     "nix": ("Nix", "make test-nix"),
     "index": ("the package index", "make test-versions"),
     "model": ("downloaded models", "make test-models"),
+    "engines": ("SGLang and vLLM", "make test-plugins, or with a GPU make test-engines"),
 }
 OTHER_MARKERS = {
     "curated": "part of the flake's gpuCheck",
@@ -39,6 +40,7 @@ def pytest_addoption(parser):
         choices=list(NEEDS),
         help="run the tests that need this, and fail if it is missing. Only the GPU is used unasked.",
     )
+    parser.addoption("--engines", default="build/engines", metavar="DIR", help="holds an environment for each engine")
     parser.addoption("--inputs-on-cpu", action="store_true", help="send only neve's ops to the GPU, for a sanitizer")
     parser.addoption("--fuzz-seeds", default="0:12", metavar="FIRST:END", help="the fuzzer's seeds for each operator")
     parser.addoption("--all-variants", action="store_true", help="compile every variant, not only the samples")

@@ -34,7 +34,7 @@ LAYERS = {
     "transformers": 4,
     "bench": 5,
     "compat": 5,
-    "engines": 6,
+    "engines": 5,
     "cli": 6,
 }
 # Each may import only those before it.
@@ -61,10 +61,10 @@ def test_imports_point_one_way():
 def test_the_engines_plugins_import_only_public_names():
     for path in PACKAGE.glob("engines/**/*.py"):
         for parts in imports_of(path):
-            assert parts[:1] in ([], ["engines"]) or parts == ["compat"], f"{path} imports {parts}"
+            assert parts[:1] in ([], ["engines"]) or parts in (["build"], ["compat"]), f"{path} imports {parts}"
         assert set(re.findall(r"(?<![\w.])neve\.(\w+)", path.read_text())) <= {
             *neve.__all__,
-            *["__version__", "compat", "engines"],
+            *["__version__", "build", "compat", "engines"],
         }
 
 

@@ -269,10 +269,9 @@ def test_rotary_embeddings(device):
 
 
 def test_what_is_refused():
-    q, lengths = torch.zeros(1, 2, 2, 8), torch.tensor([0, 2])
+    q = torch.zeros(1, 2, 2, 8)
     for call, name in (
         (lambda: flash_attn.flash_attn_func(q, q, q, 0.1), "dropout_p"),
-        (lambda: flash_attn.flash_attn_with_kvcache(q, q, q, cache_leftpad=lengths), "cache_leftpad"),
         (lambda: sgl.flash_attn_with_kvcache(q, q, q, only_qv=True), "only_qv"),
         (lambda: sgl.flash_attn_with_kvcache(q, q, q, score_mod=print), "score_mod"),
     ):

@@ -1,10 +1,11 @@
-"""FlashAttention 3's `attention_chunk` and `seqused_q`, against masks written out."""
+"""FlashAttention's `attention_chunk`, `seqused_q` and `cache_leftpad`, against masks written out."""
 
 import contextlib
 
 import pytest
 import torch
 
+from neve.compat import flash_attn
 from neve.compat import flash_attn_interface as fa3
 from tests.support.batches import Batch
 from tests.support.gradients import assert_gradients_match, draw_cotangents
@@ -74,3 +75,18 @@ def test_unused_queries_are_zeros_and_move_no_mask(device, is_paged, chunk, opti
     batch.q = [own[:count] for own, count in zip(batch.q, used, strict=True)]
     batch.assert_matches(out[is_used], lse.mT[is_used], masks=chunk_masks(batch, chunk) if chunk else None, **meaning)
     assert not out[~is_used].any()
+
+
+@pytest.mark.parametrize("module", [flash_attn, fa3], ids=["2", "3"])
+def test_a_caches_left_padding_is_not_read(device, module):
+    batch, padding = Batch.random(device, [70] * 3, [4] * 3), [0, 5, 37]
+    q, k, v = batch.dense().values()
+    caches = k.new_full((2, 3, 120, *k.shape[2:]), torch.nan)
+    for request, start in enumerate(padding):
+        caches[:, request, start : start + 66] = torch.stack([k[request, :66], v[request, :66]])
+    starts = torch.tensor(padding, device=device)
+    out, lse = module.flash_attn_with_kvcache(
+        q, *caches, k[:, 66:], v[:, 66:], cache_seqlens=starts + 66, cache_leftpad=starts, causal=True,
+        return_softmax_lse=True,
+    )  # fmt: skip
+    batch.assert_matches(out, lse.mT)

@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 
 # Those of the engines' dependencies that are large, and that nothing here calls.
-_ABSENT = {"IPython", "cuda", "cutlass", "llguidance", "openai_harmony", "torchvision", "triton", "xgrammar"}
+_ABSENT = {"IPython", "cuda", "cutlass", "llguidance", "openai_harmony", "sentencepiece", "torchvision", "xgrammar"}
 
 
 class _Anything(type):
@@ -26,9 +26,15 @@ class _Anything(type):
     def __getitem__(cls, key):
         return cls
 
+    def __iter__(cls):
+        return iter(())
+
+    def __get_pydantic_core_schema__(cls, *arguments):
+        return {"type": "any"}
+
 
 class _AnyModule(types.ModuleType):
-    __version__ = "3.6.0"
+    __version__ = "1.0"
 
     def __getattr__(self, name):
         return getattr(_Anything("module", (), {}), name)
@@ -47,13 +53,16 @@ class _AbsentPackages(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         pass
 
 
-def pretend():
-    # These two must see the machine as it is.
-    import torch._dynamo
-    import torch._inductor.utils
-    import transformers.modeling_utils  # noqa: F401
-
+def fill_absent_packages():
+    # The tests' own environment has one that is too new for the engines' transformers.
+    sys.modules["kernels"] = None
     sys.meta_path.append(_AbsentPackages())
+
+
+def pretend_h100():
+    # These must see the machine as it is.
+    for name in ("torch._dynamo", "torch._inductor.utils", "transformers.modeling_utils"):
+        importlib.import_module(name)
     card = types.SimpleNamespace(name="NVIDIA H100", major=9, minor=0, multi_processor_count=132, total_memory=80 << 30)
     torch.version.cuda = "13.0"
     answers = {

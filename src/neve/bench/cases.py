@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from neve.bench import attention_cases, gemm_cases, model_cases, moe_cases, row_cases, sampling_cases
+from neve.bench import attention_cases, engine_cases, gemm_cases, model_cases, moe_cases, row_cases, sampling_cases
 
 Case = (
     attention_cases.AttentionCase
@@ -11,6 +11,7 @@ Case = (
     | gemm_cases.GemmCase
     | moe_cases.MoeCase
     | model_cases.ModelCase
+    | engine_cases.EngineCase
 )
 
 SUITES: dict[str, Sequence[Case]] = {
@@ -20,6 +21,7 @@ SUITES: dict[str, Sequence[Case]] = {
     **gemm_cases.SUITES,
     **moe_cases.SUITES,
     **model_cases.SUITES,
+    "engines": engine_cases.CASES,
 }
 
 RIVALS = {
@@ -41,5 +43,6 @@ RIVALS = {
     "moe-w4": ("humming",),
     "moe-w4a8": ("humming",),
     "model": ("cublas+flashinfer",),
+    "engines": ("stock",),
 }
 """The main suites, and what an expert would pick in neve's place. A peer's name starts with its library's."""

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from neve.bench.attention_cases import AttentionCase
 from neve.bench.cases import RIVALS, SUITES
+from neve.bench.engine_cases import EngineCase
 from neve.bench.gemm_cases import GemmCase
 from neve.bench.moe_cases import MoeCase
 from neve.build.cache import write_atomically
@@ -75,8 +76,10 @@ class Results:
             products = [case for case in cases if isinstance(case, GemmCase | MoeCase)]
         if products:
             unit, sizes = "TFLOP/s", {case.name: case.flops / 1e6 for case in products}
+        elif loads := [case for case in cases if isinstance(case, EngineCase)]:
+            unit, sizes = "New tokens/s", {case.name: case.requests * case.new_tokens * 1e6 for case in loads}
         else:
-            unit, sizes = "GB/s", {case.name: case.bytes / 1e3 for case in cases}
+            unit, sizes = "GB/s", {case.name: case.bytes / 1e3 for case in cases if not isinstance(case, EngineCase)}
         peers = sorted({impl for impls in times.values() for impl in impls} - {"neve"})
         lines = [["Case", "neve, µs", unit, *peers, "Ratio"], ["---", *["--:"] * (len(peers) + 3)]]
         for case, impls in times.items():

@@ -9,7 +9,11 @@ PROC, CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 
 
 def job_limit() -> int:
-    """Within the cores, the memory and MAX_JOBS."""
+    """Returns how many compilers neve runs at once, given the cores, the memory and `MAX_JOBS`.
+
+    Raises:
+        ValueError: if `MAX_JOBS` is not a positive whole number.
+    """
     limits = [len(os.sched_getaffinity(0)), max(1, _memory_bytes() // BYTES_PER_JOB)]
     if jobs := os.environ.get("MAX_JOBS", "").strip():
         if not (jobs.isdecimal() and int(jobs) > 0):

@@ -1,10 +1,11 @@
 """`neve bench`"""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
 
-from neve.bench.cases import SUITES
+from neve.bench.cases import SUITES, Case
 from neve.bench.results import Results, file_name
 from neve.build.version import __version__
 
@@ -43,7 +44,7 @@ def _run(suites: tuple[str, ...], folder: Path, with_peers: bool) -> None:
     from rich.console import Console
     from rich.progress import Progress
 
-    from neve.bench import peers
+    from neve.bench import engines, peers
     from neve.bench.measure import measure
     from neve.bench.timing import read_bandwidth
 
@@ -60,18 +61,22 @@ def _run(suites: tuple[str, ...], folder: Path, with_peers: bool) -> None:
 
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     console.print(f"{gpu} reads at {read_bandwidth():.0f} GB/s. Peers: {', '.join(packages) or 'none'}.")
-    for suite in suites:
-        times = {}
+
+    def time_kernels(suite: str) -> Iterator[tuple[Case, dict[str, float]]]:
         with Progress(console=console, transient=True) as progress:
             for case in progress.track(SUITES[suite], description=suite):
                 console.print(f"{suite}: {case.name}")
                 try:
-                    times[case.name] = measure(
-                        case, adapters, lambda who, why: console.print(f"  without {who}: {why}")
-                    )
+                    yield case, measure(case, adapters, lambda who, why: console.print(f"  without {who}: {why}"))
                 except torch.OutOfMemoryError:
                     console.print("  left out: it does not fit in this GPU's memory")
-        results.replace_suite(suite, times)
+
+    for suite in suites:
+        if suite == "engines" and (obstacle := engines.obstacle()):
+            console.print(f"engines: left out, as {obstacle}")
+            continue
+        measured = engines.measure(with_stock=with_peers) if suite == "engines" else time_kernels(suite)
+        results.replace_suite(suite, {case.name: times for case, times in measured})
         _show(results, suite)
         results.write(path)
     console.print(f"\nSaved in {path}")

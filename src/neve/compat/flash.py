@@ -9,7 +9,7 @@ from torch import Tensor
 
 import neve
 from neve.compat.batches import even_offsets, in_float8, owners, slots_of, widened
-from neve.compat.flash_pieces import cut_into_pieces
+from neve.compat.flash_pieces import cut_into_pieces, pages_from
 from neve.compat.inference import for_inference
 from neve.compat.refusals import refuse
 from neve.ops.attention.padding import pad_head_dim
@@ -190,14 +190,16 @@ def attend_cache(
     cache_seqlens: int | Tensor | None, cache_batch_idx: Tensor | None, page_table: Tensor | None,
     rotary_cos: Tensor | None, rotary_sin: Tensor | None, rotary_interleaved: bool, causal: bool,
     window_size: WindowSize, rotary_seqlens: Tensor | None = None, cu_seqlens_q: Tensor | None = None,
-    cu_seqlens_k_new: Tensor | None = None, max_seqlen_q: int | None = None, **options: Any,
+    cu_seqlens_k_new: Tensor | None = None, max_seqlen_q: int | None = None, cache_leftpad: Tensor | None = None,
+    **options: Any,
 ) -> Any:  # fmt: skip
     """Given new keys, first rotates them and q, and writes them from `cache_seqlens` on."""
     requests = len(q) if cu_seqlens_q is None else len(cu_seqlens_q) - 1
     options = _without_unread_descales(q, k_cache, v_cache, options)
     queries_advance = causal or _window(window_size) != (None, None) or bool(options.get("attention_chunk"))
-    if cache_batch_idx is not None and cache_batch_idx.shape != (requests,):
-        raise ValueError(f"cache_batch_idx must have shape [{requests}], not {list(cache_batch_idx.shape)}")
+    for name, indices in (("cache_batch_idx", cache_batch_idx), ("cache_leftpad", cache_leftpad)):
+        if indices is not None and indices.shape != (requests,):
+            raise ValueError(f"{name} must have shape [{requests}], not {list(indices.shape)}")
     if page_table is None:  # Each request's cache is one page.
         if cache_batch_idx is None and requests > len(k_cache):
             raise ValueError(f"q has {requests} requests, but k_cache holds only {len(k_cache)}")
@@ -237,6 +239,9 @@ def attend_cache(
             slots = slots.masked_fill(places >= added[of_keys], -1)
         _append(k_cache, v_cache, k.flatten(0, -3), v.flatten(0, -3), slots)
         cache_seqlens = cache_seqlens + added
+    if cache_leftpad is not None:
+        page_table, k_cache, v_cache = pages_from(cache_leftpad[:, None], page_table, k_cache, v_cache, page_size=1)
+        cache_seqlens = (cache_seqlens - cache_leftpad).clamp(min=0)
     return _attend(
         q, k_cache, v_cache, q_offsets=cu_seqlens_q, kv_lens=cache_seqlens, page_table=page_table, causal=causal,
         window_size=window_size, max_q_len=_hint(max_seqlen_q), **options,

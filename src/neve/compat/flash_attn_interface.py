@@ -9,7 +9,6 @@ from torch import Tensor
 import neve
 from neve.compat import flash
 from neve.compat.flash import WindowSize
-from neve.compat.refusals import refuse
 from neve.ops.attention.padding import pad_head_dim
 
 
@@ -75,7 +74,6 @@ def flash_attn_with_kvcache(
     scheduler_metadata: Tensor | None = None, num_splits: int = 0, pack_gqa: bool | None = None, sm_margin: int = 0,
     return_softmax_lse: bool = False, *, s_aux: Tensor | None = None, out: Tensor | None = None,
 ) -> Any:  # fmt: skip
-    refuse(cache_leftpad=cache_leftpad)
     return flash.attend_cache(
         q, k_cache, v_cache, k, v, qv=qv, cache_seqlens=cache_seqlens, cache_batch_idx=cache_batch_idx,
         page_table=page_table, rotary_cos=rotary_cos, rotary_sin=rotary_sin, rotary_interleaved=rotary_interleaved,
@@ -83,6 +81,7 @@ def flash_attn_with_kvcache(
         max_seqlen_q=max_seqlen_q, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, causal=causal,
         window_size=window_size, softmax_scale=softmax_scale, softcap=softcap, sinks=s_aux,
         batch_invariant=num_splits == 1, return_lse=return_softmax_lse, attention_chunk=attention_chunk, out=out,
+        cache_leftpad=cache_leftpad,
     )  # fmt: skip
 
 

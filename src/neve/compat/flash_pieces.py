@@ -24,12 +24,18 @@ class Pieces(NamedTuple):
 
     def pages(self, page_table: Tensor, k: Tensor, v: Tensor, chunk: int) -> tuple[Tensor, Tensor, Tensor]:
         """The pieces' table and the caches, in pages so small that each chunk starts on one."""
-        page_size = k.shape[1]
-        size, room = math.gcd(chunk, page_size), page_table.shape[1] * page_size
-        positions = self.first_keys[..., None] + torch.arange(0, min(chunk or room, room), size, device=k.device)
-        requests = torch.arange(len(page_table), device=k.device)[:, None, None]
-        table = slots_of(page_table, requests, positions, page_size).flatten(0, 1) // size
-        return table, k.reshape(-1, size, *k.shape[2:]), v.reshape(-1, size, *v.shape[2:])
+        return pages_from(self.first_keys, page_table, k, v, page_size=math.gcd(chunk, k.shape[1]), most_keys=chunk)
+
+
+def pages_from(
+    first_keys: Tensor, page_table: Tensor, k: Tensor, v: Tensor, *, page_size: int, most_keys: int = 0
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The caches in smaller pages, and a table with a row for each of `first_keys`, which is `[requests, pieces]`."""
+    room = page_table.shape[1] * k.shape[1]
+    positions = first_keys[..., None] + torch.arange(0, min(most_keys or room, room), page_size, device=k.device)
+    requests = torch.arange(len(page_table), device=k.device)[:, None, None]
+    table = slots_of(page_table, requests, positions, k.shape[1]).flatten(0, 1) // page_size
+    return table, k.reshape(-1, page_size, *k.shape[2:]), v.reshape(-1, page_size, *v.shape[2:])
 
 
 def cut_into_pieces(q_offsets: Tensor, q_lens: Tensor | None, kv_lens: Tensor, chunk: int, most_queries: int) -> Pieces:

@@ -8,6 +8,7 @@ _KV_TRANSFERS = [
 
 IMPORT_ONLY: dict[str | None, dict[str, list[str]]] = {
     None: {
+        "flash_attn.flash_attn_interface": ["_get_block_size_n"],
         "flashinfer": [
             "BatchPrefillWithCausalBidirectionalRangesWrapper",
             "nvfp4_quantize_append_paged_kv_cache_with_slot_mapping",

@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import os
 import sys
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 import neve
+from neve.build import job_limit
 from neve.engines.selection import PARTS
 
 _PAGE_SIZE = 16
@@ -45,15 +45,11 @@ class Start:
     def finish(self) -> None:
         """Compiles what is missing, and says what neve serves."""
         calls, self._calls = self._calls.values(), {}
-        with ThreadPoolExecutor(_compilers()) as pool:
+        with ThreadPoolExecutor(job_limit()) as pool:
             list(pool.map(torch.inference_mode()(lambda call: call()), calls))
         served = ", ".join(f"{part} ({self._layers[part]})" for part in PARTS if self._layers[part])
         print(f"neve {neve.__version__} serves these layers: {served or 'none'}", file=sys.stderr, flush=True)
         self._layers.clear()
-
-
-def _compilers() -> int:
-    return int(os.environ.get("MAX_JOBS", "").strip() or len(os.sched_getaffinity(0)))
 
 
 def _one_page(device: torch.device) -> tuple[Tensor, Tensor]:

@@ -8,6 +8,8 @@ from neve.compat import flash
 from neve.compat.flash import WindowSize
 from neve.compat.refusals import refuse, screen
 
+USE_TRITON_ROCM = False
+
 
 def flash_attn_func(
     q: Tensor, k: Tensor, v: Tensor, dropout_p: float = 0.0, softmax_scale: float | None = None, causal: bool = False,
@@ -75,10 +77,9 @@ def flash_attn_with_kvcache(
     rotary_interleaved: bool = True, alibi_slopes: Tensor | None = None, num_splits: int = 0,
     return_softmax_lse: bool = False, *, s_aux: Tensor | None = None,
 ) -> Any:  # fmt: skip
-    refuse(cache_leftpad=cache_leftpad)
     return flash.attend_cache(
         q, k_cache, v_cache, k, v, cache_seqlens=cache_seqlens, cache_batch_idx=cache_batch_idx, page_table=block_table,
         rotary_cos=rotary_cos, rotary_sin=rotary_sin, rotary_interleaved=rotary_interleaved, causal=causal,
         window_size=window_size, softmax_scale=softmax_scale, softcap=softcap, alibi_slopes=alibi_slopes, sinks=s_aux,
-        batch_invariant=num_splits == 1, return_lse=return_softmax_lse,
+        batch_invariant=num_splits == 1, return_lse=return_softmax_lse, cache_leftpad=cache_leftpad,
     )  # fmt: skip

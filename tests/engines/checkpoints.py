@@ -1,0 +1,143 @@
+"""Small checkpoints with random weights, in the forms that real ones are published in."""
+
+import json
+import re
+
+import safetensors.torch
+import torch
+import transformers
+
+VOCABULARY, EXPERTS = 2000, 16
+_SIZES = {
+    "hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 3, "num_attention_heads": 8,
+    "num_key_value_heads": 2, "head_dim": 128, "vocab_size": VOCABULARY, "max_position_embeddings": 2048,
+    "rope_theta": 10000.0, "rms_norm_eps": 1e-6, "hidden_act": "silu", "tie_word_embeddings": False,
+    "torch_dtype": "bfloat16", "bos_token_id": 0, "eos_token_id": 1,
+}  # fmt: skip
+_EXPERTS = {"moe_intermediate_size": 256, "num_experts_per_tok": 4, "norm_topk_prob": True}
+_ARCHITECTURES = {
+    "llama": {"architectures": ["LlamaForCausalLM"]},
+    "qwen2": {"architectures": ["Qwen2ForCausalLM"], "head_dim": 64},
+    "qwen3": {"architectures": ["Qwen3ForCausalLM"]},
+    "qwen3_moe": {"architectures": ["Qwen3MoeForCausalLM"], "num_experts": EXPERTS, **_EXPERTS},
+    "deepseek_v3": {
+        "architectures": ["DeepseekV3ForCausalLM"], "num_attention_heads": 16, "num_key_value_heads": 16,
+        "head_dim": 64, "q_lora_rank": 256, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64,
+        "v_head_dim": 128, "n_routed_experts": EXPERTS, "n_shared_experts": 1, "n_group": 4, "topk_group": 2,
+        "first_k_dense_replace": 1, "moe_layer_freq": 1, "routed_scaling_factor": 2.5, "scoring_func": "sigmoid",
+        "topk_method": "noaux_tc", **_EXPERTS,
+    },
+}  # fmt: skip
+
+
+def _compressed_tensors(format, weights, tokens=None):
+    group = {"targets": ["Linear"], "weights": {"symmetric": True, **weights}}
+    if tokens:
+        group["input_activations"] = {"symmetric": True, "dynamic": True, "strategy": "token", **tokens}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": format,
+        "config_groups": {"0": group},
+        "ignore": ["lm_head"],
+    }
+
+
+_FP8, _INT8, _BY_ROW = {"type": "float", "num_bits": 8}, {"type": "int", "num_bits": 8}, {"strategy": "channel"}
+# A format's codes, the rows and columns that share a scale, and its entry in the configuration.
+_FORMATS = {
+    "fp8": (torch.float8_e4m3fn, (1, None), _compressed_tensors("float-quantized", _FP8 | _BY_ROW, _FP8)),
+    "fp8_blocks": (
+        torch.float8_e4m3fn, (128, 128),
+        {
+            "quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128],
+            "modules_to_not_convert": [f"model.layers.{layer}.mlp.gate" for layer in range(3)],
+        },
+    ),
+    "int8": (torch.int8, (1, None), _compressed_tensors("int-quantized", _INT8 | _BY_ROW, _INT8)),
+    "int4": (
+        torch.int4, (1, 128),
+        _compressed_tensors("pack-quantized", {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 128}),
+    ),
+}  # fmt: skip
+_LARGEST_CODES = {torch.float8_e4m3fn: 448, torch.int8: 127, torch.int4: 7}
+
+
+def write(folder, name):
+    """`name` is an architecture and perhaps a format, as in "qwen3-fp8".
+
+    The engine is given "served", and "eagle" as its draft. "plain" holds the same values for transformers.
+    """
+    architecture, _, format = name.partition("-")
+    config = _SIZES | {"model_type": architecture} | _ARCHITECTURES[architecture]
+    weights = _random_weights(folder / "plain", config)
+    served = {}
+    for key, weight in weights.items():
+        served |= {key: weight}
+        if format and re.search(r"proj\w*\.weight$", key):
+            del served[key]
+            tensors, weights[key] = _encode(weight, format)
+            served |= {key + suffix: tensor for suffix, tensor in tensors.items()}
+    _save(folder / "plain", config, weights)
+    _save(folder / "served", config | ({"quantization_config": _FORMATS[format][2]} if format else {}), served)
+    if name == "llama":
+        _save(folder / "eagle", config | {"num_hidden_layers": 1}, _eagle_weights(weights))
+
+
+def rounded_as_tokens(x, name):
+    """What a product of this checkpoint makes of its activations."""
+    dtype, (_, columns), _ = _FORMATS.get(name.partition("-")[2], (None, (1, None), None))
+    if dtype not in (torch.float8_e4m3fn, torch.int8):
+        return x
+    return _quantize(x.reshape(-1, x.shape[-1]), dtype, (1, columns))[2].view(x.shape).to(x.dtype)
+
+
+def _random_weights(folder, config):
+    torch.manual_seed(0)
+    _save(folder, config, {})
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
+    for key, weight in model.state_dict().items():
+        if "norm" in key or key.endswith("bias"):
+            weight.normal_(float("norm" in key), 0.1)
+        else:
+            # Sharp attention and sharp routing, so that a wrong key or expert shows in the tokens.
+            gain = 2 if re.search(r"q_proj|q_b_proj|mlp\.gate\.|lm_head", key) else 1
+            weight.normal_(0, 1 if "embed" in key else gain * weight.shape[-1] ** -0.5)
+    model.to(torch.bfloat16).save_pretrained(folder)
+    return {key: x.clone() for key, x in safetensors.torch.load_file(folder / "model.safetensors").items()}
+
+
+def _eagle_weights(weights):
+    """The target's first layer on the token's embedding alone, which guesses well enough to be accepted at times."""
+    first = {key: x for key, x in weights.items() if re.search(r"layers\.0\.(?!input_layernorm)|embed", key)}
+    width = _SIZES["hidden_size"]
+    mixer = torch.eye(width, 2 * width, dtype=torch.bfloat16)
+    return {key.removeprefix("model."): x for key, x in first.items()} | {"fc.weight": mixer}
+
+
+def _quantize(x, dtype, block):
+    """Returns the codes as floats, the scales, and the values that they stand for."""
+    rows, columns = block[0], block[1] or x.shape[1]
+    blocks = x.float().view(len(x) // rows, rows, x.shape[1] // columns, columns)
+    scale = blocks.abs().amax((1, 3), keepdim=True).clamp(min=1e-10) / _LARGEST_CODES[dtype]
+    if dtype == torch.int4:
+        scale = scale.bfloat16().float()
+    codes = (blocks / scale).to(dtype).float() if dtype.is_floating_point else (blocks / scale).round()
+    return codes.view(x.shape), scale[:, 0, :, 0], (codes * scale).view(x.shape)
+
+
+def _encode(weight, format):
+    """Returns the checkpoint's tensors by the endings of their names, and the values that they stand for."""
+    dtype, block, _ = _FORMATS[format]
+    codes, scale, values = _quantize(weight, dtype, block)
+    if format != "int4":
+        return {"": codes.to(dtype), "_scale_inv" if format == "fp8_blocks" else "_scale": scale}, values
+    nibbles = (codes + 8).to(torch.uint8)
+    packed = (nibbles[:, ::2] | nibbles[:, 1::2] << 4).view(torch.int32)
+    return {"_packed": packed, "_scale": scale.bfloat16(), "_shape": torch.tensor(weight.shape)}, values
+
+
+def _save(folder, config, tensors):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    contiguous = {key: x.contiguous() for key, x in tensors.items()}
+    safetensors.torch.save_file(contiguous, folder / "model.safetensors", {"format": "pt"})
