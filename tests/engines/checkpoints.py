@@ -43,6 +43,7 @@ def _compressed_tensors(format, weights, tokens=None):
 
 
 _FP8, _INT8, _BY_ROW = {"type": "float", "num_bits": 8}, {"type": "int", "num_bits": 8}, {"strategy": "channel"}
+_IN_GROUPS = {"bits": 4, "group_size": 128}
 # A format's codes, the rows and columns that share a scale, and its entry in the configuration.
 _FORMATS = {
     "fp8": (torch.float8_e4m3fn, (1, None), _compressed_tensors("float-quantized", _FP8 | _BY_ROW, _FP8)),
@@ -58,6 +59,8 @@ _FORMATS = {
         torch.int4, (1, 128),
         _compressed_tensors("pack-quantized", {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 128}),
     ),
+    "awq": (torch.int4, (1, 128), {"quant_method": "awq", "version": "gemm", "zero_point": True, **_IN_GROUPS}),
+    "gptq": (torch.int4, (1, 128), {"quant_method": "gptq", "sym": True, "desc_act": False, **_IN_GROUPS}),
 }  # fmt: skip
 _LARGEST_CODES = {torch.float8_e4m3fn: 448, torch.int8: 127, torch.int4: 7}
 
@@ -76,7 +79,7 @@ def write(folder, name):
         if format and re.search(r"proj\w*\.weight$", key):
             del served[key]
             tensors, weights[key] = _encode(weight, format)
-            served |= {key + suffix: tensor for suffix, tensor in tensors.items()}
+            served |= {key.removesuffix("weight") + last: tensor for last, tensor in tensors.items()}
     _save(folder / "plain", config, weights)
     _save(folder / "served", config | ({"quantization_config": _FORMATS[format][2]} if format else {}), served)
     if name == "llama":
@@ -126,14 +129,31 @@ def _quantize(x, dtype, block):
 
 
 def _encode(weight, format):
-    """Returns the checkpoint's tensors by the endings of their names, and the values that they stand for."""
+    """Returns the checkpoint's tensors by the last part of their names, and the values that they stand for."""
     dtype, block, _ = _FORMATS[format]
     codes, scale, values = _quantize(weight, dtype, block)
-    if format != "int4":
-        return {"": codes.to(dtype), "_scale_inv" if format == "fp8_blocks" else "_scale": scale}, values
-    nibbles = (codes + 8).to(torch.uint8)
-    packed = (nibbles[:, ::2] | nibbles[:, 1::2] << 4).view(torch.int32)
-    return {"_packed": packed, "_scale": scale.bfloat16(), "_shape": torch.tensor(weight.shape)}, values
+    if dtype != torch.int4:
+        return {"weight": codes.to(dtype), "weight_scale" + "_inv" * (format == "fp8_blocks"): scale}, values
+    scale = scale.bfloat16()
+    if format == "int4":
+        tensors = {
+            "weight_packed": _packed(codes + 8),
+            "weight_scale": scale,
+            "weight_shape": torch.tensor(codes.shape),
+        }
+    elif format == "gptq":
+        tensors = {"qweight": _packed(codes + 8).T, "qzeros": _packed(torch.full_like(scale.T, 7)), "scales": scale.T}
+        tensors["g_idx"] = torch.arange(codes.shape[1], dtype=torch.int32) // block[1]
+    else:
+        zeros, order = torch.randint(7, 9, scale.shape), (0, 2, 4, 6, 1, 3, 5, 7)
+        codes = codes + zeros.repeat_interleave(block[1], 1)
+        tensors = {"qweight": _packed(codes.T, order), "qzeros": _packed(zeros.T, order), "scales": scale.T}
+    return tensors, values
+
+
+def _packed(nibbles, order=range(8)):
+    nibbles = nibbles.to(torch.uint8).unflatten(1, (-1, 8))[..., list(order)].flatten(1)
+    return (nibbles[:, ::2] | nibbles[:, 1::2] << 4).contiguous().view(torch.int32)
 
 
 def _save(folder, config, tensors):

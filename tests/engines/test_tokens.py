@@ -21,10 +21,10 @@ _UNDER_NEVE_RUN = {
 _DENSE, _SPARSE = "attention linear rope", "attention linear experts rope"
 # A checkpoint, the parts that the plugin must serve, and the shape of EAGLE's drafts.
 _IN_BOTH_PLUGINS = [
-    ("llama", _DENSE, "chain"), ("qwen3-fp8", _DENSE, None), ("qwen2-int8", _DENSE, None), ("qwen3_moe", _SPARSE, None),
-    ("qwen3_moe-fp8_blocks", _SPARSE, None), ("deepseek_v3", "attention linear experts", None),
+    ("llama", _DENSE, "chain"), ("qwen3_moe", _SPARSE, None), ("qwen3_moe-fp8_blocks", _SPARSE, None),
+    ("deepseek_v3", "attention linear experts", None),
+    *((name, _DENSE, None) for name in ("qwen3-fp8", "qwen2-int8", "llama-int4", "qwen2-awq", "qwen3-gptq")),
 ]  # fmt: skip
-_WITH_THE_PLUGIN = {"sglang": _IN_BOTH_PLUGINS, "vllm": [*_IN_BOTH_PLUGINS, ("llama-int4", _DENSE, None)]}
 
 
 def _in_each_version(cases):
@@ -67,7 +67,9 @@ def test_under_neve_run(serve, environment, name, backend, drafts):
     assert "serves these layers" not in log
 
 
-@pytest.mark.parametrize(("environment", "name", "parts", "drafts"), _in_each_version(_WITH_THE_PLUGIN))
+@pytest.mark.parametrize(
+    ("environment", "name", "parts", "drafts"), _in_each_version(dict.fromkeys(SUPPORTED_VERSIONS, _IN_BOTH_PLUGINS))
+)
 def test_with_the_plugin(serve, environment, name, parts, drafts):
     log = serve(environment, name, "neve", drafts)
     assert re.findall(r"(\w+) \(\d+\)", re.search("serves these layers: (.*)", log)[1]) == parts.split()

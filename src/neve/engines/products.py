@@ -22,6 +22,11 @@ def is_served(weight: Tensor) -> bool:
     return weight.dtype in (*HALF, *_FORMATS) and weight.stride(-1) == 1 and has_whole_vectors
 
 
+def is_served_in_int4(rows: int, columns: int, group_size: int) -> bool:
+    """A `group_size` of -1 is a whole row."""
+    return columns % max(group_size, 128) == 0 and max(group_size, 0) % 32 == 0 and rows % 8 == 0
+
+
 def as_weight(codes: Tensor, scale: Tensor | None, block: Sequence[int] | None = None) -> Tensor | neve.Quantized:
     """Without a block, the number of scales says whether they are for rows or for whole matrices."""
     # Engines' own classes of parameters would take neve's slower route, through torch's dispatcher.

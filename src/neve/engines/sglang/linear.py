@@ -1,4 +1,4 @@
-"""SGLang's linear layers in 16 bits, FP8 and INT8, on `neve.linear`."""
+"""SGLang's linear layers in 16 bits, FP8, INT8 and INT4, on `neve.linear`."""
 
 import functools
 from collections.abc import Callable
@@ -9,8 +9,10 @@ from sglang.srt.layers.linear import LinearBase
 from torch import Tensor
 
 from neve.engines import products
+from neve.engines.sglang import int4
 
 _QUANTIZATION = "sglang.srt.layers.quantization"
+_COMPRESSED_INT8 = f"{_QUANTIZATION}.compressed_tensors.schemes.compressed_tensors_w8a8_int8.CompressedTensorsW8A8Int8"
 Product = Callable[..., Tensor]
 
 
@@ -19,8 +21,10 @@ def hooks(batch_invariant: bool) -> dict[str, Any]:
     return {
         f"{_QUANTIZATION}.unquant.UnquantizedLinearMethod.apply": functools.partial(_unquantized, linear),
         f"{_QUANTIZATION}.w8a8_int8.W8A8Int8LinearMethod.apply": functools.partial(_int8, linear),
+        f"{_COMPRESSED_INT8}.apply_weights": functools.partial(_int8, linear),
         f"{_QUANTIZATION}.fp8_utils.apply_fp8_linear": functools.partial(_fp8, linear),
         f"{_QUANTIZATION}.fp8_utils.dispatch_w8a8_block_fp8_linear": functools.partial(_choose_block_fp8, linear),
+        **int4.hooks(linear),
     }
 
 

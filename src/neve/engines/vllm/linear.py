@@ -135,8 +135,8 @@ class NeveInt4Kernel(_OnNeve, MPLinearKernel):
     def can_implement(cls, config: Any) -> Verdict:
         columns, rows = config.partition_weight_shape
         is_int4 = config.weight_type == (scalar_types.uint4 if config.zero_points else scalar_types.uint4b8)
-        has_whole_groups = columns % max(config.group_size, 128) == 0 and max(config.group_size, 0) % 32 == 0
-        is_served = is_int4 and config.act_type in products.HALF and has_whole_groups and rows % 8 == 0
+        has_whole_groups = products.is_served_in_int4(rows, columns, config.group_size)
+        is_served = is_int4 and config.act_type in products.HALF and has_whole_groups
         return _verdict(is_served and not config.has_g_idx, "INT4 in whole groups without act-order, by 16 bits")
 
     def process_weights_after_loading(self, layer: Any) -> None:
