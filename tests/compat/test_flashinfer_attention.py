@@ -1,5 +1,6 @@
 """Against the oracle of neve's own attention tests, which knows nothing of layouts."""
 
+import contextlib
 import functools
 import math
 
@@ -229,6 +230,43 @@ def test_nvfp4_caches(device, layout):
     k, v, *scales = (stored(given[name][given["page_table"][0, 0]], layout) for name in names)
     options = {"causal": True, "kv_layout": layout, "kv_cache_sf": tuple(scales)}
     check(batch, flashinfer.single_prefill_with_kv_cache_return_lse(given["q"], k, v, **options))
+
+
+@pytest.mark.parametrize("slots", [[-1, 7, 0, 12, 5], [-1, 99]], ids=["some", "none"])
+def test_appending_to_an_nvfp4_cache(device, slots):
+    k, v = torch.randn(2, 6, 2, 32, dtype=torch.bfloat16, device=device)
+    codes = torch.full((3, 2, 2, 4, 16), 0x22, dtype=torch.uint8, device=device)
+    scales = torch.ones(3, 2, 2, 4, 2, device=device).to(E4M3)
+    given, v_scale = torch.tensor(slots, device=device), torch.ones(1, device=device)
+    with no_host_sync() if k.is_cuda else contextlib.nullcontext():
+        flashinfer.nvfp4_quantize_append_paged_kv_cache_with_slot_mapping(
+            k, v, given, codes, scales, 0.5, v_scale, "HND"
+        )
+    for side, (x, scale) in enumerate([(k, 0.5), (v, 1.0)]):
+        stored_codes, stored_scales = (part[:, side].transpose(1, 2).flatten(0, 1) for part in (codes, scales))
+        nibbles = torch.stack([stored_codes & 15, stored_codes >> 4], -1).flatten(-2).long()
+        magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=device)[nibbles & 7]
+        values = magnitudes * (1 - 2 * (nibbles >> 3)) * stored_scales.float().repeat_interleave(16, -1) * scale
+        for slot, row in enumerate(values):
+            if slot in slots:
+                assert (row - x[slots.index(slot)]).norm() < 0.15 * row.norm()
+            else:
+                assert (row == scale).all()
+
+
+@pytest.mark.parametrize("has_mask", [False, True])
+def test_block_sparse_attention(device, has_mask):
+    batch = Batch.random(device, [24], [11])
+    blocks = torch.tensor([[1, 0, 1], [0, 1, 0], [1, 1, 1]], dtype=torch.bool, device=device)
+    inside = torch.rand(3, 3, 4, 8, device=device) < (0.6 if has_mask else 2)
+    wrapper = flashinfer.BlockSparseAttentionWrapper(workspace(device))
+    (q,), (k,), (v,) = batch.q, batch.k, batch.v
+    wrapper.plan(
+        offsets([2, 1, 3], device), blocks.nonzero()[:, 1].int(), 11, 24, 4, 8, q.shape[1], *k.shape[1:],
+        mask=inside[blocks] if has_mask else None, q_data_type=q.dtype,
+    )  # fmt: skip
+    seen = (inside & blocks[..., None, None]).transpose(1, 2).reshape(12, 24)[:11]
+    check(batch, wrapper.run(q, k, v, return_lse=True), causal=False, masks=[seen])
 
 
 def test_sinks_and_page_tables(device):

@@ -10,6 +10,7 @@ import torch
 from neve.bench import attention, gemm, model, moe, rows, sampling
 from neve.bench.attention_cases import AttentionCase
 from neve.bench.cases import Case
+from neve.bench.engine_cases import EngineCase
 from neve.bench.gemm_cases import GemmCase
 from neve.bench.model_cases import ModelCase
 from neve.bench.moe_cases import MoeCase
@@ -33,6 +34,7 @@ _AGREEMENT = 0.1
 
 def measure(case: Case, peers: Mapping[str, Peer], left_out: Callable[[str, str], None]) -> dict[str, float]:
     """Microseconds per call, by implementation. `left_out` hears of each peer that cannot serve the case."""
+    assert not isinstance(case, EngineCase)
     family: Any = _FAMILIES[type(case)]
 
     def result_of(adapter: Adapter) -> torch.Tensor:

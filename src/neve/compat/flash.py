@@ -173,7 +173,7 @@ def attend_packed(
         if cu_seqlens_k is None:
             raise ValueError("keys in pages need one of cu_seqlens_k and seqused_k")
         seqused_k = cu_seqlens_k.diff()
-    return attend(
+    return (attend if page_table is None else for_inference(attend))(
         q, k, v, q_offsets=cu_seqlens_q, kv_offsets=cu_seqlens_k, kv_lens=seqused_k, page_table=page_table,
         max_q_len=_hint(max_seqlen_q), **options,
     )  # fmt: skip

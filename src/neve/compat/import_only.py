@@ -9,11 +9,10 @@ _KV_TRANSFERS = [
 IMPORT_ONLY: dict[str | None, dict[str, list[str]]] = {
     None: {
         "flash_attn.flash_attn_interface": ["_get_block_size_n"],
-        "flashinfer": [
-            "BatchPrefillWithCausalBidirectionalRangesWrapper",
-            "nvfp4_quantize_append_paged_kv_cache_with_slot_mapping",
-        ],
+        "flashinfer": ["BatchPrefillWithCausalBidirectionalRangesWrapper", "SfLayout"],
         "flashinfer.jit": ["JitSpec", "build_jit_specs"],
+        "flashinfer.jit.attention": ["gen_batch_mla_module", "gen_batch_prefill_module", "gen_single_prefill_module"],
+        "flashinfer.jit.gemm": ["gen_fp8_blockscale_gemm_sm90_module", "gen_gemm_module", "gen_gemm_sm90_module"],
         "flashinfer.jit.core": ["JitSpec", "build_jit_specs"],
         "flashinfer.quantization.nvfp4_quantization_utils": ["NVFP44Over6Config", "NVFP44Over6ErrMode"],
         "flashinfer.utils": ["FP4Tensor"],

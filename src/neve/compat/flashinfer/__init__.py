@@ -39,6 +39,8 @@ from neve.compat.flashinfer.page import (
     append_paged_mla_kv_cache,
     get_batch_indices_positions,
     get_seq_lens,
+    nvfp4_quantize_append_paged_kv_cache,
+    nvfp4_quantize_append_paged_kv_cache_with_slot_mapping,
 )
 from neve.compat.flashinfer.prefill import (
     BatchAttentionWithAttentionSinkWrapper,
@@ -74,6 +76,8 @@ from neve.compat.flashinfer.sampling import (
     top_p_renorm_probs,
     top_p_sampling_from_probs,
 )
+from neve.compat.flashinfer.sparse import BlockSparseAttentionWrapper
+from neve.compat.flashinfer.utils import autotune
 from neve.compat.inference import finish_package
 
 __version__ = "0.7.8+neve"

@@ -1,5 +1,8 @@
 """`flashinfer.page`"""
 
+import math
+
+import torch
 from torch import Tensor
 
 import neve
@@ -28,12 +31,15 @@ def append_paged_kv_cache(
     kv_indices: Tensor, kv_indptr: Tensor, kv_last_page_len: Tensor, kv_layout: str = "NHD",
 ) -> None:  # fmt: skip
     k_cache, v_cache = split_cache(paged_kv_cache, kv_layout)
-    page_size = k_cache.shape[1]
-    first, end = look_up(kv_indptr[:-1], batch_indices), look_up(kv_indptr[1:], batch_indices)
+    slots = _slots(batch_indices, positions, kv_indices, kv_indptr, k_cache.shape[1])
+    neve.append_kv_(k_cache, v_cache, widened(append_key), widened(append_value), slots)
+
+
+def _slots(requests: Tensor, positions: Tensor, kv_indices: Tensor, kv_indptr: Tensor, page_size: int) -> Tensor:
+    first, end = look_up(kv_indptr[:-1], requests), look_up(kv_indptr[1:], requests)
     entries = first + positions // page_size
     pages = look_up(kv_indices, entries.masked_fill((entries < first) | (entries >= end), -1))
-    slots = pages.long() * page_size + positions % page_size
-    neve.append_kv_(k_cache, v_cache, widened(append_key), widened(append_value), slots)
+    return pages.long() * page_size + positions % page_size
 
 
 def append_paged_mla_kv_cache(
@@ -44,3 +50,42 @@ def append_paged_mla_kv_cache(
         append_ckv[:, None], append_kpe[:, None], batch_indices, positions,
         (ckv_cache[:, :, None], kpe_cache[:, :, None]), kv_indices, kv_indptr, kv_last_page_len,
     )  # fmt: skip
+
+
+def nvfp4_quantize_append_paged_kv_cache(
+    append_key: Tensor, append_value: Tensor, batch_indices: Tensor, positions: Tensor, paged_kv_cache: KvCache,
+    kv_cache_sf: KvCache, kv_indices: Tensor, kv_indptr: Tensor, kv_last_page_len: Tensor, k_scale: float,
+    v_scale: float, kv_layout: str = "NHD",
+) -> None:  # fmt: skip
+    page_size = split_cache(paged_kv_cache, kv_layout)[0].shape[1]
+    slots = _slots(batch_indices, positions, kv_indices, kv_indptr, page_size)
+    nvfp4_quantize_append_paged_kv_cache_with_slot_mapping(
+        append_key, append_value, slots, paged_kv_cache, kv_cache_sf, k_scale, v_scale, kv_layout
+    )
+
+
+def nvfp4_quantize_append_paged_kv_cache_with_slot_mapping(
+    append_key: Tensor, append_value: Tensor, slot_mapping: Tensor, paged_kv_cache: KvCache, kv_cache_sf: KvCache,
+    k_scale: float | Tensor, v_scale: float | Tensor, kv_layout: str = "NHD",
+) -> None:  # fmt: skip
+    for name, scale in (("k_scale", k_scale), ("v_scale", v_scale)):
+        if not isinstance(scale, Tensor) and not 0 < scale < math.inf:
+            raise ValueError(f"{name} must be a positive finite global decode scale, not {scale}")
+    if not len(slot_mapping):
+        return
+    caches = split_cache(paged_kv_cache, kv_layout), split_cache(kv_cache_sf, kv_layout)
+    for x, scale, codes, block_scales in zip((append_key, append_value), (k_scale, v_scale), *caches, strict=True):
+        scale = scale.to(x.device, torch.float32).reshape(()) if isinstance(scale, Tensor) else scale
+        quantized = neve.quantize(x[: len(slot_mapping)], "nvfp4", scale=scale)
+        _write_bytes(codes, quantized.data, slot_mapping)
+        _write_bytes(block_scales, quantized.scale, slot_mapping)
+
+
+def _write_bytes(cache: Tensor, rows: Tensor, slots: Tensor) -> None:
+    """Rows whose slot is outside the cache repeat another's write, since dropping them would wait for the device."""
+    cache, rows, page_size = cache.view(torch.uint8), rows.view(torch.uint8), cache.shape[1]
+    is_inside = (slots >= 0) & (slots < len(cache) * page_size)
+    chosen = torch.arange(len(slots), device=slots.device).where(is_inside, is_inside.int().argmax())
+    has_any = is_inside.any()
+    slots = slots[chosen] * has_any
+    cache[slots // page_size, slots % page_size] = rows[chosen].where(has_any, cache[0, 0])

@@ -1,11 +1,21 @@
 """`flashinfer.utils`"""
 
+import contextlib
 from typing import Any
 
 import torch
 
 from neve.runtime import arrays
 from neve.runtime.arrays import ceil_div as ceil_div
+
+
+class GPUArchitectureError(Exception):
+    """Never raised: each function serves every GPU that neve does."""
+
+
+def autotune(*arguments: Any, **options: Any) -> contextlib.AbstractContextManager[None]:
+    """neve chooses its tiles by a fixed model."""
+    return contextlib.nullcontext()
 
 
 def round_up(x: int, y: int) -> int:
@@ -22,6 +32,18 @@ def get_device_sm_count(device: torch.device) -> int:
 
 def is_sm90a_supported(device: torch.device) -> bool:
     return get_compute_capability(device)[0] == 9
+
+
+def is_sm100a_supported(device: torch.device) -> bool:
+    return get_compute_capability(device)[0] == 10
+
+
+def is_sm110a_supported(device: torch.device) -> bool:
+    return get_compute_capability(device)[0] == 11
+
+
+def determine_gemm_backend(device: torch.device) -> str:
+    return "sm90" if is_sm90a_supported(device) else "sm80"
 
 
 def is_fa3_backend_supported(*arguments: Any, **options: Any) -> bool:

@@ -18,7 +18,7 @@ _SCHEMES = {
 
 
 def hooks(linear: Callable[..., Tensor]) -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for layout, scheme in _SCHEMES.items():
         found[f"{scheme}.process_weights_after_loading"] = functools.partial(_pack, layout)
         found[f"{scheme}.apply_weights"] = functools.partial(_multiply, linear)
