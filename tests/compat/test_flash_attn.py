@@ -188,13 +188,14 @@ def test_latent_attention_through_qv(device):
     check(batch, results)
 
 
-def test_qv_with_sinks_and_several_kv_heads(device):
-    batch, sinks = Batch.random(device, [70, 0, 200], [1, 2, 3], heads=(16, 2), width=576), torch.randn(16).to(device)
-    batch.v = [k[..., :512] for k in batch.k]
+@pytest.mark.parametrize("latent", [512, 256])
+def test_qv_with_sinks_and_several_kv_heads(device, latent):
+    batch = Batch.random(device, [70, 0, 200], [1, 2, 3], heads=(16, 2), width=latent + 64)
+    batch.v, sinks = [k[..., :latent] for k in batch.k], torch.randn(16).to(device)
     q, cache, _, table, lengths, q_offsets = batch.paged(16).values()
     results = sgl.flash_attn_with_kvcache(
-        q[..., 512:], cache[..., 512:], cache[..., :512], qv=q[..., :512], page_table=table, cache_seqlens=lengths,
-        cu_seqlens_q=q_offsets, causal=True, return_softmax_lse=True, sinks=sinks, only_qv=False,
+        q[..., latent:], cache[..., latent:], cache[..., :latent], qv=q[..., :latent], page_table=table,
+        cache_seqlens=lengths, cu_seqlens_q=q_offsets, causal=True, return_softmax_lse=True, sinks=sinks, only_qv=False,
     )  # fmt: skip
     check(batch, results, sinks=sinks)
 

@@ -208,8 +208,15 @@ def test_alibi(device):
     assert_within_bound(
         out, *(dense_attention(*request, x, alibi_slopes=slopes)[0] for x in (torch.float64, out.dtype))
     )
+    q, k, v = (x.double().transpose(0, 1).repeat_interleave(6 // x.shape[1], 0) for x in request)
+    distances = torch.arange(90, device=device) - torch.arange(40, device=device)[:, None]
+    logits = q @ k.mT / math.sqrt(q.shape[-1]) + slopes[:, None, None] * distances
+    out, lse = flashinfer.single_prefill_with_kv_cache_return_lse(*request, pos_encoding_mode="ALIBI")
+    rounded = logits.softmax(-1).to(out.dtype) @ v.to(out.dtype)
+    assert_within_bound(out.transpose(0, 1), logits.softmax(-1) @ v, rounded)
+    torch.testing.assert_close(lse.T.double() * LN2, logits.logsumexp(-1), atol=1e-3, rtol=0)
     with pytest.raises(neve.UnsupportedError, match="ALIBI"):
-        flashinfer.single_prefill_with_kv_cache(*request, pos_encoding_mode="ALIBI")
+        flashinfer.single_prefill_with_kv_cache(*request, pos_encoding_mode="ALIBI", logits_soft_cap=30)
 
 
 @every_layout

@@ -20,6 +20,19 @@ _ARCHITECTURES = {
     "qwen2": {"architectures": ["Qwen2ForCausalLM"], "head_dim": 64},
     "qwen3": {"architectures": ["Qwen3ForCausalLM"]},
     "qwen3_moe": {"architectures": ["Qwen3MoeForCausalLM"], "num_experts": EXPERTS, **_EXPERTS},
+    "gemma2": {
+        "architectures": ["Gemma2ForCausalLM"], "sliding_window": 100, "attn_logit_softcapping": 4.0,
+        "final_logit_softcapping": 30.0, "query_pre_attn_scalar": 100, "tie_word_embeddings": True,
+        "hidden_act": "gelu_pytorch_tanh", "hidden_activation": "gelu_pytorch_tanh",
+    },
+    "gpt_oss": {
+        "architectures": ["GptOssForCausalLM"], "head_dim": 64, "intermediate_size": 256, "sliding_window": 100,
+        "num_local_experts": EXPERTS, "num_experts_per_tok": 4, "swiglu_limit": 7.0, "attention_bias": True,
+        "rope_scaling": {
+            "rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 1024, "beta_fast": 32.0,
+            "beta_slow": 1.0, "truncate": False,
+        },
+    },
     "deepseek_v3": {
         "architectures": ["DeepseekV3ForCausalLM"], "num_attention_heads": 16, "num_key_value_heads": 16,
         "head_dim": 64, "q_lora_rank": 256, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64,
@@ -98,13 +111,19 @@ def _random_weights(folder, config):
     torch.manual_seed(0)
     _save(folder, config, {})
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
+    is_gemma = config["model_type"] == "gemma2"
     for key, weight in model.state_dict().items():
-        if "norm" in key or key.endswith("bias"):
-            weight.normal_(float("norm" in key), 0.1)
+        if key == "model.norm.weight":
+            # With these all near 1, a model whose head is its embedding would repeat its input.
+            weight.normal_(-float(is_gemma), 1)
+        elif "norm" in key or key.endswith("bias"):
+            weight.normal_(float("norm" in key and not is_gemma), 0.1)
+        elif "embed" in key or "sinks" in key:
+            weight.normal_(4 * ("sinks" in key), 1)
         else:
             # Sharp attention and sharp routing, so that a wrong key or expert shows in the tokens.
-            gain = 2 if re.search(r"q_proj|q_b_proj|mlp\.gate\.|lm_head", key) else 1
-            weight.normal_(0, 1 if "embed" in key else gain * weight.shape[-1] ** -0.5)
+            gain = 2 if re.search(r"q_proj|q_b_proj|mlp\.gate\.|router|lm_head", key) else 1
+            weight.normal_(0, gain * weight.shape[-1] ** -0.5)
     model.to(torch.bfloat16).save_pretrained(folder)
     return {key: x.clone() for key, x in safetensors.torch.load_file(folder / "model.safetensors").items()}
 

@@ -13,13 +13,11 @@ _SECONDS = 900
 def run_in(request, tmp_path):
     """Runs an engine's Python, perhaps under `neve run`, and returns what it printed."""
 
-    def run(environment, *arguments, under_neve_run=False, **variables):
+    def run(environment, *arguments, under_neve_run=False):
         python = Path(request.config.getoption("engines"), environment, "bin/python").absolute()
         command = [*([python, "-m", "neve", "run", "--"] if under_neve_run else []), python, *arguments]
         with (log := tmp_path / "log").open("w") as file:
-            process = subprocess.Popen(
-                command, stdout=file, stderr=file, env=os.environ | variables, start_new_session=True
-            )
+            process = subprocess.Popen(command, stdout=file, stderr=file, start_new_session=True)
         try:
             status = process.wait(_SECONDS)
         finally:

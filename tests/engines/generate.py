@@ -7,7 +7,7 @@ from pathlib import Path
 _CHUNK, _REQUESTS, _CACHED_TOKENS = 256, 8, 16384
 
 
-def with_sglang(model, backend, draft, tree, rounds, new_tokens):
+def with_sglang(model, backend, draft, tree, cache_dtype, rounds, new_tokens):
     import sglang
 
     speculation = {
@@ -18,28 +18,28 @@ def with_sglang(model, backend, draft, tree, rounds, new_tokens):
         model_path=model, attention_backend=backend, skip_tokenizer_init=True, grammar_backend="none",
         max_total_tokens=_CACHED_TOKENS, mem_fraction_static=0.9, max_running_requests=_REQUESTS,
         chunked_prefill_size=_CHUNK, cuda_graph_max_bs_decode=_REQUESTS, cuda_graph_bs_prefill=[64, _CHUNK],
-        log_level="info", **(speculation if draft else {}),
+        kv_cache_dtype=cache_dtype, log_level="info", **(speculation if draft else {}),
     )  # fmt: skip
-    greedy = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
-    for prompts in rounds:
-        for result in engine.generate(input_ids=prompts, sampling_params=greedy, return_logprob=True):
+    for prompts, sampling in rounds:
+        sampling |= {"max_new_tokens": new_tokens, "ignore_eos": True}
+        for result in engine.generate(input_ids=prompts, sampling_params=sampling, return_logprob=True):
             logprobs, tokens, _ = zip(*result["meta_info"]["output_token_logprobs"], strict=True)
             yield {"tokens": tokens, "logprobs": logprobs, "cached": result["meta_info"]["cached_tokens"]}
     engine.shutdown()
 
 
-def with_vllm(model, backend, draft, tree, rounds, new_tokens):
+def with_vllm(model, backend, draft, tree, cache_dtype, rounds, new_tokens):
     import vllm
 
     engine = vllm.LLM(
         model, attention_backend=backend, skip_tokenizer_init=True, gpu_memory_utilization=0.02,
         kv_cache_memory_bytes=_CACHED_TOKENS * 4096, max_num_seqs=_REQUESTS, max_num_batched_tokens=_CHUNK,
-        max_model_len=1024, enable_prefix_caching=True,
+        max_model_len=1024, enable_prefix_caching=True, kv_cache_dtype=cache_dtype,
         speculative_config=draft and {"method": "eagle", "model": draft, "num_speculative_tokens": 3},
     )  # fmt: skip
-    greedy = vllm.SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, logprobs=0, detokenize=False)
-    for prompts in rounds:
-        for result in engine.generate([{"prompt_token_ids": prompt} for prompt in prompts], greedy, use_tqdm=False):
+    for prompts, sampling in rounds:
+        options = vllm.SamplingParams(**sampling, max_tokens=new_tokens, ignore_eos=True, logprobs=0, detokenize=False)
+        for result in engine.generate([{"prompt_token_ids": prompt} for prompt in prompts], options, use_tqdm=False):
             tokens, candidates = result.outputs[0].token_ids, result.outputs[0].logprobs
             logprobs = [found[token].logprob for token, found in zip(tokens, candidates, strict=True)]
             yield {"tokens": tokens, "logprobs": logprobs, "cached": result.num_cached_tokens}

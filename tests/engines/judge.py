@@ -3,14 +3,17 @@
 The bounds come from a control: transformers in bfloat16, with its activations rounded as the checkpoint asks.
 """
 
+import contextlib
+import sys
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import transformers
 
 from tests.engines import checkpoints
 
-NEW_TOKENS = 40
+NEW_TOKENS, TOP_K = 40, 5
 
 
 def rounds_of_prompts():
@@ -42,6 +45,16 @@ class _RoundedActivations(torch.overrides.TorchFunctionMode):
         return function(*arguments, **options or {})
 
 
+def _with_fp8_cache(model):
+    source = sys.modules[type(model).__module__]
+    attend = source.eager_attention_forward
+
+    def attend_to_rounded(module, q, k, v, *others, **options):
+        return attend(module, q, *(x.to(torch.float8_e4m3fn).to(x.dtype) for x in (k, v)), *others, **options)
+
+    return mock.patch.object(source, "eager_attention_forward", attend_to_rounded)
+
+
 def load(folder, dtype, device):
     options = {"dtype": dtype, "attn_implementation": "eager", "experts_implementation": "eager"}
     return transformers.AutoModelForCausalLM.from_pretrained(folder / "plain", **options).to(device)
@@ -54,12 +67,12 @@ def _logprobs(model, prompts, answers):
     return torch.cat(logits).float().log_softmax(-1).cpu()
 
 
-def assert_right(folder, name, prompts, answers, device):
+def assert_right(folder, name, prompts, answers, device, has_fp8_cache=False):
     assert [len(answer["tokens"]) for answer in answers] == [NEW_TOKENS] * len(prompts)
     tokens, logprobs = (torch.tensor([answer[key] for answer in answers]).flatten() for key in ("tokens", "logprobs"))
     exact = _logprobs(load(folder, torch.float32, device), prompts, answers)
     control = load(folder, torch.bfloat16, device)
-    with _RoundedActivations(name):
+    with _RoundedActivations(name), _with_fp8_cache(control) if has_fp8_cache else contextlib.nullcontext():
         rounded = _logprobs(control, prompts, answers)
 
     def errors(chosen, values):
@@ -73,3 +86,12 @@ def assert_right(folder, name, prompts, answers, device):
     # A count of near ties that fell the other way is noisy, and the mean error is not.
     assert found.wrong_tokens <= 2 * allowed.wrong_tokens + 8
     assert found.logprob <= 1.5 * allowed.logprob
+
+
+def assert_sampled(folder, prompts, answers, device):
+    """That the tokens were drawn among the `TOP_K` best. Rounding may swap the last of those for the next."""
+    exact = _logprobs(load(folder, torch.float32, device), prompts, answers)
+    tokens = torch.tensor([answer["tokens"] for answer in answers]).view(-1, 1)
+    found, best = exact.take_along_dim(tokens, 1)[:, 0], exact.topk(TOP_K).values
+    assert (found > best[:, -1] - 0.1).all()
+    assert 0.2 < (found == best[:, 0]).float().mean() < 0.7

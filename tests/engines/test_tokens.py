@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -10,29 +11,39 @@ import torch
 from neve.engines.selection import SUPPORTED_VERSIONS
 from tests.engines import checkpoints, judge
 
-# A checkpoint, the attention backend, and the shape of EAGLE's drafts.
+_GENERATE = Path(__file__).with_name("generate.py")
+
+
+class Run(NamedTuple):
+    checkpoint: str
+    backend: str | None = "neve"
+    extra: str = ""
+    """EAGLE's drafts as a "chain" or a "tree", or an "fp8_cache"."""
+
+
 _UNDER_NEVE_RUN = {
     "sglang": [
-        ("llama", "fa3", "chain"), ("llama", "flashinfer", "tree"), ("qwen3-fp8", "fa3", None),
-        ("qwen3_moe-fp8_blocks", "flashinfer", None), ("deepseek_v3", "fa3", None), ("deepseek_v3", "flashinfer", None),
+        Run("llama", "fa3", "chain"), Run("llama", "flashinfer", "tree"), Run("qwen3-fp8", "fa3"),
+        Run("qwen3_moe-fp8_blocks", "flashinfer"), Run("deepseek_v3", "fa3"), Run("deepseek_v3", "flashinfer"),
     ],
-    "vllm": [("llama", None, None), ("qwen3_moe-fp8_blocks", "FLASHINFER", None)],
+    "vllm": [Run("llama", None), Run("qwen3_moe-fp8_blocks", "FLASHINFER")],
 }  # fmt: skip
-_DENSE, _SPARSE = "attention linear rope", "attention linear experts rope"
-# A checkpoint, the parts that the plugin must serve, and the shape of EAGLE's drafts.
-_IN_BOTH_PLUGINS = [
-    ("llama", _DENSE, "chain"), ("qwen3_moe", _SPARSE, None), ("qwen3_moe-fp8_blocks", _SPARSE, None),
-    ("deepseek_v3", "attention linear experts", None),
-    *((name, _DENSE, None) for name in ("qwen3-fp8", "qwen2-int8", "llama-int4", "qwen2-awq", "qwen3-gptq")),
-]  # fmt: skip
+# With the parts that the plugin must serve, beside attention and the linear layers.
+_WITH_THE_PLUGIN = {
+    Run("llama", extra="chain"): "rope", Run("qwen3_moe"): "experts rope", Run("qwen3_moe-fp8_blocks"): "experts rope",
+    Run("deepseek_v3"): "experts", Run("gpt_oss"): "experts", Run("gemma2"): "",
+    Run("qwen3", extra="fp8_cache"): "rope",
+    **{Run(name): "rope" for name in ("qwen3-fp8", "qwen2-int8", "llama-int4", "qwen2-awq", "qwen3-gptq")},
+}  # fmt: skip
 
 
-def _in_each_version(cases):
+def _in_each_version(runs):
+    marks = [pytest.mark.gpu, pytest.mark.engines]
     return [
-        pytest.param(f"{engine}-{version}", *case, marks=[pytest.mark.gpu, pytest.mark.engines])
+        pytest.param(f"{engine}-{version}", run, marks=marks, id="-".join([engine, version, *filter(None, run)]))
         for engine, versions in SUPPORTED_VERSIONS.items()
         for version in versions
-        for case in cases[engine]
+        for run in runs[engine]
     ]
 
 
@@ -40,39 +51,41 @@ def _in_each_version(cases):
 def serve(run_in, tmp_path):
     """Judges what the engine generates, and returns its log."""
 
-    def serve(environment, name, backend, drafts, **options):
-        checkpoints.write(tmp_path, name)
-        rounds = judge.rounds_of_prompts()
+    def serve(environment, run, under_neve_run=False):
+        checkpoints.write(tmp_path, run.checkpoint)
+        first, second = judge.rounds_of_prompts()
+        rounds, has_fp8_cache = [(first, {"temperature": 0}), (second, {"temperature": 0})], run.extra == "fp8_cache"
+        # A plugin leaves the engine its own sampler.
+        if samples := under_neve_run and run.checkpoint == "llama":
+            rounds.append((first, {"top_k": judge.TOP_K, "top_p": 0.99}))
         job = {
-            "engine": environment.partition("-")[0], "model": str(tmp_path / "served"), "backend": backend,
-            "draft": drafts and str(tmp_path / "eagle"), "tree": drafts == "tree", "rounds": rounds,
-            "new_tokens": judge.NEW_TOKENS,
+            "engine": environment.partition("-")[0], "model": str(tmp_path / "served"), "backend": run.backend,
+            "draft": str(tmp_path / "eagle") if run.extra in ("chain", "tree") else None, "tree": run.extra == "tree",
+            "cache_dtype": "fp8_e4m3" if has_fp8_cache else "auto", "rounds": rounds, "new_tokens": judge.NEW_TOKENS,
         }  # fmt: skip
         (tmp_path / "job").write_text(json.dumps(job))
-        log = run_in(
-            environment, Path(__file__).with_name("generate.py"), tmp_path / "job", tmp_path / "out", **options
-        )
-        answers = json.loads((tmp_path / "out").read_text())
-        judge.assert_right(tmp_path, name, rounds[0] + rounds[1], answers, "cuda")
-        assert answers[-1]["cached"] > 500
+        log = run_in(environment, _GENERATE, tmp_path / "job", tmp_path / "out", under_neve_run=under_neve_run)
+        answers, prompts = json.loads((tmp_path / "out").read_text()), first + second
+        judge.assert_right(tmp_path, run.checkpoint, prompts, answers[: len(prompts)], "cuda", has_fp8_cache)
+        assert answers[len(prompts) - 1]["cached"] > 500
+        if samples:
+            judge.assert_sampled(tmp_path, first, answers[len(prompts) :], "cuda")
         return log
 
     return serve
 
 
-@pytest.mark.parametrize(("environment", "name", "backend", "drafts"), _in_each_version(_UNDER_NEVE_RUN))
-def test_under_neve_run(serve, environment, name, backend, drafts):
-    log = serve(environment, name, backend, drafts, under_neve_run=True)
+@pytest.mark.parametrize(("environment", "run"), _in_each_version(_UNDER_NEVE_RUN))
+def test_under_neve_run(serve, environment, run):
+    log = serve(environment, run, under_neve_run=True)
     assert "neve: calls that reached neve" in log
     assert "serves these layers" not in log
 
 
-@pytest.mark.parametrize(
-    ("environment", "name", "parts", "drafts"), _in_each_version(dict.fromkeys(SUPPORTED_VERSIONS, _IN_BOTH_PLUGINS))
-)
-def test_with_the_plugin(serve, environment, name, parts, drafts):
-    log = serve(environment, name, "neve", drafts)
-    assert re.findall(r"(\w+) \(\d+\)", re.search("serves these layers: (.*)", log)[1]) == parts.split()
+@pytest.mark.parametrize(("environment", "run"), _in_each_version(dict.fromkeys(SUPPORTED_VERSIONS, _WITH_THE_PLUGIN)))
+def test_with_the_plugin(serve, environment, run):
+    served = re.search("serves these layers: (.*)", serve(environment, run))[1]
+    assert re.findall(r"(\w+) \(\d+\)", served) == ["attention", "linear", *_WITH_THE_PLUGIN[run].split()]
 
 
 @torch.no_grad()

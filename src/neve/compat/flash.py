@@ -15,6 +15,8 @@ from neve.compat.refusals import refuse
 from neve.ops.attention.padding import pad_head_dim
 
 WindowSize = Sequence[int] | Tensor | None
+# Those that `mla_attention` has kernels for. Others are joined into keys, which copies the cache.
+_LATENT_DIMS = (64, 512)
 
 
 class _Batch(NamedTuple):
@@ -134,6 +136,8 @@ def _attend_pages(batch: _Batch, limits: dict[str, Any], options: dict[str, Any]
     if batch.q_offsets is None:
         options["max_q_len"] = batch.q.shape[1]
     q, qv, k, v, q_offsets, _, kv_lens, page_table, out = batch.with_packed_queries()
+    if qv is not None and (k.shape[-1], v.shape[-1]) != _LATENT_DIMS:
+        q, k, qv = torch.cat([q, widened(qv)], -1), torch.cat([k, v], -1), None
     if qv is None:
         return neve.paged_attention(q, k, v, page_table, kv_lens, q_offsets=q_offsets, out=out, **limits, **options)
 

@@ -100,10 +100,14 @@ def attend(
     if as_choice("pos_encoding_mode", pos_encoding_mode, ("NONE", "ROPE_LLAMA", "ALIBI")) == "ROPE_LLAMA":
         options |= {"rope_theta": rope_theta or 1e4, "rope_scale": rope_scale or 1.0}
     elif pos_encoding_mode == "ALIBI":
-        # FlashInfer's bias is signed and counts from the first query. Only then does that cancel.
-        if not causal or logits_soft_cap or wants_lse:
+        # FlashInfer's bias is signed and counts from the first query. Only with a causal mask does that cancel.
+        slopes = _alibi_slopes(q.shape[-2], q.device)
+        if causal and not (logits_soft_cap or wants_lse):
+            options["alibi_slopes"] = slopes
+        elif operator is neve.attention and not logits_soft_cap:
+            options["mask"] = _signed_bias(slopes, q.shape[1], tensors[0].shape[1], options["mask"])
+        else:
             raise UnsupportedError("pos_encoding_mode 'ALIBI' needs a causal mask, no soft cap and no LSE")
-        options["alibi_slopes"] = _alibi_slopes(q.shape[-2], q.device)
 
     converts = o_dtype not in (None, q.dtype)
     window = tuple(None if side is None or side < 0 else side for side in (window_left, window_right))
@@ -145,3 +149,9 @@ def _as_one_page(x: Tensor) -> Tensor:
 def _alibi_slopes(heads: int, device: torch.device) -> Tensor:
     whole, head = 1 << heads.bit_length() - 1, torch.arange(heads, device=device)
     return torch.exp2(-8 / whole * torch.where(head < whole, head + 1, head - whole + 0.5))
+
+
+def _signed_bias(slopes: Tensor, queries: int, keys: int, is_visible: Tensor | None) -> Tensor:
+    distances = torch.arange(keys, device=slopes.device) - torch.arange(queries, device=slopes.device)[:, None]
+    bias = slopes[:, None, None] * distances
+    return bias if is_visible is None else bias.where(is_visible, -torch.inf)
