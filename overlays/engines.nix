@@ -10,6 +10,7 @@ let
     "flashinfer-python"
     "flash-attn-4"
     "sgl-deep-gemm"
+    "sgl-fa3"
     "sglang-kernel"
   ];
 

@@ -31,7 +31,7 @@ wrapPythonPrograms() {
 installWheel() {
   $barePython/bin/python -m zipfile -e dist/*.whl $out/site-packages
   mkdir $out/bin
-  find $out -name entry_points.txt | xargs -r sed -n 's/^\(.*\) = \(.*\):\(.*\)/\1 \2 \3/p' |
+  find $out -name entry_points.txt | xargs -r sed -n '/^\[console_scripts/,/^$/s/^\(.*\) = \(.*\):\(.*\)/\1 \2 \3/p' |
     while read -r name module function; do
       printf '#!%s\nimport %s as main\nmain.%s()\n' $barePython/bin/python $module $function > $out/bin/$name
       chmod +x $out/bin/$name
