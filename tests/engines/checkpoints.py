@@ -43,6 +43,9 @@ _ARCHITECTURES = {
 }  # fmt: skip
 
 
+_ROUTERS = [f"model.layers.{layer}.mlp.gate" for layer in range(3)]
+
+
 def _compressed_tensors(format, weights, tokens=None):
     group = {"targets": ["Linear"], "weights": {"symmetric": True, **weights}}
     if tokens:
@@ -51,22 +54,20 @@ def _compressed_tensors(format, weights, tokens=None):
         "quant_method": "compressed-tensors",
         "format": format,
         "config_groups": {"0": group},
-        "ignore": ["lm_head"],
+        "ignore": ["lm_head", *_ROUTERS],
     }
 
 
 _FP8, _INT8, _BY_ROW = {"type": "float", "num_bits": 8}, {"type": "int", "num_bits": 8}, {"strategy": "channel"}
+_PLAIN_FP8 = {"quant_method": "fp8", "modules_to_not_convert": _ROUTERS}
 _IN_GROUPS = {"bits": 4, "group_size": 128}
 # A format's codes, the rows and columns that share a scale, and its entry in the configuration.
 _FORMATS = {
     "fp8": (torch.float8_e4m3fn, (1, None), _compressed_tensors("float-quantized", _FP8 | _BY_ROW, _FP8)),
     "fp8_blocks": (
-        torch.float8_e4m3fn, (128, 128),
-        {
-            "quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128],
-            "modules_to_not_convert": [f"model.layers.{layer}.mlp.gate" for layer in range(3)],
-        },
+        torch.float8_e4m3fn, (128, 128), _PLAIN_FP8 | {"activation_scheme": "dynamic", "weight_block_size": [128, 128]}
     ),
+    "fp8_static": (torch.float8_e4m3fn, (1, None), _PLAIN_FP8 | {"activation_scheme": "static"}),
     "int8": (torch.int8, (1, None), _compressed_tensors("int-quantized", _INT8 | _BY_ROW, _INT8)),
     "int4": (
         torch.int4, (1, 128),
@@ -150,6 +151,14 @@ def _quantize(x, dtype, block):
 def _encode(weight, format):
     """Returns the checkpoint's tensors by the last part of their names, and the values that they stand for."""
     dtype, block, _ = _FORMATS[format]
+    if format == "fp8_static":
+        # Engines round weights again if those that they join have different scales.
+        codes, scales = (weight * 256).to(dtype), torch.tensor([1 / 256, 1 / 8])
+        return {
+            "weight": codes,
+            "weight_scale": scales[0].clone(),
+            "input_scale": scales[1].clone(),
+        }, codes.float() / 256
     codes, scale, values = _quantize(weight, dtype, block)
     if dtype != torch.int4:
         return {"weight": codes.to(dtype), "weight_scale" + "_inv" * (format == "fp8_blocks"): scale}, values

@@ -30,11 +30,13 @@ _UNDER_NEVE_RUN = {
 }  # fmt: skip
 # With the parts that the plugin must serve, beside attention and the linear layers.
 _WITH_THE_PLUGIN = {
-    Run("llama", extra="chain"): "rope", Run("qwen3_moe"): "experts rope", Run("qwen3_moe-fp8_blocks"): "experts rope",
-    Run("deepseek_v3"): "experts", Run("gpt_oss"): "experts", Run("gemma2"): "",
+    Run("llama", extra="chain"): "rope",
     Run("qwen3", extra="fp8_cache"): "rope",
-    **{Run(name): "rope" for name in ("qwen3-fp8", "qwen2-int8", "llama-int4", "qwen2-awq", "qwen3-gptq")},
-}  # fmt: skip
+    Run("gemma2"): "",
+    **{Run(name): "experts" for name in ("deepseek_v3", "gpt_oss")},
+    **{Run(name): "rope" for name in ("qwen2-int8", "llama-int4", "qwen2-awq", "qwen3-gptq")},
+    **{Run(f"qwen3_moe{format}"): "experts rope" for format in ("", "-fp8", "-fp8_blocks", "-fp8_static")},
+}
 
 
 def _in_each_version(runs):

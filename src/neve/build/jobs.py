@@ -9,7 +9,10 @@ PROC, CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 
 
 def job_limit() -> int:
-    """Returns how many compilers neve runs at once, given the cores, the memory and `MAX_JOBS`.
+    """Finds how many compilers neve runs at once.
+
+    Returns:
+        The most that the cores, the memory and `MAX_JOBS` allow.
 
     Raises:
         ValueError: if `MAX_JOBS` is not a positive whole number.

@@ -12,9 +12,10 @@ from neve.engines import products
 # The keywords that neve reads, or whose meaning the tensors' dtypes and shapes carry. Any other must be off.
 _KNOWN = {
     *("hidden_states", "w1", "w2", "topk_output", "moe_runner_config", "b1", "b2", "w1_scale", "w2_scale", "a1_q"),
-    *("a1_scale", "a2_scale", "block_shape", "use_fp8_w8a8", "use_int8_w8a8", "per_channel_quant"),
+    *("a1_scale", "a2_scale", "block_shape", "use_fp8_w8a8", "per_channel_quant"),
     "fuse_swiglu_interleaved",
 }
+_FP8_AND_SCALE = torch.float8_e4m3fn, torch.float32
 _GPT_OSS_ALPHA = 1.702
 
 
@@ -47,7 +48,7 @@ def _options(config: Any, w_up: Tensor, w_down: Tensor, scale: Tensor | None, bl
         products.is_served(w_up)
         and products.is_served(w_down)
         and len(w_up) <= 1024
-        and (w_up.dtype in products.HALF if scale is None else scale.dtype == torch.float32)
+        and (w_up.dtype in products.HALF if scale is None else (w_up.dtype, scale.dtype) == _FP8_AND_SCALE)
         and (block is None or (tuple(block) == products.BLOCK and w_up.shape[2] % 128 == w_down.shape[2] % 128 == 0))
         and config.is_gated
         and not (config.no_combine or config.apply_router_weight_on_input)
@@ -66,10 +67,11 @@ def _options(config: Any, w_up: Tensor, w_down: Tensor, scale: Tensor | None, bl
 def note(module: Any, dtype: torch.dtype) -> None:
     if not isinstance(module, FusedMoE) or not hasattr(module, "w13_weight"):
         return
-    runner = getattr(module.quant_method, "runner", None)
-    in_blocks = hasattr(module, "w13_weight_scale_inv")
-    scales = [getattr(module, f"{name}_weight_scale{'_inv' * in_blocks}", None) for name in ("w13", "w2")]
-    block = getattr(module.quant_method.quant_config, "weight_block_size", None) if in_blocks else None
+    # compressed-tensors has a scheme for each layer.
+    runner = getattr(getattr(module, "scheme", None) or module.quant_method, "runner", None)
+    ending = "weight_scale_inv" if hasattr(module, "w13_weight_scale_inv") else "weight_scale"
+    scales = [getattr(module, f"{name}_{ending}", None) for name in ("w13", "w2")]
+    block = getattr(getattr(module.quant_method, "quant_config", None), "weight_block_size", None)
     up, down = module.w13_weight, module.w2_weight
     if runner and runner.runner_backend.is_triton() and _options(runner.config, up, down, scales[0], block):
         products.took_experts(

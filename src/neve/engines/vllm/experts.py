@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
-from vllm.model_executor.layers.fused_moe.oracle import fp8, int8, unquantized
+from vllm.model_executor.layers.fused_moe.oracle import fp8, unquantized
 
 import neve
 from neve.engines import products
@@ -22,7 +22,7 @@ _ACTIVATIONS: dict[str, dict[str, Any]] = {
 
 @functools.cache
 def prefer() -> None:
-    for oracle in (fp8, int8, unquantized):
+    for oracle in (fp8, unquantized):
         oracle.backend_to_kernel_cls = _with_neve_for_triton(oracle.backend_to_kernel_cls)
         oracle._get_priority_backends = _with_triton_first(oracle._get_priority_backends)
 
@@ -48,10 +48,9 @@ class NeveExperts(TritonExperts):
     def options(self) -> dict[str, Any] | None:
         """The keywords of `neve.moe`, if it serves this layer."""
         layer, quant = self.moe_config, self.quant_config
-        is_in_8_bits = quant.use_fp8_w8a8 or quant.use_int8_w8a8
         is_served = (
             layer.activation.value in _ACTIVATIONS
-            and (is_in_8_bits or (quant.quant_dtype is None and quant.w1_scale is None))
+            and (quant.use_fp8_w8a8 or (quant.quant_dtype is None and quant.w1_scale is None))
             and (quant.block_shape is None or tuple(quant.block_shape) == products.BLOCK)
             and layer.in_dtype in products.HALF
             and layer.hidden_dim % 128 == 0
