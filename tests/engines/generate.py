@@ -14,11 +14,13 @@ def with_sglang(model, backend, draft, tree, cache_dtype, rounds, new_tokens):
         "speculative_algorithm": "EAGLE", "speculative_draft_model_path": draft, "speculative_num_steps": 3,
         "speculative_eagle_topk": 4 if tree else 1, "speculative_num_draft_tokens": 8 if tree else 4,
     }  # fmt: skip
+    # SGLang would give gpt-oss's experts to a runner that the plugin leaves alone.
+    runner = "triton" if json.loads(Path(model, "config.json").read_text())["model_type"] == "gpt_oss" else "auto"
     engine = sglang.Engine(
         model_path=model, attention_backend=backend, skip_tokenizer_init=True, grammar_backend="none",
         max_total_tokens=_CACHED_TOKENS, mem_fraction_static=0.9, max_running_requests=_REQUESTS,
         chunked_prefill_size=_CHUNK, cuda_graph_max_bs_decode=_REQUESTS, cuda_graph_bs_prefill=[64, _CHUNK],
-        kv_cache_dtype=cache_dtype, log_level="info", **(speculation if draft else {}),
+        kv_cache_dtype=cache_dtype, moe_runner_backend=runner, log_level="info", **(speculation if draft else {}),
     )  # fmt: skip
     for prompts, sampling in rounds:
         sampling |= {"max_new_tokens": new_tokens, "ignore_eos": True}

@@ -58,6 +58,13 @@ def in_sglang():
 
     assert flash_attention_v3._load_fa3_kernels()["flash_attn_with_kvcache"].__module__ == "neve.compat.sgl_fa3"
     assert "neve.engines.sglang.experts" in plugin_modules()
+    # SGLang's own sampler of drafts cannot be compiled under `neve run`.
+    from sglang.srt.speculative import eagle_utils
+
+    if sample_tree := getattr(eagle_utils, "tree_speculative_sampling_target_only", None):
+        with mock.patch("neve.compat.sgl_kernel.tree_speculative_sampling_target_only") as ours:
+            sample_tree(predicts=1)
+        ours.assert_called_once_with(predicts=1)
 
 
 def in_vllm():

@@ -4,14 +4,16 @@ SGLang's latent attention, sliding windows and speculative decoding know their b
 backend named "fa3", with neve's kernels in it, and leaves a mark among the arguments that every process is sent.
 """
 
+import importlib.metadata
 import json
 import sys
 from typing import Any
 
-from neve.engines.selection import check_version, selected_parts
+from neve.engines.selection import check_version, is_supported, selected_parts
 
 _BACKEND_FIELDS = [f"{kind}attention_backend" for kind in ("", "prefill_", "decode_", "speculative_draft_")]
 _MARK = "neve_plugin"
+_TREE_SAMPLERS = [f"sglang.kernels.ops.speculative.{kind}verify_sampling" for kind in ("", "multi_cta_")]
 _SCHEDULER = "sglang.srt.managers.scheduler"
 
 
@@ -28,6 +30,20 @@ def register() -> None:
     # A process that will make a scheduler has imported it already, and the others need not.
     if _SCHEDULER in sys.modules:
         HookRegistry.register(f"{_SCHEDULER}.Scheduler.__init__", _take_if_marked, HookType.BEFORE)
+        if not is_before_1_0 and _is_under_neve_run() and is_supported("sglang"):
+            for module in _TREE_SAMPLERS:
+                HookRegistry.register(f"{module}.tree_speculative_sampling_target_only", _sample_tree, HookType.AROUND)
+
+
+def _is_under_neve_run() -> bool:
+    return any(found.version.endswith("+neve") for found in importlib.metadata.distributions(name="flashinfer-python"))
+
+
+def _sample_tree(theirs: Any, *arguments: Any, **options: Any) -> None:
+    """SGLang would compile its own against FlashInfer's C++ headers, which neve's stand-in does not have."""
+    from neve.compat import sgl_kernel
+
+    sgl_kernel.tree_speculative_sampling_target_only(*arguments, **options)
 
 
 def _mark_if_selected(arguments: Any) -> None:
