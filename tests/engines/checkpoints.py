@@ -89,11 +89,11 @@ def write(folder, name):
     weights = _random_weights(folder / "plain", config)
     served = {}
     for key, weight in weights.items():
-        served |= {key: weight}
         if format and re.search(r"proj\w*\.weight$", key):
-            del served[key]
             tensors, weights[key] = _encode(weight, format)
             served |= {key.removesuffix("weight") + last: tensor for last, tensor in tensors.items()}
+        else:
+            served[key] = weight
     _save(folder / "plain", config, weights)
     _save(folder / "served", config | ({"quantization_config": _FORMATS[format][2]} if format else {}), served)
     if name == "llama":
@@ -130,7 +130,7 @@ def _random_weights(folder, config):
 
 
 def _eagle_weights(weights):
-    """The target's first layer on the token's embedding alone, which guesses well enough to be accepted at times."""
+    """The target's first layer on the token's embedding alone. Its guesses are seldom accepted."""
     first = {key: x for key, x in weights.items() if re.search(r"layers\.0\.(?!input_layernorm)|embed", key)}
     width = _SIZES["hidden_size"]
     mixer = torch.eye(width, 2 * width, dtype=torch.bfloat16)
