@@ -1,6 +1,7 @@
 """`flashinfer.page`"""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -74,18 +75,24 @@ def nvfp4_quantize_append_paged_kv_cache_with_slot_mapping(
     if not len(slot_mapping):
         return
     caches = split_cache(paged_kv_cache, kv_layout), split_cache(kv_cache_sf, kv_layout)
+    write = _byte_writer(slot_mapping, *caches[0][0].shape[:2])
     for x, scale, codes, block_scales in zip((append_key, append_value), (k_scale, v_scale), *caches, strict=True):
         scale = scale.to(x.device, torch.float32).reshape(()) if isinstance(scale, Tensor) else scale
         quantized = neve.quantize(x[: len(slot_mapping)], "nvfp4", scale=scale)
-        _write_bytes(codes, quantized.data, slot_mapping)
-        _write_bytes(block_scales, quantized.scale, slot_mapping)
+        write(codes, quantized.data)
+        write(block_scales, quantized.scale)
 
 
-def _write_bytes(cache: Tensor, rows: Tensor, slots: Tensor) -> None:
+def _byte_writer(slots: Tensor, pages: int, page_size: int) -> Callable[[Tensor, Tensor], None]:
     """Rows whose slot is outside the cache repeat another's write, since dropping them would wait for the device."""
-    cache, rows, page_size = cache.view(torch.uint8), rows.view(torch.uint8), cache.shape[1]
-    is_inside = (slots >= 0) & (slots < len(cache) * page_size)
+    is_inside = (slots >= 0) & (slots < pages * page_size)
     chosen = torch.arange(len(slots), device=slots.device).where(is_inside, is_inside.int().argmax())
     has_any = is_inside.any()
     slots = slots[chosen] * has_any
-    cache[slots // page_size, slots % page_size] = rows[chosen].where(has_any, cache[0, 0])
+    places = slots // page_size, slots % page_size
+
+    def write(cache: Tensor, rows: Tensor) -> None:
+        cache, rows = cache.view(torch.uint8), rows.view(torch.uint8)
+        cache[places] = rows[chosen].where(has_any, cache[0, 0])
+
+    return write
