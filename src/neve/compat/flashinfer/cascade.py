@@ -96,6 +96,8 @@ class BatchPrefillWithSharedPrefixPagedKVCacheWrapper(_SharedPrefixWrapper):
 
     def forward(
         self, q: Tensor, k_shared: Tensor, v_shared: Tensor, unique_kv_cache: KvCache, causal: bool = False,
-        use_fp16_qk_reduction: bool = False, sm_scale: float | None = None, **options: Any,
+        use_fp16_qk_reduction: bool = False, sm_scale: float | None = None, rope_scale: float | None = None,
+        rope_theta: float | None = None,
     ) -> Tensor:  # fmt: skip
-        return self._attend(q, k_shared, v_shared, unique_kv_cache, sm_scale, causal=causal, **options)
+        """As in FlashInfer, nothing is rotated here, so RoPE's arguments have no effect."""
+        return self._attend(q, k_shared, v_shared, unique_kv_cache, sm_scale, causal=causal)
