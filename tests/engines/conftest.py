@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-_SECONDS = 900
+# Below pytest's own limit, which ends its process at once and would leave the engine running.
+_SECONDS = 540
 
 
 @pytest.fixture
