@@ -16,7 +16,10 @@ Ratios = Mapping[str, Mapping[str, float]]
 
 WIN, LOSS, RULE = "#1b6ca8", "#d1495b", "#bbb"
 ROW, PLOT, TOP = 18, 460, 44
-GENERATED = re.compile(r"^\n(\|.*\n|On an .*:\n|Geometric mean .*\n|Times of .* are missing, .*\n)+", re.MULTILINE)
+UNTIMED = "This suite has not been timed."
+GENERATED = re.compile(
+    rf"^\n(\|.*\n|On an .*:\n|Geometric mean .*\n|Times of .* are missing, .*\n|{UNTIMED}\n)+", re.MULTILINE
+)
 
 
 def chart(title: str, rows: Mapping[str, list[float]], ticks: list[float]) -> str:
@@ -64,14 +67,13 @@ def generate(root: Path) -> dict[Path, str]:
     for suite in SUITES:
         # An H100's, if there are several.
         found = sorted((own for own in saved if own.times(suite)), key=lambda own: "H100" not in own.gpu)
-        if not found:
-            sys.exit(f"there are no results for {suite}: run `neve bench {suite}`")
         section = re.search(rf"^### {suite}\n((?:(?!#).*\n)*)", page, re.MULTILINE)
         if not section:
             sys.exit(f"docs/performance.md needs a heading `### {suite}`")
-        text = f"### {suite}\n\nOn an {found[0].gpu}:\n\n{found[0].table(suite)}\n{GENERATED.sub('', section[1])}"
+        table = f"On an {found[0].gpu}:\n\n{found[0].table(suite)}" if found else UNTIMED
+        text = f"### {suite}\n\n{table}\n{GENERATED.sub('', section[1])}"
         page = page[: section.start()] + text + page[section.end() :]
-        if own := found[0].ratios(suite):
+        if found and (own := found[0].ratios(suite)):
             ratios[suite] = own
     return {
         root / "docs/performance.md": page,

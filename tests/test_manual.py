@@ -32,7 +32,8 @@ def test_every_operator_has_an_example():
 
 
 @pytest.mark.parametrize(
-    "page", ["attention", "training", "jax", "rows", "quantization", "linear", "experts", "sampling", "collectives"]
+    "page",
+    ["attention", "training", "jax", "rows", "quantization", "linear", "fused", "experts", "sampling", "collectives"],
 )
 def test_the_operators_examples_pass_their_own_checks(page):
     if page == "jax":

@@ -81,7 +81,8 @@ def test_overloads_take_what_the_function_does(name):
     function = getattr(neve, name)
     for overload in typing.get_overloads(function):
         parameters = dict(inspect.signature(overload).parameters)
-        (options,) = typing.get_args(parameters.pop("options").annotation)
+        if "options" in parameters:
+            parameters |= typing.get_type_hints(*typing.get_args(parameters.pop("options").annotation))
         # Without `quant`, the other keywords of quantising must be left out.
-        absent = set(inspect.signature(function).parameters) ^ {*parameters, *typing.get_type_hints(options)}
+        absent = set(inspect.signature(function).parameters) ^ set(parameters)
         assert absent in (set(), {"quant_block", "quant_scale"})

@@ -9,18 +9,19 @@ from typing import Any
 
 import click
 import torch
-from model import PAGE_SIZE, Batch, Decoder, check_served
+from model import check_served, decoder_of
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import neve
+from neve.bench.decoder import PAGE_SIZE, Batch, Decoder
 
 
 class Engine:
     """Holds a request for each capacity, in tokens."""
 
     def __init__(self, decoder: Decoder, capacities: Sequence[int]) -> None:
-        if max(capacities) > (context := decoder.config.max_position_embeddings):
+        if max(capacities) > (context := len(decoder.cos)):
             raise ValueError(f"a request of {max(capacities)} tokens exceeds the model's {context} positions")
         counts, free = [-(-capacity // PAGE_SIZE) for capacity in capacities], itertools.count()
         self.decoder, self.cache, self.lengths = decoder, decoder.new_cache(sum(counts)), [0] * len(counts)
@@ -58,7 +59,7 @@ class Engine:
         return self._logits.clone()
 
     def _tensor(self, values: Sequence[Any]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int64, device=self.decoder.device)
+        return torch.tensor(values, dtype=torch.int64, device=self.decoder.embedding.device)
 
 
 def generate(
@@ -69,7 +70,7 @@ def generate(
     if not all(prompts):
         raise ValueError(f"prompt {[bool(prompt) for prompt in prompts].index(False) + 1} is empty")
     engine = Engine(decoder, [len(prompt) + max_new_tokens for prompt in prompts])
-    seeds = torch.arange(len(prompts), device=decoder.device) + (seed << 20)
+    seeds = torch.arange(len(prompts), device=decoder.embedding.device) + (seed << 20)
     pending = [list(prompt) for prompt in prompts]
     continuations: list[list[int]] = [[] for _ in prompts]
     while any(pending):
@@ -97,7 +98,7 @@ def generate(
 @click.option("--top-p", type=click.FloatRange(0, 1))
 @click.option("--seed", type=click.IntRange(0, 2**32), default=0)
 @click.option("--chunk", type=click.IntRange(min=1), default=2048, help="The most tokens of prompts in a step.")
-@click.option("--fp8", is_flag=True, help="Quantise the layers' weights and activations.")
+@click.option("--fp8", is_flag=True, help="Quantise the layers' weights, and the prompts' activations.")
 def main(model_name: str, prompts: tuple[str, ...], max_new_tokens: int, fp8: bool, **options: Any) -> None:
     device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
     try:
@@ -105,7 +106,7 @@ def main(model_name: str, prompts: tuple[str, ...], max_new_tokens: int, fp8: bo
         tokenizer = AutoTokenizer.from_pretrained(model_name)
         checkpoint: Any = AutoModelForCausalLM.from_pretrained(model_name, dtype=dtype)
         tokens, end = tokenizer(list(prompts)).input_ids, checkpoint.generation_config.eos_token_id
-        decoder, end_tokens = Decoder(checkpoint, device, fp8=fp8), end if isinstance(end, list) else [end]
+        decoder, end_tokens = decoder_of(checkpoint, device, fp8=fp8), end if isinstance(end, list) else [end]
         continuations = generate(decoder, tokens, max_new_tokens, end_tokens=end_tokens, **options)
     except (OSError, ValueError, neve.UnsupportedError, neve.build.BuildError) as error:
         raise click.ClickException(f"{model_name}: {error}") from error

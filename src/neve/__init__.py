@@ -20,8 +20,11 @@ if TYPE_CHECKING:
     from neve.ops.attention.paged import paged_attention as paged_attention
     from neve.ops.attention.ragged import ragged_attention as ragged_attention
     from neve.ops.comm.communicator import Communicator as Communicator
+    from neve.ops.gemm.add_linear import add_linear_ as add_linear_
     from neve.ops.gemm.dense.linear import linear as linear
     from neve.ops.gemm.grouped.grouped_linear import grouped_linear as grouped_linear
+    from neve.ops.gemm.norm_linear import norm_linear as norm_linear
+    from neve.ops.gemm.project_qkv import project_qkv_ as project_qkv_
     from neve.ops.kv_cache.append_kv import append_kv_ as append_kv_
     from neve.ops.moe.lora import lora_ as lora_
     from neve.ops.moe.moe import moe as moe
@@ -38,8 +41,10 @@ if TYPE_CHECKING:
     from neve.ops.rows.rms_norm_rope import rms_norm_rope as rms_norm_rope
     from neve.ops.rows.rope import rope_ as rope_
     from neve.ops.rows.rope import rope_append_kv_ as rope_append_kv_
+    from neve.ops.sampling.penalize import penalize_ as penalize_
     from neve.ops.sampling.sample import sample as sample
     from neve.ops.sampling.sampling_probs import sampling_probs as sampling_probs
+    from neve.ops.sampling.top_logprobs import top_logprobs as top_logprobs
     from neve.ops.speculative.build_draft_tree import build_draft_tree as build_draft_tree
     from neve.ops.speculative.verify_draft import verify_draft as verify_draft
 
@@ -65,6 +70,9 @@ _HOMES = {
     "Quantized": "neve.ops.quant.quantized",
     "pack_weight": "neve.ops.quant.pack_weight",
     "linear": "neve.ops.gemm.dense.linear",
+    "add_linear_": "neve.ops.gemm.add_linear",
+    "norm_linear": "neve.ops.gemm.norm_linear",
+    "project_qkv_": "neve.ops.gemm.project_qkv",
     "grouped_linear": "neve.ops.gemm.grouped.grouped_linear",
     "lora_": "neve.ops.moe.lora",
     "moe": "neve.ops.moe.moe",
@@ -72,6 +80,8 @@ _HOMES = {
     "moe_sort": "neve.ops.moe.moe_sort",
     "sample": "neve.ops.sampling.sample",
     "sampling_probs": "neve.ops.sampling.sampling_probs",
+    "penalize_": "neve.ops.sampling.penalize",
+    "top_logprobs": "neve.ops.sampling.top_logprobs",
     "build_draft_tree": "neve.ops.speculative.build_draft_tree",
     "verify_draft": "neve.ops.speculative.verify_draft",
 }

@@ -58,7 +58,7 @@ def test_a_suite_says_which_of_its_rivals_it_lacks():
 def test_each_rival_has_a_peer_that_serves_its_suite():
     for suite, rivals in RIVALS.items():
         serving = {name.partition("-")[0] for name, peer in PEERS.items() if any(map(peer.serves, SUITES[suite]))}
-        assert suite == "engines" or serving >= set(rivals), suite
+        assert suite in ("engines", "step") or serving >= set(rivals), suite
 
 
 @pytest.mark.checkout
@@ -75,11 +75,12 @@ def test_the_readme_shows_only_suites_that_have_all_their_rivals():
 
 @pytest.mark.checkout
 def test_the_manual_shows_the_saved_results():
-    from scripts.performance_page import generate
+    from scripts.performance_page import UNTIMED, generate
 
     for path, text in generate(ROOT).items():
         assert path.read_text(encoding="utf-8") == text, "run `python scripts/performance_page.py`"
-    assert (ROOT / "docs/performance.md").read_text(encoding="utf-8").count("\n| Case |") == len(SUITES)
+    page = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
+    assert page.count("\n| Case |") + page.count(UNTIMED) == len(SUITES)
     saved = [Results.read(path) for path in (ROOT / "benchmarks/results").glob("*.json")]
     for suite, cases in SUITES.items():
         assert all(list(own.times(suite)) in ([], [case.name for case in cases]) for own in saved)

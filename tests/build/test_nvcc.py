@@ -62,7 +62,7 @@ def test_compiles_for_other_gpus(kernel, variant, arch):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "variant"), [case(k, v) for k, v in SAMPLED_VARIANTS if k.name == "paged_attention"]
+    ("kernel", "variant"), [case(k, v) for k, v in SAMPLED_VARIANTS if k.name.startswith(("paged", "streamed"))]
 )
 def test_no_copy_has_lost_its_cache_policy(kernel, variant):
     """ptxas can emit cp.async with a descriptor in an odd register, which faults. See neve/ptx/memory.cuh."""

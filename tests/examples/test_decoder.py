@@ -6,16 +6,19 @@ import dataclasses
 import pytest
 import torch
 from click.testing import CliRunner
+from torch.utils import _pytree as pytree
 
 import neve
 from neve.bench import model as benchmark
-from neve.bench.model_cases import ModelCase
+from neve.bench.model_cases import SUITES, ModelCase
+from tests.support.dry_run import dry_run
+from tests.support.gpus import H100
 from tests.support.models import SMOLLM2
 
 transformers = pytest.importorskip("transformers")
 
 from engine import Engine, generate, main  # noqa: E402
-from model import Decoder  # noqa: E402
+from model import decoder_of  # noqa: E402
 
 pytestmark = pytest.mark.no_memcheck
 
@@ -80,7 +83,7 @@ def random_texts(*lengths):
 def test_logits_and_tokens_in_float32(family, tmp_path):
     (model := small_model(family)).save_pretrained(tmp_path)
     decoder, texts = (
-        Decoder(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), "cpu"),
+        decoder_of(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), "cpu"),
         random_texts(60, 6, 23),
     )
     torch.testing.assert_close(our_logits(decoder, texts, 6), their_logits(model, texts, 6), atol=1e-4, rtol=0)
@@ -95,7 +98,7 @@ def test_logits_on_the_gpu_under_a_graph(family):
     model, texts = small_model(family), random_texts(200, 20, 23, 77)
     exact, rounded = their_logits(model, texts, 20), in_dtype(model, torch.bfloat16)
     plain = (their_logits(copy.deepcopy(rounded).cuda(), texts, 20) - exact).abs()
-    error = (our_logits(Decoder(rounded, "cuda"), texts, 20) - exact).abs()
+    error = (our_logits(decoder_of(rounded, "cuda"), texts, 20) - exact).abs()
     # Rounding now and then changes a token's experts, in either, and then the error is as large as a logit.
     assert error.median() <= 2 * plain.median() and ("experts" in family or error.max() <= 2 * plain.max())
 
@@ -104,12 +107,12 @@ def test_logits_on_the_gpu_under_a_graph(family):
 def test_fp8_stays_close(device, family):
     model, texts = small_model(family), random_texts(60, 10, 23)
     exact = their_logits(model, texts, 10)
-    error = (our_logits(Decoder(in_dtype(model, torch.bfloat16), device, fp8=True), texts, 10) - exact).abs()
+    error = (our_logits(decoder_of(in_dtype(model, torch.bfloat16), device, fp8=True), texts, 10) - exact).abs()
     assert 0.02 < error.median() / exact.abs().median() < 0.2
 
 
 def test_sampling_depends_on_the_seed_and_not_on_the_chunks():
-    decoder, texts = Decoder(small_model("llama"), "cpu"), random_texts(30, 9)
+    decoder, texts = decoder_of(small_model("llama"), "cpu"), random_texts(30, 9)
     first, chunked, other = (
         generate(decoder, texts, 10, temperature=2.0, top_p=0.95, seed=seed, chunk=chunk)
         for seed, chunk in ((1, 64), (1, 7), (2, 64))
@@ -119,8 +122,8 @@ def test_sampling_depends_on_the_seed_and_not_on_the_chunks():
 
 def test_what_is_refused():
     with pytest.raises(neve.UnsupportedError, match="biases"):
-        Decoder(small_model("llama", attention_bias=True), "cpu")
-    decoder = Decoder(small_model("llama"), "cpu")
+        decoder_of(small_model("llama", attention_bias=True), "cpu")
+    decoder = decoder_of(small_model("llama"), "cpu")
     for prompts, reason in (([[5], []], "prompt 2 is empty"), ([[5] * 250], "exceeds the model's 256 positions")):
         with pytest.raises(ValueError, match=reason):
             generate(decoder, prompts, 10)
@@ -139,21 +142,48 @@ def test_the_benchmarks_step_is_a_llamas():
     inputs = benchmark.draw_inputs(ModelCase("small", 2, 40, 40, **sizes), "cpu")
     model = small_model("llama", tie_word_embeddings=False, rms_norm_eps=benchmark.EPS, rope_theta=benchmark.THETA)
     stacked = [
-        inputs.embedding,
-        *(x[name] for x in inputs.layers for name in (*inputs.case.matrices, "attention_norm", "mlp_norm")),
-        inputs.norm,
-        inputs.head,
+        inputs.decoder.embedding,
+        *(
+            getattr(x, name)
+            for x in inputs.decoder.layers
+            for name in (*inputs.case.matrices, "attention_norm", "mlp_norm")
+        ),
+        inputs.decoder.norm,
+        inputs.decoder.head,
     ]
     torch.nn.utils.vector_to_parameters(torch.cat([x.flatten() for x in stacked]).float(), model.parameters())
-    exact = their_logits(model, inputs.tokens.view(2, 40).tolist(), 1)[:, 0]
-    decoding = dataclasses.replace(
-        inputs,
-        case=dataclasses.replace(inputs.case, queries=1),
-        tokens=inputs.tokens[39::40],
-        positions=inputs.positions[39::40],
-    )
+    exact = their_logits(model, inputs.batch.tokens.view(2, 40).tolist(), 1)[:, 0]
+    last = {name: getattr(inputs.batch, name)[39::40] for name in ("tokens", "positions", "slots")}
+    decoding = dataclasses.replace(inputs, batch=dataclasses.replace(inputs.batch, **last, q_offsets=None))
     for step in (inputs, decoding):
         assert (benchmark.neve_call(step)() - exact).norm() < 0.03 * exact.norm()
+
+
+@pytest.mark.parametrize("case", SUITES["step"][::2], ids=lambda case: case.name)
+def test_the_floor_of_a_step_is_the_bytes_that_it_reads(case):
+    sizes = {"layers": 1, "hidden": 256, "intermediate": 128, "heads": 2, "kv_heads": 1, "context": 32}
+    inputs = benchmark.draw_inputs(small := dataclasses.replace(case, **sizes, experts=case.top_k * 2), "cpu")
+    assert benchmark.neve_call(inputs)().isfinite().all()
+    (layer,) = inputs.decoder.layers
+    dense, mlp = (
+        sum(x.nbytes for x in pytree.tree_leaves(matrices) if x is not None)
+        for matrices in ((layer.qkv, layer.output, layer.router), (layer.gate_up, layer.down))
+    )
+    assert small.bytes == inputs.caches.nbytes + dense + mlp // (2 if case.experts else 1)
+
+
+@pytest.mark.nvcc
+@pytest.mark.parametrize(
+    ("experts", "after_attention"),
+    [(0, ["streamed_linear"] * 3), (16, ["streamed_linear"] * 2 + ["moe_route"] + ["streamed_experts"] * 2)],
+)
+def test_the_launches_of_a_decoding_layer(monkeypatch, experts, after_attention):
+    monkeypatch.delenv("NVCC_APPEND_FLAGS", raising=False)  # The compile tests then have these modules.
+    sizes = {"layers": 1, "hidden": 256, "intermediate": 128, "vocabulary": 0, "normalizes_heads": True}
+    inputs = benchmark.draw_inputs(ModelCase("small", 1, 1, 32, **sizes, experts=experts, top_k=2), "cpu")
+    with dry_run(H100) as launches:
+        benchmark.neve_call(inputs)()
+    assert [launched.kernel.name for launched in launches] == ["streamed_qkv", "paged_attention", *after_attention]
 
 
 @pytest.mark.model
@@ -168,12 +198,12 @@ def test_smollm2(device):
     )
     exact = their_logits(model, texts, steps)
     if device == "cpu":
-        decoder = Decoder(model, device)
+        decoder = decoder_of(model, device)
         assert generate(decoder, prompts, 12, end_tokens=[model.config.eos_token_id], chunk=8, temperature=0) == theirs
         torch.testing.assert_close(our_logits(decoder, texts, steps), exact, atol=1e-3, rtol=0)
         return
     rounded = in_dtype(model, torch.bfloat16)
-    error = (our_logits(Decoder(rounded, device), texts, steps) - exact).abs()
+    error = (our_logits(decoder_of(rounded, device), texts, steps) - exact).abs()
     plain = (their_logits(rounded.cuda(), texts, steps) - exact).abs()
     assert error.max() <= 2 * plain.max() and error.mean() <= 2 * plain.mean()
 

@@ -9,7 +9,7 @@ import neve
 from tests.fuzz.draw import BF16, FP32
 from tests.support.batches import Batch, offsets
 from tests.support.gradients import assert_gradients_match
-from tests.support.products import CONVERTED_PAIRS, PAIRS, own_dtype
+from tests.support.products import CONVERTED_PAIRS, PAIRS, STREAMED_PAIRS, own_dtype
 
 E4M3 = torch.float8_e4m3fn
 
@@ -173,7 +173,7 @@ def add_rms_norm_(d):
 
 
 def activation(d):
-    kind = d.one("silu", "gelu", "gelu_tanh", "gelu_sigmoid", "gpt_oss")
+    kind = d.one("silu", "gelu", "gelu_tanh", "gelu_sigmoid", "gpt_oss", "relu2")
     gated = kind == "gpt_oss" or d.flag()
     options = {"interleaved": d.flag(), "limit": d.maybe(1.5)} if gated else {}
     return Call({"x": _rows(d, 1 + gated), "kind": kind, "gated": gated, **options}, 4)
@@ -243,6 +243,53 @@ def linear(d):
     return Call(_product(d, (*batch, d.size(600)), *batch) | {"batch_invariant": d.flag()}, 0)
 
 
+def _layer_input(d, features):
+    """Mostly of the few tokens that are streamed."""
+    (x, w), depth = d.one(*STREAMED_PAIRS), d.size(2500, 32)
+    d.half, weight = x.format, w.exact(features, depth)[0]
+    return {
+        "x": d.values(d.one(d.size(16), d.size(16), d.size(200)), depth, dtype=d.half, spread=depth**-0.5),
+        "w": weight,
+        "bias": d.maybe(d.values(features, dtype=d.half)),
+        "batch_invariant": d.one(False, False, True),
+    }
+
+
+def _norm_before(d, arguments):
+    depth = arguments["x"].shape[1]
+    return arguments | {
+        "norm_weight": d.values(depth, dtype=d.one(d.half, d.half, FP32), spread=depth**-0.5),
+        "eps": 1e-3,
+    }
+
+
+def norm_linear(d):
+    gate = d.maybe(
+        {"activation": d.one("silu", "gelu", "gpt_oss"), "interleaved": d.flag(), "limit": d.maybe(2.0)}, 0.5
+    )
+    arguments = _norm_before(d, _layer_input(d, d.size(9000, 2, least=32) + (not gate and d.flag())))
+    return Call(arguments | (gate or {}) | {"return_normalized": d.flag()})
+
+
+def add_linear_(d):
+    arguments = _layer_input(d, features := d.size(5000, least=64))
+    return Call(arguments | {"residual": d.values(len(arguments["x"]), features, dtype=d.one(d.half, FP32))})
+
+
+def project_qkv_(d):
+    heads, kv_heads, width, page_size = d.size(33), d.size(8), d.one(64, 128, d.size(256, 8, least=8)), d.size(40)
+    arguments = _norm_before(d, _layer_input(d, (heads + 2 * kv_heads) * width))
+    tokens, pairs = len(arguments["x"]), d.one(width // 2, width // 4, d.size(width // 2))
+    pages, axes = tokens // page_size + 2, d.maybe(d.ids(3, pairs))
+    for side in "kv":
+        arguments[f"{side}_cache"] = torch.zeros(pages, page_size, kv_heads, width, dtype=d.half)
+    arguments |= {name: d.maybe(d.values(width, dtype=d.half)) for name in ("q_weight", "k_weight")}
+    arguments |= {"positions": d.ids(50, *[3] * (axes is not None), tokens), "axes": axes}
+    return Call(
+        arguments | _angles(d, d.half, 50, pairs) | {"slots": torch.randperm(pages * page_size + 2)[:tokens] - 1}
+    )
+
+
 def grouped_linear(d):
     groups, lengths = d.size(6), [1, *d.lengths(d.size(9), 200)]
     layout = {"offsets": offsets(lengths, "cpu"), "lens": d.maybe(torch.randint(150, (len(lengths),)))}
@@ -269,7 +316,7 @@ def moe_route(d):
     # Far enough apart that rounding decides no choice.
     logits = torch.stack([torch.randperm(experts) for _ in range(d.size(100))]) * (4 / experts) - 2
     options = {
-        "score": d.one("softmax", "sigmoid"),
+        "score": d.one("softmax", "sigmoid", "sqrt_softplus"),
         "renormalize": d.flag(),
         "groups": groups,
         "top_groups": top_groups,
@@ -285,7 +332,13 @@ def moe_sort(d):
 
 
 def moe(d):
-    tokens, experts, top_k, hidden, inner = d.size(300), d.size(12), d.size(5), d.size(500, 32), d.size(300, 32)
+    tokens, experts, top_k, hidden, inner = (
+        d.one(1, d.size(300), d.size(300)),
+        d.size(12),
+        d.size(5),
+        d.size(500, 32),
+        d.size(300, 32),
+    )
     format, block = d.one((None, None), (None, None), ("fp8", (1, -1)), ("mxfp4", None))
     arguments = {"x": d.values(tokens, hidden, dtype=BF16), "weights": torch.rand(tokens, top_k)}
     for name, shape in (("up", (experts, 2 * inner, hidden)), ("down", (experts, hidden, inner))):
@@ -293,6 +346,7 @@ def moe(d):
         arguments[f"w_{name}"] = neve.quantize(weight, format, block=block) if format else weight
         arguments[f"{name}_bias"] = d.maybe(d.values(*shape[:2], dtype=BF16))
     options = {"activation": d.one("silu", "gelu_tanh", "gpt_oss"), "interleaved": d.flag(), "limit": d.maybe(2.0)}
+    options |= {name: d.maybe(d.values(tokens, hidden, dtype=BF16), 0.5) for name in ("shared", "residual")}
     return Call(arguments | options | {"ids": d.ids(experts, tokens, top_k)}, 2)
 
 
@@ -316,6 +370,21 @@ def _seeds(rows):
 def sampling_probs(d):
     rows = d.size(9)
     return Call({"logits": d.values(rows, d.size(160_000), spread=d.one(3, 8)), **_filters(d, rows)}, 200)
+
+
+def penalize_(d):
+    rows, vocabulary, length, biases = d.size(9), d.size(160_000), d.size(9000), d.size(600)
+    arguments = {"logits": d.values(rows, vocabulary, spread=4), "tokens": d.ids(vocabulary, rows, length)}
+    arguments |= {"lens": d.ids(length + 1, rows), "prompt_lens": d.maybe(d.ids(length, rows), 0.7)}
+    arguments |= {name: d.one(1.0, 0.3, torch.rand(rows) + 0.5) for name in ("repetition", "frequency", "presence")}
+    sparse = d.maybe({"bias_tokens": d.ids(vocabulary, rows, biases), "bias": d.values(rows, biases)}, 0.5)
+    return Call(arguments | (sparse or {}) | {"softcap": d.maybe(5.0)}, 4)
+
+
+def top_logprobs(d):
+    logits = d.values(rows := d.size(9), vocabulary := d.size(160_000), spread=d.one(3, 8))
+    tokens = d.maybe(d.ids(vocabulary, rows, *d.one((), (d.size(40),))), 0.7)
+    return Call({"logits": logits, "n": d.size(min(vocabulary, 512)), "tokens": tokens}, 8)
 
 
 def sample(d):

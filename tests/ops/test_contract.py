@@ -34,8 +34,9 @@ def assert_agrees_with_the_cpu(sample, arguments):
 
 
 @gpu
-def test_the_kernel_agrees_with_the_reference(sample):
-    assert_agrees_with_the_cpu(sample, sample.arguments("cpu", 300))
+@pytest.mark.parametrize("tokens", [7, 300])
+def test_the_kernel_agrees_with_the_reference(sample, tokens):
+    assert_agrees_with_the_cpu(sample, sample.arguments("cpu", tokens))
 
 
 @gpu
@@ -44,7 +45,7 @@ def test_wild_indices_mean_what_they_do_on_the_cpu(sample, dtype):
     limits = torch.iinfo(dtype)
     wild = torch.tensor([limits.min, -1, limits.max, limits.max // 2 + 2, 10**6, -(10**6)], dtype=dtype)
     for seed in range(8):
-        arguments = sample.arguments("cpu", 40, seed)
+        arguments = sample.arguments("cpu", 40 if seed % 2 else 7, seed)
         for name, tensor in arguments.items():
             if is_index(tensor):
                 spoiled = torch.rand(tensor.shape) < 0.1
@@ -122,7 +123,7 @@ def test_runs_on_the_current_stream(sample):
 @gpu
 @no_memcheck
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-@pytest.mark.parametrize("tokens", [0, 40])
+@pytest.mark.parametrize("tokens", [0, 7, 40])
 def test_a_replayed_graph_sees_new_contents(sample, tokens):
     static = sample.arguments("cuda", tokens)
     graph, results = capture(lambda: sample.run(static))

@@ -11,10 +11,12 @@ from neve.ops.comm import messages, window
 from neve.ops.gemm import forms
 from neve.ops.gemm.dense import tiling
 from neve.ops.gemm.grouped.steps import GATINGS
+from neve.ops.gemm.streamed import plan
 from neve.ops.moe import choices
+from neve.ops.moe.moe_route import SCORES
 from neve.ops.quant import formats
 from neve.ops.rows.activation import KINDS
-from neve.ops.sampling import filters, random
+from neve.ops.sampling import filters, random, top_logprobs
 
 PACKAGE = Path(neve.__file__).parent
 
@@ -40,6 +42,7 @@ def constants_in(*paths):
         ("include/neve/activation.cuh", KINDS),
         ("ops/gemm/grouped/schedule.cuh", GATINGS),
         ("ops/sampling/sample.cu", filters.ORDERS),
+        ("ops/moe/moe_route.cu", SCORES),
     ],
 )
 def test_choices_are_in_the_order_of_their_enum(path, names):
@@ -62,6 +65,7 @@ def test_choices_are_in_the_order_of_their_enum(path, names):
             ["ops/gemm/formats.cuh", "ops/gemm/dense/schedule.cuh"],
             {"kBlock": forms.BLOCK, "kSplitUnit": tiling._SPLIT_UNIT},
         ),
+        (["ops/gemm/streamed/problem.cuh"], {"kMostTokens": plan.MOST_TOKENS}),
         (["ops/moe/choices.cuh"], {"kMostExperts": choices.MOST_EXPERTS}),
         (["include/neve/sampling/row.cuh", "ops/sampling/summaries.cuh"], {"kChunk": filters.CHUNK}),
         (
@@ -71,6 +75,7 @@ def test_choices_are_in_the_order_of_their_enum(path, names):
                 "kDirectDraw": random.DIRECT_DRAW,
                 "kCoin": random.COIN,
                 "kResidualDraw": random.RESIDUAL_DRAW,
+                "kThreads": top_logprobs.MOST_TOKENS,
                 "kMostHeld": filters.LARGEST_DIRECT_K,
             },
         ),

@@ -179,6 +179,23 @@ CONVERTED_PAIRS = [
 ]
 
 
+# Between them these reach every variant of the streamed kernels.
+STREAMED_PAIRS = [
+    (Side(dtype), w)
+    for dtype in (BF16, FP16)
+    for w in (
+        Side(dtype),
+        Side("fp8", ROW if dtype == BF16 else BLOCK),
+        Side("int8", GROUP, "column") if dtype == BF16 else Side("int8"),
+        INT4,
+        INT4._replace(block=(1, 32 if dtype == BF16 else 64)),
+        INT4_PAIRED,
+        Side("mxfp4", packed=True),
+        Side("nvfp4", packed=True),
+    )
+]
+
+
 def own_dtype(*sides):
     return next((side.format for side in sides if not isinstance(side.format, str)), BF16)
 

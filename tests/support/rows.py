@@ -35,6 +35,26 @@ def between_guards(operator, shape, like):
     return out.view
 
 
+def table(rows, pairs, device, dtype=FP32, first=0):
+    """As engines keep it: the cosines and the sines are halves of one tensor."""
+    frequencies = 1e4 ** -(torch.arange(pairs, dtype=torch.float64) / pairs)
+    angles = torch.arange(first, first + rows, dtype=torch.float64)[:, None] * frequencies
+    return torch.cat([angles.cos(), angles.sin()], 1).to(device, dtype).chunk(2, 1)
+
+
+def turned(interleaved):
+    def formula(x, cos, sin):
+        pairs, out = torch.arange(cos.shape[-1]), x.clone()
+        real, imaginary = (2 * pairs, 2 * pairs + 1) if interleaved else (pairs, pairs + len(pairs))
+        wide = torch.promote_types(x.dtype, FP32)
+        numbers = torch.complex(x[..., real].to(wide), x[..., imaginary].to(wide))
+        product = numbers * torch.complex(cos.to(wide), sin.to(wide))[..., None, :]
+        out[..., real], out[..., imaginary] = product.real.to(x.dtype), product.imag.to(x.dtype)
+        return out
+
+    return formula
+
+
 FUSED_FORMATS = [
     {"quant": "fp8", "quant_block": (1, -1)},
     {"quant": "fp8", "quant_block": (1, 128)},

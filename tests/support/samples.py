@@ -184,6 +184,21 @@ def _linear(tokens):
     return {"x": randn(tokens, 640), "w": randn(200, 640) / 32, "bias": torch.randn(200)}
 
 
+def _norm_linear(tokens):
+    return {**_linear(tokens), "norm_weight": randn(640)}
+
+
+def _add_linear(tokens):
+    return {"residual": randn(tokens, 200) / 4, **_linear(tokens)}
+
+
+def _project_qkv(tokens):
+    rotation = {name: x for name, x in _rope(tokens).items() if name not in ("q", "k")}
+    caches = {name: randn(41, 16, 2, 128) for name in ("k_cache", "v_cache")}
+    projection = {"x": randn(tokens, 320), "norm_weight": randn(320), "w": randn(896, 320) / 32}
+    return {**projection, **rotation, **caches, "slots": _append_kv(tokens)["slots"], "v_scale": torch.rand(2) + 0.5}
+
+
 def _linear_fp8(tokens):
     codes = {name: randn(rows, 640).round().to(torch.float8_e4m3fn) for name, rows in (("x", tokens), ("w", 200))}
     return {**codes, "scale": torch.rand(tokens, 5) / 4, "bias": randn(200)}
@@ -237,6 +252,17 @@ def _moe(tokens):
     }
 
 
+def _moe_with_addends(tokens):
+    arguments = {name: x for name, x in _moe(tokens).items() if name != "expert_map"}
+    arguments |= {
+        "w_up": randn(170, 72, 320) / 32,
+        "w_down": randn(170, 320, 72) / 16,
+        "ids": integers(0, 170, tokens, 3),
+    }
+    arguments |= {"up_bias": randn(170, 72) / 4, "down_bias": randn(170, 320)}
+    return {**arguments, "shared": randn(tokens, 320), "shared_gate": randn(tokens), "residual": randn(tokens, 320)}
+
+
 def integers(low, high, *shape):
     return torch.randint(low, high, shape, dtype=torch.int32)
 
@@ -256,6 +282,21 @@ def _sampling_probs(tokens):
 
 def _sample(tokens):
     return {**_sampling_probs(tokens), "seed": integers(0, 10**6, tokens), "position": integers(0, 99, tokens)}
+
+
+def _penalize(tokens):
+    history = {
+        "tokens": integers(0, 704, tokens, 90),
+        "lens": integers(0, 91, tokens),
+        "prompt_lens": integers(0, 91, tokens),
+    }
+    settings = {name: torch.rand(tokens) + 0.5 for name in ("repetition", "frequency", "presence")}
+    sparse = {"bias_tokens": integers(0, 704, tokens, 5), "bias": randn(tokens, 5)}
+    return {"logits": randn(tokens, 704), **history, **settings, **sparse}
+
+
+def _top_logprobs(tokens):
+    return {"logits": 3 * randn(tokens, 704), "tokens": integers(0, 704, tokens)}
 
 
 def _parents(tokens):
@@ -302,11 +343,17 @@ SAMPLES = [
     Sample("pack_weight", _rows, any_rank=True, call=_pack_int4),
     Sample("linear", _linear, any_rank=True),
     Sample("linear", _linear_fp8, call=_multiply_fp8),
+    Sample("norm_linear", _norm_linear, constants={"activation": "silu"}, vectors=("norm_weight",), any_rank=True),
+    Sample("add_linear_", _add_linear, written=("residual",), any_rank=True),
+    Sample("project_qkv_", _project_qkv, written=("k_cache", "v_cache"), vectors=("norm_weight",)),
     Sample("grouped_linear", _grouped_linear),
     Sample("lora_", _lora, written=("y",)),
     Sample("moe_route", _moe_route, constants={"top_k": 4, "groups": 6, "top_groups": 3}),
     Sample("moe_sort", _moe_sort, call=_sort_and_offsets),
     Sample("moe", _moe),
+    Sample("moe", _moe_with_addends, constants={"gated": False, "activation": "relu2"}),
+    Sample("penalize_", _penalize, written=("logits",)),
+    Sample("top_logprobs", _top_logprobs, constants={"n": 6}),
     Sample("sample", _sample),
     Sample("sampling_probs", _sampling_probs),
     Sample("build_draft_tree", _build_draft_tree),

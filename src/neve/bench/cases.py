@@ -2,7 +2,16 @@
 
 from collections.abc import Sequence
 
-from neve.bench import attention_cases, engine_cases, gemm_cases, model_cases, moe_cases, row_cases, sampling_cases
+from neve.bench import (
+    attention_cases,
+    engine_cases,
+    fused_cases,
+    gemm_cases,
+    model_cases,
+    moe_cases,
+    row_cases,
+    sampling_cases,
+)
 
 Case = (
     attention_cases.AttentionCase
@@ -10,6 +19,7 @@ Case = (
     | sampling_cases.SamplingCase
     | gemm_cases.GemmCase
     | moe_cases.MoeCase
+    | fused_cases.FusedCase
     | model_cases.ModelCase
     | engine_cases.EngineCase
 )
@@ -20,6 +30,7 @@ SUITES: dict[str, Sequence[Case]] = {
     **sampling_cases.SUITES,
     **gemm_cases.SUITES,
     **moe_cases.SUITES,
+    **fused_cases.SUITES,
     **model_cases.SUITES,
     "engines": engine_cases.CASES,
 }
@@ -43,6 +54,10 @@ RIVALS = {
     "moe-w4": ("humming",),
     "moe-w4a8": ("humming",),
     "model": ("cublas+flashinfer",),
+    "step": ("floor",),
     "engines": ("stock",),
 }
-"""The main suites, and what an expert would pick in neve's place. A peer's name starts with its library's."""
+"""The main suites, and what an expert would pick in neve's place. A peer's name starts with its library's.
+
+`floor` is no library, but the time of a case's bytes at the card's rate of reading.
+"""

@@ -7,17 +7,18 @@ from typing import Any
 
 import torch
 
-from neve.bench import attention, gemm, model, moe, rows, sampling
+from neve.bench import attention, fused, gemm, model, moe, rows, sampling
 from neve.bench.attention_cases import AttentionCase
 from neve.bench.cases import Case
 from neve.bench.engine_cases import EngineCase
+from neve.bench.fused_cases import FusedCase
 from neve.bench.gemm_cases import GemmCase
 from neve.bench.model_cases import ModelCase
 from neve.bench.moe_cases import MoeCase
 from neve.bench.peers import Adapter, Peer
 from neve.bench.row_cases import RowCase
 from neve.bench.sampling_cases import SamplingCase
-from neve.bench.timing import Call, Timer, input_sets
+from neve.bench.timing import Call, Timer, input_sets, read_bandwidth
 
 _FAMILIES = {
     AttentionCase: attention,
@@ -25,6 +26,7 @@ _FAMILIES = {
     SamplingCase: sampling,
     GemmCase: gemm,
     MoeCase: moe,
+    FusedCase: fused,
     ModelCase: model,
 }
 _PASSES = 3
@@ -69,7 +71,10 @@ def measure(case: Case, peers: Mapping[str, Peer], left_out: Callable[[str, str]
             left_out(name, refusals[0])
     # They take turns, so that a drift of the card's clocks touches all alike.
     passes = [{name: timer.microseconds(rest_seconds) for name, timer in timers.items()} for _ in range(_PASSES)]
-    return {name: statistics.median(times[name] for times in passes) for name in timers}
+    medians = {name: statistics.median(times[name] for times in passes) for name in timers}
+    if isinstance(case, ModelCase) and not case.vocabulary:
+        medians["floor"] = case.bytes / read_bandwidth() / 1e3
+    return medians
 
 
 def _timer(adapter: Adapter, sets: list[Any]) -> Timer:

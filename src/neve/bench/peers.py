@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from torch.nn.attention import SDPBackend
 
-from neve.bench import attention, attention_peers, gemm, gemm_peers, model, moe, moe_peers, row_peers, sampling
+from neve.bench import attention, attention_peers, fused, gemm, gemm_peers, model, moe, moe_peers, row_peers, sampling
 from neve.bench.attention_cases import AttentionCase
 from neve.bench.cases import Case
+from neve.bench.fused_cases import FusedCase
 from neve.bench.gemm_cases import GemmCase, Side
 from neve.bench.model_cases import ModelCase
 from neve.bench.moe_cases import MoeCase
@@ -57,13 +58,17 @@ def _has_experts(*formats: str | None, operator: str = "moe") -> Serves:
     )
 
 
+def _samples(*operators: str) -> Serves:
+    return lambda case: isinstance(case, SamplingCase) and case.operator in operators
+
+
 def _flashinfer(adapter: Adapter, kind: str, *, sinks: bool = False, **options: Any) -> Peer:
     return Peer(_FLASHINFER, functools.partial(adapter, **options), _attends(kind, sinks=sinks))
 
 
 def _flashinfer_model(backend: str) -> Peer:
     def serves(case: Case) -> bool:
-        return isinstance(case, ModelCase) and (case.queries > 1) == (backend == "paged")
+        return isinstance(case, ModelCase) and case.vocabulary > 0 and (case.queries > 1) == (backend == "paged")
 
     return Peer(_FLASHINFER, functools.partial(model.flashinfer_call, backend=backend), serves)
 
@@ -105,7 +110,8 @@ PEERS = {
         row_peers.flashinfer_call,
         lambda case: isinstance(case, RowCase) and row_peers.flashinfer_serves(case),
     ),
-    "flashinfer-sampling": Peer(_FLASHINFER, sampling.flashinfer_call, lambda case: isinstance(case, SamplingCase)),
+    "flashinfer-sampling": Peer(_FLASHINFER, sampling.flashinfer_call, _samples("sample", "sampling_probs")),
+    "torch-logits": Peer("torch", sampling.torch_call, _samples("penalize_", "top_logprobs")),
     **{f"cublas+flashinfer-{name}": _flashinfer_model(name) for name in ("cuda", "tc", "xqa", "paged")},
     "torch-compiled": Peer("torch", row_peers.compiled_call, lambda case: isinstance(case, RowCase)),
     "torch-8-bit": Peer("torch", gemm_peers.torch_8_bit, _multiplies(_is_8_bit)),
@@ -128,6 +134,7 @@ PEERS = {
         [{"tuned_for": card} for card in (None, "NVIDIA_H100_80GB_HBM3", "NVIDIA_H200")],
     ),
     "humming-moe": Peer(_HUMMING, moe_peers.humming, _has_experts("fp8", "int4", "mxfp4")),
+    "neve-parts": Peer(None, functools.partial(fused.neve_call, apart=True), lambda case: isinstance(case, FusedCase)),
     "neve-fp8": _neve_with(_FP8_BLOCKS),
     "neve-bf16": _neve_with(Side()),
 }

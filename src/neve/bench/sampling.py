@@ -1,4 +1,4 @@
-"""Inputs for the sampling suites, and neve's and FlashInfer's calls on them."""
+"""Inputs for the sampling suites, and neve's and its peers' calls on them."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +8,9 @@ from torch import Tensor
 
 import neve
 from neve.bench.sampling_cases import SamplingCase
-from neve.bench.timing import Call
+from neve.bench.timing import Call, compiled_for
+
+_HISTORY, _PROMPT = 2048, 1536
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,23 @@ def draw_inputs(case: SamplingCase) -> Inputs:
 
 
 def neve_call(inputs: Inputs) -> Call:
-    return lambda: getattr(neve, inputs.case.operator)(inputs.logits, **inputs.case.options)
+    logits, operator, options = inputs.logits, inputs.case.operator, inputs.case.options
+    if operator == "top_logprobs":
+        return lambda: neve.top_logprobs(logits, options["n"])[0]
+    if operator != "penalize_":
+        return lambda: getattr(neve, operator)(logits, **options)
+    tokens = _draw_history(logits)
+    lens, prompt_lens = (tokens.new_full([len(tokens)], length) for length in (_HISTORY, _PROMPT))
+
+    def penalize() -> Tensor:
+        neve.penalize_(logits, tokens, lens, prompt_lens=prompt_lens, **options)
+        return logits
+
+    return penalize
+
+
+def _draw_history(logits: Tensor) -> Tensor:
+    return torch.randint(logits.shape[1], (len(logits), _HISTORY), device=logits.device)
 
 
 def comparable(inputs: Inputs, result: Tensor) -> Tensor:
@@ -45,3 +63,20 @@ def flashinfer_call(inputs: Inputs) -> Call:
     else:
         from_probs = sampling.top_p_renorm_probs if options else lambda probs: probs
     return lambda: from_probs(sampling.softmax(logits), **options)
+
+
+def torch_call(inputs: Inputs) -> Call:
+    logits, options = inputs.logits, inputs.case.options
+    if inputs.case.operator == "top_logprobs":
+        return lambda: logits.log_softmax(-1).topk(options["n"]).values
+    tokens, penalize = _draw_history(logits), compiled_for(inputs.case.name, penalize_by_torch)
+    return lambda: penalize(logits, tokens, **options)
+
+
+def penalize_by_torch(logits: Tensor, tokens: Tensor, repetition: float, frequency: float, presence: float) -> Tensor:
+    """With a table of counts for the whole vocabulary, as engines do it."""
+    empty, ones = torch.zeros_like(logits, dtype=torch.int32), torch.ones_like(tokens, dtype=torch.int32)
+    in_prompt, counts = (empty.scatter_add(1, own, ones) for own in (tokens[:, :_PROMPT], tokens[:, _PROMPT:]))
+    factors = torch.where(in_prompt + counts > 0, repetition, 1.0)
+    scaled = torch.where(logits > 0, logits / factors, logits * factors)
+    return logits.copy_(scaled - frequency * counts - presence * (counts > 0))

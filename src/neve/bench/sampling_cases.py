@@ -53,4 +53,10 @@ SUITES = {
         *_cases("softmax", (1, 256), {}, operator="sampling_probs"),
         *_cases("probabilities after top-p 0.9", (1, 256), _P, operator="sampling_probs"),
     ),
+    "logits": (
+        *_cases(
+            "penalties", (1, 64, 256), {"repetition": 1.1, "frequency": 0.2, "presence": 0.3}, operator="penalize_"
+        ),
+        *_cases("20 log-probabilities", (1, 64, 256), {"n": 20}, operator="top_logprobs"),
+    ),
 }

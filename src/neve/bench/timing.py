@@ -66,6 +66,7 @@ class Timer:
         return float(statistics.median(times))
 
 
+@functools.cache
 def read_bandwidth() -> float:
     """The card's rate of reading in GB/s, from a sum over 2 GiB, or over half of the free memory if that is less."""
     values = torch.randn(min(2**31, torch.cuda.mem_get_info()[0] // 2) // 4, device="cuda")

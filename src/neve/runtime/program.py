@@ -18,7 +18,7 @@ class Program:
         self._device, self._index = device, device.index
         self._may_allocate_fast = device.type == "cuda" and torch_private.empty_on_current_gpu is not None
         self._allocations = [(x.slot, x.shape, x.strides, DTYPES[x.dtype]) for x in steps.allocations]
-        self._views = [(view.slot, base.slot, view.shape, view.strides) for view, base in steps.views]
+        self._views = [(view.slot, base.slot, view.shape, view.strides, offset) for view, base, offset in steps.views]
         # After a call's own values come its scratch and views, and then the steps' constants.
         self._field_count = field_count
         self._later_values: list[Any] = [None] * (steps.slot_count - field_count)
@@ -42,8 +42,8 @@ class Program:
                 empty = torch_private.empty_on_current_gpu
             for slot, shape, strides, dtype in self._allocations:
                 values[slot] = empty(shape, strides, dtype)
-        for slot, base, shape, strides in self._views:
-            values[slot] = values[base].as_strided(shape, strides)
+        for slot, base, shape, strides, offset in self._views:
+            values[slot] = values[base].as_strided(shape, strides, values[base].storage_offset() + offset)
         for function, pick in self._calls:
             function(*pick(values))
 

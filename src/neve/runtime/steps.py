@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from neve.build.kernel import Kernel, Variant
-from neve.runtime.arrays import Array, contiguous_strides
+from neve.runtime.arrays import ADDRESS_PERIOD, Array, contiguous_strides
 from neve.runtime.gpu import Gpu
 
 
@@ -29,8 +29,8 @@ class Steps:
         self.gpu, self.slot_count = gpu, slot_count
         self.steps: list[Launch | TorchStep] = []
         self.allocations: list[Array] = []
-        self.views: list[tuple[Array, Array]] = []
-        """Each view, and what it is a view of."""
+        self.views: list[tuple[Array, Array, int]] = []
+        """Each view, what it is a view of, and how many elements further on it starts."""
 
     def launch(self, kernel: Kernel, variant: Variant, /, **arguments: Any) -> None:
         self.steps.append(Launch(kernel, variant, arguments))
@@ -44,10 +44,11 @@ class Steps:
         self.allocations.append(array)
         return array
 
-    def view(self, base: Array, shape: Sequence[int], strides: Sequence[int]) -> Array:
-        """It starts at the same element as `base`."""
-        array = Array(base.name, tuple(shape), base.dtype, tuple(strides), self._new_slot(), base.address)
-        self.views.append((array, base))
+    def view(self, base: Array, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Array:
+        """It starts so many elements after `base` does."""
+        address = (base.address + offset * base.itemsize) % ADDRESS_PERIOD
+        array = Array(base.name, tuple(shape), base.dtype, tuple(strides), self._new_slot(), address)
+        self.views.append((array, base, offset))
         return array
 
     def transposed(self, base: Array) -> Array:
@@ -66,6 +67,9 @@ class Steps:
         leading = Array("", base.shape[:axes], base.dtype, ())
         stride = next((base.strides[axis] for axis in reversed(range(axes)) if base.shape[axis] > 1), 0)
         return self.view(base, (leading.size, *base.shape[axes:]), (stride, *base.strides[axes:]))
+
+    def add(self, destination: Array, source: Array) -> None:
+        self.run(_add, destination, source)
 
     def copy(self, destination: Array, source: Array) -> None:
         if destination.slot != source.slot:
@@ -100,3 +104,7 @@ def flattens_in_place(array: Array, axes: int) -> bool:
 
 def _copy(destination: Any, source: Any) -> None:
     destination.copy_(source)
+
+
+def _add(destination: Any, source: Any) -> None:
+    destination.add_(source)

@@ -17,6 +17,7 @@ from tests.support.products import (
     INT4,
     INT4_PAIRED,
     ROW,
+    STREAMED_PAIRS,
     W4A8,
     Side,
     every_grouped_tiling,
@@ -44,6 +45,7 @@ ACTIVATIONS = {
     "gelu": lambda gate, up: F.gelu(gate) * up,
     "gelu_tanh": lambda gate, up: F.gelu(gate, approximate="tanh") * up,
     "gpt_oss": lambda gate, up: gate * (1.702 * gate).sigmoid() * (up + 1),
+    "relu2": lambda gate, up: gate.relu().square() * up,
 }
 
 
@@ -51,7 +53,9 @@ class Layer:
     def __init__(self, form=PLAIN, tokens=9, experts=8, hidden=288, width=160, top_k=3, where="cpu", **options):
         x, w = self.form = form
         self.x = x.of(torch.randn(tokens, hidden, device=where))
-        self.up = w.of(torch.randn(experts, 2 * width, hidden, device=where) / hidden**0.5)
+        self.up = w.of(
+            torch.randn(experts, (1 + options.get("gated", True)) * width, hidden, device=where) / hidden**0.5
+        )
         self.down = w.of(torch.randn(experts, hidden, width, device=where) / width**0.5)
         best = torch.randn(tokens, experts, device=where).topk(top_k)
         self.weights, self.ids, self.options, self.dtype = (
@@ -64,6 +68,11 @@ class Layer:
     def with_biases(self):
         for name, weight in (("up_bias", self.up), ("down_bias", self.down)):
             self.options[name] = torch.randn(weight[1].shape[:2], device=self.ids.device).to(self.dtype)
+        return self
+
+    def with_addends(self, *names):
+        for name in names:
+            self.options[name] = torch.randn(self.x[1].shape[: 1 if name == "shared_gate" else 2]).to(self.dtype)
         return self
 
     def arguments(self, device):
@@ -89,13 +98,18 @@ class Layer:
 
             sums = product(x[token], 0)
             gate, up = (sums[:, ::2], sums[:, 1::2]) if self.options.get("interleaved") else sums.chunk(2, -1)
+            if not self.options.get("gated", True):
+                gate, up = sums, 1
             if limit:
                 gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
             hidden = ACTIVATIONS[self.options.get("activation", "silu")](gate, up)
             if dtype != torch.float64 and self.form[0].format in ("fp8", "int8"):
                 hidden = self.form[0].of(hidden)[1]
             result.index_add_(0, token, product(hidden, 1) * self.weights[token, choice, None].to(dtype))
-        return result
+        shared, gate, residual = (self.options.get(name) for name in ("shared", "shared_gate", "residual"))
+        if shared is not None:
+            result += shared.to(dtype) * (1 if gate is None else gate.to(dtype).sigmoid()[:, None])
+        return result if residual is None else result + residual.to(dtype)
 
     def check(self, device):
         result = self.run(device)
@@ -108,6 +122,67 @@ class Layer:
 @pytest.mark.parametrize("tokens", [1, 9, 500])
 def test_every_form_is_within_the_bound(device, form, tokens):
     Layer(form, tokens).with_biases().check(device)
+
+
+@pytest.mark.curated
+@pytest.mark.parametrize("form", [*STREAMED_PAIRS, FP8_BLOCKS], ids=lambda form: f"{form[0]}-{form[1]}")
+def test_a_few_tokens_with_a_residual(device, form):
+    Layer(form, 1).with_biases().with_addends("residual").check(device)
+    Layer(form, 2, experts=32, top_k=2).with_addends("shared", "shared_gate", "residual").check(device)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "top_k", "hidden"), [(1, 1, 40), (1, 11, 1000), (1, 16, 72), (1, 17, 72), (40, 3, 72)]
+)
+def test_addends_and_ids_out_of_range(device, tokens, top_k, hidden):
+    layer = Layer(
+        tokens=tokens, experts=17, hidden=hidden, width=72, top_k=top_k, activation="gpt_oss", interleaved=True
+    )
+    layer.with_biases().with_addends("shared", "residual").check(device)
+    layer.ids[0, 0], layer.weights[0, 0] = 17, torch.nan
+    layer.with_addends("shared_gate").check(device)
+
+
+@pytest.mark.parametrize("form", [PLAIN, FP8_BLOCKS, (Side(FP16), INT4)], ids=lambda form: f"{form[0]}-{form[1]}")
+@pytest.mark.parametrize("tokens", [1, 60])
+def test_ungated_experts(device, form, tokens):
+    Layer(form, tokens, gated=False, activation="relu2").with_biases().with_addends("residual").check(device)
+
+
+@pytest.mark.parametrize("tokens", [1, 30])
+def test_the_result_may_replace_the_residual(device, tokens):
+    layer = Layer(tokens=tokens).with_addends("residual")
+    expected, residual = layer.check(device), layer.options["residual"].to(device)
+    assert neve.moe(*layer.arguments(device), residual=residual, out=residual) is residual
+    assert_same_bits(residual, expected)
+
+
+def test_with_a_residual_batch_invariant_keeps_a_tokens_bits(device):
+    x, up, down, weights, ids = Layer(tokens=30).arguments(device)
+    whole = neve.moe(x, up, down, weights, ids, residual=x, batch_invariant=True)
+    assert_same_bits(neve.moe(x[:1], up, down, weights[:1], ids[:1], residual=x[:1], batch_invariant=True), whole[:1])
+
+
+@pytest.mark.gpu
+@pytest.mark.no_memcheck
+def test_layers_of_one_token_whose_kernels_overlap():
+    (first, up, down, _, _), router = (
+        Layer(tokens=1, experts=64).arguments("cuda"),
+        torch.randn(64, 288).to("cuda", BF16),
+    )
+
+    def chain(between):
+        residual = first.clone()
+        for _ in range(20):
+            logits, x = neve.norm_linear(residual, None, router, out_dtype=torch.float32, return_normalized=True)
+            between()
+            choices = neve.moe_route(logits, 8)
+            between()
+            neve.moe(x, up, down, *choices, residual=residual, out=residual)
+            between()
+        return residual
+
+    assert_same_bits_back_to_back(chain, 200)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)

@@ -74,6 +74,12 @@ def test_groups_as_in_deepseek(device, experts, groups, top_groups):
     torch.testing.assert_close(weights.double(), chosen / chosen.sum(-1, keepdim=True), rtol=3e-6, atol=0)
 
 
+def test_given_choices_and_shared_experts(device):
+    logits, chosen = torch.tensor([[0.0, 9, 0, 0]] * 2), torch.tensor([[3, 0], [4, 2]], device=device)
+    weights, ids = route(device, logits, 2, score="sigmoid", scale=3, chosen=chosen, shared=2)
+    assert (ids.tolist(), weights.tolist()) == ([[3, 0, 4, 5], [-1, 2, 4, 5]], [[1.5, 1.5, 1, 1], [0, 3, 1, 1]])
+
+
 def test_what_routing_refuses():
     logits = torch.zeros(2, 12, device="meta")
     for error, message, arguments, options in (
@@ -84,6 +90,9 @@ def test_what_routing_refuses():
         (ValueError, "score must be one of", (logits, 1), {"score": "relu"}),
         (neve.UnsupportedError, "experts in logits is 1025", (logits.new_empty(2, 1025), 1), {}),
         (neve.UnsupportedError, "top_k is 33", (logits.new_empty(2, 64), 33), {}),
+        (neve.UnsupportedError, "top_k plus shared is 33", (logits, 12), {"shared": 21}),
+        (ValueError, "shared must be at least 0", (logits, 1), {"shared": -1}),
+        (ValueError, r"shared_gate must have shape \[2, 0\]", (logits, 1), {"shared_gate": logits[:, :1]}),
     ):
         with pytest.raises(error, match=message):
             neve.moe_route(*arguments, **options)

@@ -10,12 +10,13 @@ from tests.support.rows import FP32, FUSED_FORMATS, Draw, assert_matches, assert
 
 pytestmark = pytest.mark.curated
 
-FUNCTIONS = {
+APPROXIMATED = {
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "gelu_sigmoid": lambda x: F.silu(1.702 * x) / 1.702,
 }
+FUNCTIONS = APPROXIMATED | {"relu2": lambda x: F.relu(x).square()}
 
 
 def gated(kind):
@@ -31,7 +32,7 @@ def test_each_kind(device, dtype, kind):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", FUNCTIONS)
+@pytest.mark.parametrize("kind", APPROXIMATED)
 def test_the_kernels_approximations_are_within_a_unit_for_every_float16(gpu, kind):
     x = torch.arange(2**16, dtype=torch.int32).short().view(torch.float16)
     x = x[x.isfinite()].to(gpu)

@@ -1,34 +1,16 @@
 """Rotary embeddings, against products of complex numbers."""
 
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import neve
 from tests.support.memory import Embedded, assert_same_bits, poisoned
-from tests.support.rows import BF16, FP16, FP32, Draw, assert_matches, every_dtype
+from tests.support.rows import BF16, FP16, FP32, Draw, assert_matches, every_dtype, table, turned
 
 pytestmark = pytest.mark.curated
-
-
-def table(rows, pairs, device, dtype=FP32, first=0):
-    """As engines keep it: the cosines and the sines are halves of one tensor."""
-    frequencies = 1e4 ** -(torch.arange(pairs, dtype=torch.float64) / pairs)
-    angles = torch.arange(first, first + rows, dtype=torch.float64)[:, None] * frequencies
-    return torch.cat([angles.cos(), angles.sin()], 1).to(device, dtype).chunk(2, 1)
-
-
-def turned(interleaved):
-    def formula(x, cos, sin):
-        pairs, out = torch.arange(cos.shape[-1]), x.clone()
-        real, imaginary = (2 * pairs, 2 * pairs + 1) if interleaved else (pairs, pairs + len(pairs))
-        wide = torch.promote_types(x.dtype, FP32)
-        numbers = torch.complex(x[..., real].to(wide), x[..., imaginary].to(wide))
-        product = numbers * torch.complex(cos.to(wide), sin.to(wide))[..., None, :]
-        out[..., real], out[..., imaginary] = product.real.to(x.dtype), product.imag.to(x.dtype)
-        return out
-
-    return formula
 
 
 @every_dtype
@@ -126,6 +108,51 @@ def test_a_layers_preparation(device, dtype, cache_dtype, head_dim, v_dim, pairs
     assert_same_bits(caches, expected)
 
 
+@pytest.mark.no_memcheck
+@pytest.mark.parametrize(("model", "sections"), [("qwen2_5_vl", [16, 24, 24]), ("qwen3_vl", [24, 20, 20])])
+def test_three_axes_as_in_qwens_vision_models(device, model, sections):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.AutoConfig.for_model(
+        f"{model}_text", hidden_size=128, head_dim=128, num_attention_heads=1, num_key_value_heads=1, vocab_size=8,
+        num_hidden_layers=0, rope_parameters={"rope_type": "default", "rope_theta": 1e4, "mrope_section": sections},
+        bos_token_id=None, eos_token_id=None,
+    )  # fmt: skip
+    rotary = transformers.AutoModel.from_config(config).rotary_emb
+    modeling, pairs = sys.modules[type(rotary).__module__], torch.arange(64)
+    before, positions = torch.randn(2, 3, 9, 128), torch.randint(50, (3, 2, 9))
+    theirs = before, before, *rotary(before, positions)
+    if hasattr(modeling, "apply_multimodal_rotary_pos_emb"):
+        expected, _ = modeling.apply_multimodal_rotary_pos_emb(*theirs, sections)
+    else:
+        expected, _ = modeling.apply_rotary_pos_emb(*theirs)
+
+    in_runs = torch.arange(3).repeat_interleave(torch.tensor(sections))
+    axes = in_runs if model == "qwen2_5_vl" else (pairs % 3).where(pairs < 3 * sections[1], 0)
+    q = before.to(device, copy=True).transpose(1, 2)
+    neve.rope_(q, None, *table(50, 64, device), positions=positions.to(device), axes=axes.to(device))
+    torch.testing.assert_close(q.cpu().transpose(1, 2), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("pairs", "interleaved"), [(32, False), (32, True), (11, False)])
+def test_axes_and_an_offset_of_the_weights_in_a_layers_preparation(device, pairs, interleaved):
+    draw, (cos, sin) = Draw(device), table(40, pairs, device)
+    before, weight, caches = draw(6, 5, 256), draw(256), poisoned((2, 1, 8, 1, 256), BF16, device)
+    axes, positions = torch.randint(3, [pairs], device=device), torch.randint(40, (3, 6), device=device)
+    positions[1, 2], axes[4] = -1, 3
+    q, k, v = (fused := before.clone()).split([3, 1, 1], 1)
+    options = {"q_weight": weight, "k_weight": weight, "weight_offset": 1, "axes": axes, "interleaved": interleaved}
+    neve.rope_append_kv_(q, k, v, cos, sin, positions, *caches, torch.arange(6, device=device), **options)
+
+    # The table's row 0 has the angle 0.
+    rows = F.pad(positions.clamp(min=0), (0, 0, 0, 1))[axes].T
+
+    def formula(x, cos, sin, weight):
+        return turned(interleaved)(F.rms_norm(x, [256], 1 + weight, 1e-6), cos, sin)
+
+    assert_matches(fused[:, :4], formula, before[:, :4], cos.gather(0, rows), sin.gather(0, rows), weight)
+    assert_same_bits(caches[:, 0, :6].unbind(), [k, v])
+
+
 def zeros(*shape, dtype=BF16):
     return torch.zeros(shape, dtype=dtype, device="meta")
 
@@ -139,6 +166,12 @@ def zeros(*shape, dtype=BF16):
         ({"cos": zeros(99, 32), "sin": zeros(99, 32)}, ValueError, r"cos must have the tokens of q, \[4\]"),
         ({"sin": zeros(4, 32, dtype=FP32)}, TypeError, "sin must be bfloat16"),
         ({"positions": zeros(5, dtype=torch.int32)}, ValueError, "positions must have the tokens of q"),
+        ({"axes": zeros(32, dtype=torch.int32)}, ValueError, "axes needs positions"),
+        (
+            {"axes": zeros(32, dtype=torch.int32), "positions": zeros(4, dtype=torch.int32)},
+            ValueError,
+            r"positions must have the tokens of q, \[4\] after its axes",
+        ),
     ],
 )
 def test_what_is_refused(options, error, message):

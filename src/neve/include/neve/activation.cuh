@@ -7,7 +7,7 @@
 namespace neve {
 
 // The order is that of KINDS in ops/rows/activation.py.
-enum class Activation { kSilu, kGelu, kGeluTanh, kGeluSigmoid, kGptOss };
+enum class Activation { kSilu, kGelu, kGeluTanh, kGeluSigmoid, kGptOss, kRelu2 };
 
 // x sigmoid(t), for a `power` of -t in base 2.
 template <class T>
@@ -25,6 +25,8 @@ __device__ inline void with_activation(Activation kind, Apply apply) {
     // 1 + tanh(t) is 2 sigmoid(2 t).
     constexpr float kLinear = -2 * 0.79788456f * kLog2E;
     apply([](float x) { return times_sigmoid<T>(x, x * fmaf(x * x, 0.044715f * kLinear, kLinear)); });
+  } else if (kind == Activation::kRelu2) {
+    apply([](float x) { return max_nan(x, 0) * max_nan(x, 0); });
   } else {
     const float slope = kind == Activation::kSilu ? -kLog2E : -1.702f * kLog2E;
     apply([&](float x) { return times_sigmoid<T>(x, x * slope); });

@@ -61,25 +61,40 @@ class Launcher {
   // Each run of `cluster` blocks shares its memory. More than one needs 9.0.
   template <auto kKernel, int kSharedBytes, class... Args>
   void launch_clusters(int64_t blocks, unsigned cluster, int threads, const Args&... args) const {
-    static_assert(kSharedBytes <= tier::kSharedBytes, "some GPU of the tier has too little shared memory");
+    if constexpr (kSharedBytes > 48 << 10) set<kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes>();
+    start<kKernel, kSharedBytes>(blocks, cluster, threads, kSharedBytes, args...);
+  }
+
+  // For a kernel that takes only the shared memory that a call needs. It has the SM keep all the rest for other
+  // kernels and not for L1, as that split cannot change while a block runs.
+  template <auto kKernel, int kMostBytes, class... Args>
+  void launch_within(int64_t blocks, unsigned cluster, int threads, int shared_bytes, const Args&... args) const {
+    set<kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMostBytes>();
+    set<kKernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared>();
+    start<kKernel, kMostBytes>(blocks, cluster, threads, shared_bytes, args...);
+  }
+
+ private:
+  template <auto kKernel, cudaFuncAttribute kAttribute, int kValue>
+  void set() const {
+    static thread_local int set_on = -1;
+    if (set_on != device_) check(cudaFuncSetAttribute(kKernel, kAttribute, kValue));
+    set_on = device_;
+  }
+
+  template <auto kKernel, int kMostBytes, class... Args>
+  void start(int64_t blocks, unsigned cluster, int threads, size_t shared_bytes, const Args&... args) const {
+    static_assert(kMostBytes <= tier::kSharedBytes, "some GPU of the tier has too little shared memory");
     require(blocks <= INT32_MAX, "the call needs more than 2^31 blocks");
-    if constexpr (kSharedBytes > 48 << 10) {
-      static thread_local int raised_on = -1;
-      if (raised_on != device_) {
-        check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
-        raised_on = device_;
-      }
-    }
     cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
                                         {cudaLaunchAttributeClusterDimension}};
     attributes[0].val.programmaticStreamSerializationAllowed = 1;
     attributes[1].val.clusterDim = {cluster, 1, 1};
     const unsigned used = NEVE_ARCH < 90 ? 0 : cluster == 1 ? 1 : 2;
-    const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), kSharedBytes, stream(), attributes, used};
+    const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), shared_bytes, stream(), attributes, used};
     check(cudaLaunchKernelEx(&config, kKernel, args...));
   }
 
- private:
   cudaStream_t stream() const { return static_cast<cudaStream_t>(TVMFFIEnvGetStream(kDLCUDA, device_)); }
 
   int device_, previous_;

@@ -95,7 +95,11 @@ struct PerHead {
     return static_cast<const float16*>(data)[index];
   }
 
-  // The same for several heads, with all the loads in flight at once.
+  __device__ const void* address(int request, int head) const {
+    return static_cast<const char*>(data) + (request * request_stride + head * stride) * (dtype.bits / 8);
+  }
+
+  // `at` for several heads, with all the loads in flight at once.
   template <int kCount>
   __device__ void gather(float (&values)[kCount], int request, const int (&heads)[kCount]) const {
     const auto from = [&](const auto* typed) {

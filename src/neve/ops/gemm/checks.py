@@ -59,6 +59,11 @@ def check_weight(w: Array, format: str | None, bias: Array | None, on_gpu: bool,
         )
 
 
+def check_gate_scales(w: Operand[Array], interleaved: bool) -> None:
+    if interleaved and w.global_scale is not None and w.global_scale.shape[1:] == (2,):
+        raise ValueError(f"{w.global_scale.name} has one for each half of the rows, so the rows cannot be interleaved")
+
+
 def check_result(
     x: Array, w: Array, out: Array | None, out_dtype: str | None, plain_dtype: str | None, on_gpu: bool
 ) -> Allocation:

@@ -94,26 +94,34 @@ def bring_to_forms(
     forms: Forms, x: Encoded[Array], w: Encoded[Array], steps: Steps
 ) -> tuple[Encoded[Array], Encoded[Array]]:
     x = in_8_bits(x, steps) if forms.is_native else _in_16_bits(x, forms.dtype, steps)
-    return x, _with_scale_words(in_8_bits(w, steps), steps) if forms.reads_weights else _in_16_bits(
-        w, forms.dtype, steps
-    )
+    return x, weight_in_form(forms, w, steps)
+
+
+def weight_in_form(forms: Forms, w: Encoded[Array], steps: Steps) -> Encoded[Array]:
+    return _with_scale_words(in_8_bits(w, steps), steps) if forms.reads_weights else _in_16_bits(w, forms.dtype, steps)
 
 
 def operand_arguments(x: Encoded[Array], w: Encoded[Array], steps: Steps) -> dict[str, Any]:
     """What both launchers take, for operands in their forms. A block of 0 columns is a whole row."""
     return {
-        "x": x.data if is_aligned(x.data) else steps.copied(x.data),
+        "x": aligned(x.data, steps),
         "x_scale": x.scale,
         "x_global_scale": x.global_scale,
         "x_block_rows": x.block_rows,
         "x_block_columns": x.block_columns if x.has_block_scales else 0,
-        "w": w.data if is_aligned(w.data) else steps.copied(w.data),
+        **weight_arguments(w, steps),
+        "packed": w.packing != 0,
+    }
+
+
+def weight_arguments(w: Encoded[Array], steps: Steps) -> dict[str, Any]:
+    return {
+        "w": aligned(w.data, steps),
         "w_scale": w.scale,
         "w_global_scale": w.global_scale,
         "w_block_rows": w.block_rows,
         "w_block_columns": _columns_per_scale(w) if w.has_block_scales else 0,
         "swizzled": w.swizzled,
-        "packed": w.packing != 0,
     }
 
 
@@ -130,6 +138,10 @@ def may_skip_swap(forms: Forms, w: Encoded[Array], out: Array) -> bool:
 
 def is_aligned(rows: Array) -> bool:
     return rows.shape[-1] * rows.itemsize % _ROW_ALIGNMENT == 0 and rows.rows_start_on(_ROW_ALIGNMENT)
+
+
+def aligned(rows: Array, steps: Steps) -> Array:
+    return rows if is_aligned(rows) else steps.copied(rows)
 
 
 def _common_dtype(x: Encoded[Array], w: Encoded[Array], out_dtype: str) -> str:

@@ -8,10 +8,10 @@
 namespace neve::gemm {
 
 // The fragments follow each other along the tokens, and only so many of their `tokens` and 16 `features` exist.
-// `row_of(token)` is where that token's first feature goes.
+// `row_of(token)` is where that token's first feature goes. Only a result in quads of 16 bits `accumulates`.
 template <int kFragments, class RowOf>
 __device__ inline void store_fragments(const Output& out, const float (&values)[kFragments][4], int tokens,
-                                       int features, int lane, RowOf row_of) {
+                                       int features, int lane, RowOf row_of, bool accumulates = false) {
   const int g = lane / 4, q = lane % 4;
   if (out.element_bytes == 4) {  // Eight lanes fill a sector as they are.
 #pragma unroll
@@ -36,7 +36,12 @@ __device__ inline void store_fragments(const Output& out, const float (&values)[
   }
   const auto place = [&](int j) { return row_of(8 * j + g) + 2 * column; };
   const int own_tokens = column < features ? tokens - g : 0;
-  if (out.in_quads) {
+  if (accumulates) {
+#pragma unroll
+    for (int j = 0; j < kFragments; ++j) {
+      if (8 * j < own_tokens) out.add_quad(place(j), quads[j]);
+    }
+  } else if (out.in_quads) {
 #pragma unroll
     for (int j = 0; j < kFragments; ++j) {
       if (8 * j < own_tokens) st_global(place(j), quads[j]);

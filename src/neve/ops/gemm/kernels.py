@@ -28,7 +28,16 @@ _VARIANTS = [
 LINEAR = own_kernel(_HERE / "dense/linear.cu", _VARIANTS)
 GROUPED_LINEAR = own_kernel(_HERE / "grouped/grouped_linear.cu", _VARIANTS)
 
+_STREAMED_WEIGHTS = [(w, span) for w, span in _WIDENED if w not in ("float8_e5m2", "mxfp8")]
+_STREAMED_VARIANTS = [_variant(x, w, span) for x in HALF for w, span in ((x, 0), *_STREAMED_WEIGHTS)]
+STREAMED_LINEAR = own_kernel(_HERE / "streamed/streamed_linear.cu", _STREAMED_VARIANTS)
+STREAMED_QKV = own_kernel(_HERE / "streamed/streamed_qkv.cu", _STREAMED_VARIANTS)
+STREAMED_EXPERTS = own_kernel(_HERE / "streamed/streamed_experts.cu", _STREAMED_VARIANTS)
+
 SAMPLES: tuple[tuple[Kernel, Variant], ...] = (
     (LINEAR, _variant("float8_e4m3fn", "float8_e4m3fn", 128)),
     (GROUPED_LINEAR, _variant("bfloat16", "int4", 128)),
+    (STREAMED_LINEAR, _variant("bfloat16", "bfloat16", 0)),
+    (STREAMED_QKV, _variant("bfloat16", "bfloat16", 0)),
+    (STREAMED_EXPERTS, _variant("bfloat16", "bfloat16", 0)),
 )

@@ -117,6 +117,27 @@ struct Output {
     return half ? pack<float16>(low, high) : pack<bfloat16>(low, high);
   }
 
+  __device__ void store_one(char* to, float value) const {
+    if (element_bytes == 4) *reinterpret_cast<float*>(to) = value;
+    else *reinterpret_cast<uint16_t*>(to) = pack_two(value, 0);
+  }
+
+  // Adds four aligned values of 16 bits to what is there. No other thread may write them.
+  __device__ void add_quad(char* to, uint2 pairs) const {
+#if __CUDA_ARCH__ >= 900
+    if (half) red_add_pairs<true>(to, pairs);
+    else red_add_pairs<false>(to, pairs);
+#else
+    const auto add = [&]<class Two>(Two) {
+      const Vector<Two, 2> before = load<2>(reinterpret_cast<const Two*>(to));
+      st_global(to, uint2{bit_cast<uint32_t>(__hadd2(before[0], bit_cast<Two>(pairs.x))),
+                          bit_cast<uint32_t>(__hadd2(before[1], bit_cast<Two>(pairs.y)))});
+    };
+    if (half) add(__half2());
+    else add(__nv_bfloat162());
+#endif
+  }
+
   // The first `count` of four features.
   __device__ void store(char* to, Vector<float, 4> values, int count) const {
     if (in_quads) {

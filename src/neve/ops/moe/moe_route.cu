@@ -11,15 +11,22 @@ namespace neve::moe {
 
 constexpr int kWarps = 4;
 
+// The order is that of SCORES in moe_route.py.
+enum class Score { kSoftmax, kSigmoid, kSqrtSoftplus };
+
 struct Routing {
-  PerHead logits, bias;
+  PerHead logits, bias, shared_gate;
+  Indices given;  // The experts, if they are chosen already.
   Rows<float, 1> weights;
   Rows<int, 1> ids;
-  int tokens, experts, groups, top_groups;
+  int tokens, experts, top_k, groups, top_groups;
   Divisor group_size;
-  bool sigmoid, renormalizes;
+  Score score;
+  bool renormalizes;
   float scale;
 };
+
+__device__ inline float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
 // Keys have the order of their floats, with NaN as -infinity. 0 is below them all.
 __device__ inline uint32_t key_of(float value) {
@@ -84,13 +91,16 @@ __global__ void __launch_bounds__(32 * kWarps) route_kernel(const __grid_constan
     logits[i] = lane + 32 * i < p.experts ? p.logits.at(token, lane + 32 * i) : -kInfinity;
     largest = fmaxf(largest, logits[i]);
   }
-  if (!p.sigmoid) {
+  if (p.score == Score::kSoftmax) {
     largest = warp_reduce(largest, Max());
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) total += expf(logits[i] - largest);
     total = warp_reduce(total, Sum());
   }
-  const auto score = [&](float logit) { return p.sigmoid ? 1 / (1 + expf(-logit)) : expf(logit - largest) / total; };
+  const auto score = [&](float logit) {
+    if (p.score == Score::kSqrtSoftplus) return sqrtf(max_nan(logit, 0) + log1pf(expf(-fabsf(logit))));
+    return p.score == Score::kSigmoid ? sigmoid(logit) : expf(logit - largest) / total;
+  };
 
   // Without a bias the logits have the scores' order, and tell apart more of them.
   uint32_t keys[kHeld], best;
@@ -101,26 +111,42 @@ __global__ void __launch_bounds__(32 * kWarps) route_kernel(const __grid_constan
   }
   if (p.top_groups < p.groups) keep_best_groups(p, keys);
 
-  int chosen = 0;
-  for (int choice = 0; choice < p.ids.width; ++choice) {
+  int chosen = p.given && lane < p.top_k ? p.given.at(token, lane) : -1;
+  for (int choice = 0; choice < p.top_k && !p.given; ++choice) {
     const int expert = take_best(keys, best);
     if (lane == choice) chosen = expert;
   }
-  float weight = lane < p.ids.width ? score(p.logits.at(token, chosen)) : 0;
+  if (chosen < 0 || chosen >= p.experts) chosen = -1;
+  float weight = chosen >= 0 ? score(p.logits.at(token, chosen)) : 0;
   if (p.renormalizes) weight /= warp_reduce(weight, Sum()) + 1e-20f;
-  if (lane < p.ids.width) {
-    p.weights.row(token)[lane] = weight * p.scale;
-    p.ids.row(token)[lane] = chosen;
-  }
+  if (lane >= p.ids.width) return;
+  const int shared = lane - p.top_k;
+  p.weights.row(token)[lane] = shared < 0           ? weight * p.scale
+                               : p.shared_gate.data ? sigmoid(p.shared_gate.at(token, shared))
+                                                    : 1;
+  p.ids.row(token)[lane] = shared < 0 ? chosen : p.experts + shared;
 }
 
-void moe_route(Tensor logits, Tensor bias, Tensor weights, Tensor ids, bool sigmoid, bool renormalize, int64_t groups,
-               int64_t top_groups, double scale) {
+// The columns of `ids` from `top_k` on are the shared experts'.
+void moe_route(Tensor logits, Tensor bias, Tensor chosen, Tensor shared_gate, Tensor weights, Tensor ids, int64_t top_k,
+               int64_t score, bool renormalize, int64_t groups, int64_t top_groups, double scale) {
   if (!ids) return;
   const int tokens = logits.size(0), experts = logits.size(1), blocks = ceil_div(tokens, kWarps);
-  const Routing p{
-      PerHead(logits, 0), PerHead(bias, 0), Rows<float, 1>(weights),   Rows<int, 1>(ids), tokens,      experts,
-      int(groups),        int(top_groups),  Divisor(experts / groups), sigmoid,           renormalize, float(scale)};
+  const Routing p{.logits = PerHead(logits, 0),
+                  .bias = PerHead(bias, 0),
+                  .shared_gate = PerHead(shared_gate, 0),
+                  .given = Indices(chosen),
+                  .weights = Rows<float, 1>(weights),
+                  .ids = Rows<int, 1>(ids),
+                  .tokens = tokens,
+                  .experts = experts,
+                  .top_k = int(top_k),
+                  .groups = int(groups),
+                  .top_groups = int(top_groups),
+                  .group_size = Divisor(experts / groups),
+                  .score = static_cast<Score>(score),
+                  .renormalizes = renormalize,
+                  .scale = float(scale)};
   const Launcher launcher(ids);
   if (experts <= 128) launcher.launch<route_kernel<4>>(blocks, 32 * kWarps, p);
   else if (experts <= 384) launcher.launch<route_kernel<12>>(blocks, 32 * kWarps, p);

@@ -1,4 +1,6 @@
-// A token's experts' results, weighted and added in the order of its choices: a source for neve/rows/loop.cuh.
+// A token's experts' results, weighted and added in the order of its choices, and then its addends: a source for
+// neve/rows/loop.cuh.
+#include <neve/expert_addends.cuh>
 #include <neve/rows/loop.cuh>
 
 #include "choices.cuh"
@@ -15,6 +17,7 @@ struct Source {
   Rows<const Element, 2> results;
   PerHead weights;
   Choices choices;
+  ExpertAddends<Element> addends;
   int per_token;
 
   template <class Share>
@@ -45,16 +48,29 @@ struct Source {
         }
       }
     }
+    if (addends.shared.data) add(share, sums, addends.shared.row(token), addends.factor_of_shared(token));
+    if (addends.residual.data) add(share, sums, addends.residual.row(token), 1);
+  }
+
+  template <class Share>
+  __device__ static void add(const Share& share, typename Share::Values& sums, const Element* row, float factor) {
+    typename Share::Values values;
+    share.load_all(row, values);
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i)
+      combine(sums[i], values[i], [&](float sum, float value) { return fmaf(value, factor, sum); });
   }
 };
 
 // `results` is [tokens, choices, width].
-void moe_sum(Tensor results, Tensor weights, Tensor ids, Tensor expert_map, Tensor out, int64_t experts) {
+void moe_sum(Tensor results, Tensor weights, Tensor ids, Tensor expert_map, Tensor shared, Tensor shared_gate,
+             Tensor residual, Tensor out, int64_t experts) {
   const auto launch = [&]<bool kAwaitsIds>() {
     const Source<kAwaitsIds> source{Rows<const Element, 2>(results), PerHead(weights, 0),
-                                    Choices(ids, expert_map, experts), int(ids.size(1))};
+                                    Choices(ids, expert_map, experts),
+                                    ExpertAddends<Element>(shared, shared_gate, residual), int(ids.size(1))};
     launch_rows<true>(Launcher(out), Shape(out, out.size(1)), source, PlainOutput<Element>(out),
-                      in_whole_runs({results}));
+                      in_whole_runs({results, shared, residual}));
   };
   if (expert_map) launch.operator()<true>();
   else launch.operator()<false>();

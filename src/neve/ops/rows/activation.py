@@ -20,7 +20,7 @@ from neve.runtime.row_checks import check_float_rows
 from neve.runtime.steps import Steps
 
 # In the order of `Activation` in neve/activation.cuh, which a test compares.
-KINDS = ("silu", "gelu", "gelu_tanh", "gelu_sigmoid", "gpt_oss")
+KINDS = ("silu", "gelu", "gelu_tanh", "gelu_sigmoid", "gpt_oss", "relu2")
 
 
 @overload
@@ -50,8 +50,8 @@ def activation(
 
     Args:
         x: `[..., width]`.
-        kind: "silu"; "gelu"; "gelu_tanh"; "gelu_sigmoid", which is `x * sigmoid(1.702 * x)`; or "gpt_oss", which is
-            that of the gate times `up + 1`.
+        kind: "silu"; "gelu"; "gelu_tanh"; "gelu_sigmoid", which is `x * sigmoid(1.702 * x)`; "gpt_oss", which is
+            that of the gate times `up + 1`; or "relu2", the square of a ReLU.
         gated: the first half of a row is the gate, and the second `up`.
         interleaved: the even columns are the gate, and the odd ones `up`.
         limit: first clamp the gate from above, and `up` from both sides.
@@ -78,7 +78,11 @@ class Activation(NamedTuple, Generic[A]):
     limit: float | None
 
 
-def check_limit(limit: float | None) -> None:
+def check_options(name: str, kind: str, gated: bool, interleaved: bool, limit: float | None) -> None:
+    """`name` is what the caller knows the kind by."""
+    as_choice(name, kind, KINDS)
+    if not gated and (interleaved or limit is not None or kind == "gpt_oss"):
+        raise ValueError("interleaved, limit and the kind 'gpt_oss' need gated=True")
     if limit is not None:
         as_float("limit", limit, low=SMALLEST_NORMAL)
 
@@ -89,12 +93,9 @@ def _result_shape(call: Activation[Array]) -> tuple[int, ...]:
 
 def _check(call: Activation[Array], on_gpu: bool) -> Outputs:
     check_float_rows(call.x, on_gpu)
-    as_choice("kind", call.kind, KINDS)
-    if not call.gated and (call.interleaved or call.limit is not None or call.kind == "gpt_oss"):
-        raise ValueError("interleaved, limit and the kind 'gpt_oss' need gated=True")
+    check_options("kind", call.kind, call.gated, call.interleaved, call.limit)
     if call.gated and call.x.shape[-1] % 2 != 0:
         raise ValueError(f"gated, the width of x must be even, not {call.x.shape[-1]}")
-    check_limit(call.limit)
     return output_stage.check_output(call.out, _result_shape(call), call.x, on_gpu)
 
 
@@ -110,6 +111,8 @@ def activate(x: Tensor, kind: str, gated: bool, interleaved: bool, limit: float 
 
 
 def _apply(x: Tensor, kind: str) -> Tensor:
+    if kind == "relu2":
+        return x.relu().square()
     if kind in ("gelu", "gelu_tanh"):
         return F.gelu(x, approximate="none" if kind == "gelu" else "tanh")
     return x * torch.sigmoid(x if kind == "silu" else 1.702 * x)
@@ -119,7 +122,7 @@ def _reference(call: Activation[Tensor]) -> None:
     write_result(call.out, activate(call.x, call.kind, call.gated, call.interleaved, call.limit))
 
 
-def _steps(call: Activation[Array], steps: Steps) -> None:
+def add_activation(call: Activation[Array], steps: Steps) -> None:
     output_stage.launch_rows(
         ACTIVATION, {}, call.out, _result_shape(call), steps, call.x, head_logits=None, kind=KINDS.index(call.kind),
         gated=call.gated, interleaved=call.interleaved, limit=call.limit or 0.0,
@@ -127,6 +130,6 @@ def _steps(call: Activation[Array], steps: Steps) -> None:
 
 
 _OPERATOR = Operator(
-    "activation", Activation, check=_check, reference=_reference, steps=_steps, names=output_stage.RESULT_NAMES,
+    "activation", Activation, check=_check, reference=_reference, steps=add_activation, names=output_stage.RESULT_NAMES,
     in_place=lambda call: (call.x, call.out.data),
 )  # fmt: skip

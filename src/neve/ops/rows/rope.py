@@ -5,6 +5,7 @@ from typing import Any, Generic, NamedTuple
 
 from torch import Tensor
 
+from neve.build.kernel import Variant
 from neve.ops.kv_cache.append_kv import SCALE_NAMES, AppendKv, append_ranges, append_reference, check_append
 from neve.ops.kv_cache.scales import split_scale
 from neve.ops.rows.kernels import ROPE
@@ -30,7 +31,14 @@ from neve.runtime.steps import Steps
 
 
 def rope_(
-    q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, *, positions: Tensor | None = None, interleaved: bool = False
+    q: Tensor,
+    k: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    positions: Tensor | None = None,
+    interleaved: bool = False,
+    axes: Tensor | None = None,
 ) -> None:
     """Turns each pair `(a, b)` of each head into `(a * cos - b * sin, b * cos + a * sin)`.
 
@@ -40,12 +48,14 @@ def rope_(
             float32. Columns from `2 * pairs` on are left alone.
         positions: each token's row of the table. One outside it leaves the token as it is.
         interleaved: pair adjacent columns, not column `i` with `i + pairs`.
+        axes: `[pairs]`, for M-RoPE. `positions` is then `[axes, ..., tokens]`, and this names the axis from which each
+            pair takes its position. A pair whose axis or position is out of range takes the angle 0.
 
     Raises:
         ValueError, TypeError: if the tensors do not fit each other, or q and k overlap.
         UnsupportedError: on a GPU, for float64.
     """
-    _ROPE(Rope(q, k, cos, sin, positions, interleaved))
+    _ROPE(Rope(q, k, cos, sin, positions, interleaved, axes))
 
 
 def rope_append_kv_(
@@ -65,16 +75,19 @@ def rope_append_kv_(
     interleaved: bool = False,
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
+    axes: Tensor | None = None,
+    weight_offset: float = 0.0,
 ) -> None:
     """In one launch: `rms_norm` of each head of q and k that has a weight, `rope_`, and `append_kv_`.
 
     Args:
         q, k: `[tokens, heads, head dim]`. They are updated in place, and rounded once.
         v: `[tokens, KV heads, head dim]`.
-        cos, sin, positions, interleaved: the rotation's, as in `rope_`.
+        cos, sin, positions, interleaved, axes: the rotation's, as in `rope_`.
         k_cache, v_cache, slots, k_scale, v_scale: the cache write's, as in `append_kv_`.
         q_weight, k_weight: `[head dim]`; without one, that side is not normalised.
         eps: is added to a head's mean square.
+        weight_offset: is added to `q_weight` and `k_weight`: 1 for Gemma and Qwen3.5.
 
     Raises:
         ValueError, TypeError: if the tensors do not fit each other, or those that are written overlap.
@@ -83,7 +96,7 @@ def rope_append_kv_(
     (k_scales, k_constant), (v_scales, v_constant) = split_scale(k_scale), split_scale(v_scale)
     _ROPE_APPEND(
         Rope(
-            q, k, cos, sin, positions, interleaved, q_weight, k_weight, eps,
+            q, k, cos, sin, positions, interleaved, axes, q_weight, k_weight, eps, weight_offset,
             v, k_cache, v_cache, slots, k_scales, v_scales, k_constant, v_constant,
         )
     )  # fmt: skip
@@ -96,9 +109,11 @@ class Rope(NamedTuple, Generic[A]):
     sin: Rows[A]
     positions: Strided[A] | None
     interleaved: bool
+    axes: Strided[A] | None
     q_weight: Rows[A] | None = None
     k_weight: Rows[A] | None = None
     eps: float = 0.0
+    weight_offset: float = 0.0
     v: Rows[A] | None = None
     k_cache: Updated[A] | None = None
     v_cache: Updated[A] | None = None
@@ -113,7 +128,7 @@ def _cache_write(call: Rope[Any]) -> AppendKv[Any]:
     return AppendKv(*[getattr(call, name) for name in AppendKv._fields])
 
 
-def _check(call: Rope[Array], on_gpu: bool) -> Outputs:
+def check_rope(call: Rope[Array], on_gpu: bool) -> Outputs:
     q, k, cos = call.q, call.k, call.cos
     check_float_rows(q, on_gpu)
     if call.k_cache is not None or q.ndim != 4:
@@ -154,9 +169,15 @@ def _check_angles(call: Rope[Array]) -> None:
     if call.positions is not None:
         check_axes(cos, "positions", "pairs")
         check_dtype(call.positions, INDICES)
-        _check_tokens(call.positions, call.positions.shape, call.q, "")
+        after_axes = "" if call.axes is None else " after its axes"
+        _check_tokens(call.positions, call.positions.shape[call.axes is not None :], call.q, after_axes)
     else:
         _check_tokens(cos, cos.shape[:-1], call.q, " and then the pairs")
+    if call.axes is not None:
+        if call.positions is None or call.positions.shape[0] == 0:
+            raise ValueError("axes needs positions, with a row for each axis")
+        check_dtype(call.axes, INDICES)
+        check_shape(call.axes, cos.shape[-1:], "one for each column of cos")
     check_dtype(call.sin, [cos.dtype])
     check_shape(call.sin, cos.shape, "that of cos")
 
@@ -168,32 +189,38 @@ def _check_tokens(array: Array, shape: Sequence[int], q: Array, rest: str) -> No
         raise ValueError(f"{array.name} must have the tokens of q, {list(tokens)}{rest}, not {list(array.shape)}")
 
 
-def _reference(call: Rope[Tensor]) -> None:
+def rope_reference(call: Rope[Tensor]) -> None:
     for x, weight in ((call.q, call.q_weight), (call.k, call.k_weight)):
         if x is not None:
-            normed = x if weight is None else normalize(x, weight, call.eps)
-            x.copy_(rotate_tokens(normed, call.cos, call.sin, call.positions, call.interleaved))
+            normed = x if weight is None else normalize(x, weight, call.eps, call.weight_offset)
+            x.copy_(rotate_tokens(normed, call.cos, call.sin, call.positions, call.axes, call.interleaved))
     if call.k_cache is not None:
         append_reference(_cache_write(call))
 
 
-def _steps(call: Rope[Array], steps: Steps) -> None:
+def add_rope(call: Rope[Array], steps: Steps) -> None:
+    variant: Variant = {"dtype": call.q.dtype, "appends": int(call.k_cache is not None)}
+    steps.launch(ROPE, variant, **rope_arguments(call, steps))
+
+
+def rope_arguments(call: Rope[Array], steps: Steps) -> dict[str, Any]:
+    """The call's fields as a launcher takes them."""
     operands = {name: beside(call.q, getattr(call, name), steps) for name in ("cos", "sin", "q_weight", "k_weight")}
-    scales = {"k_scale": call.k_scale or 1.0, "v_scale": call.v_scale or 1.0}
-    variant = {"dtype": call.q.dtype, "appends": int(call.k_cache is not None)}
-    steps.launch(ROPE, variant, **call._asdict() | operands | scales)  # type: ignore[arg-type]
+    return call._asdict() | operands | {"k_scale": call.k_scale or 1.0, "v_scale": call.v_scale or 1.0}
 
 
-def _ranges(call: Rope[Tensor]) -> Iterator[Range]:
+def rope_ranges(call: Rope[Tensor]) -> Iterator[Range]:
     yield Range("positions", call.positions, 0, len(call.cos) - 1)
+    if call.positions is not None:
+        yield Range("axes", call.axes, 0, len(call.positions) - 1)
     if call.k_cache is not None:
         yield from append_ranges(_cache_write(call))
 
 
 def _operator(name: str, *required: str) -> Operator[Rope[Tensor]]:
     return Operator(
-        name, Rope, check=_check, reference=_reference, steps=_steps, names=SCALE_NAMES, required=required,
-        ranges=_ranges,
+        name, Rope, check=check_rope, reference=rope_reference, steps=add_rope, names=SCALE_NAMES, required=required,
+        ranges=rope_ranges,
     )  # fmt: skip
 
 

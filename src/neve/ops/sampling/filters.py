@@ -19,7 +19,7 @@ from neve.runtime.checks import (
     check_served_dtype,
     check_shape,
 )
-from neve.runtime.records import A, Strided
+from neve.runtime.records import A, Rows, Strided
 
 # The reference draws what the kernels draw, so it shares these with them. A test compares the two sides.
 ORDERS = ("top_k_first", "min_p_first", "joint")
@@ -28,6 +28,8 @@ LARGEST_DIRECT_K = 2048
 
 SETTINGS = ("temperature", "top_k", "top_p", "min_p")
 FILTER_NAMES = {f"filters.{name}{suffix}": name for name in SETTINGS for suffix in ("", "_constant")}
+FILTER_NAMES["filters.allowed"] = "allowed"
+MASK_BITS = 32
 _LARGEST_VOCABULARY = 2**23
 
 
@@ -45,6 +47,7 @@ class Filters(NamedTuple, Generic[A]):
     order: str
     from_probs: bool
     keep_ties: bool
+    allowed: Rows[A] | None
 
     def constants(self) -> tuple[float, int, float, float]:
         """Returns the numbers in the order of `SETTINGS`. One that was not given has the value that turns it off."""
@@ -58,7 +61,15 @@ class Filters(NamedTuple, Generic[A]):
 
 
 def filters_of(
-    logits: Any, temperature: Any, top_k: Any, top_p: Any, min_p: Any, order: str, from_probs: bool, keep_ties: bool
+    logits: Any,
+    temperature: Any,
+    top_k: Any,
+    top_p: Any,
+    min_p: Any,
+    order: str,
+    from_probs: bool,
+    keep_ties: bool,
+    allowed: Tensor | None = None,
 ) -> Filters[Tensor]:
     if from_probs:
         if isinstance(temperature, Tensor) or temperature != 1:
@@ -67,7 +78,9 @@ def filters_of(
     if torch.compiler.is_compiling() and isinstance(logits, Tensor):
         temperature = _traced("temperature", temperature, logits)
         top_p, min_p = _traced("top_p", top_p, logits), _traced("min_p", min_p, logits)
-    return Filters(*split(temperature), *split(top_k), *split(top_p), *split(min_p), order, from_probs, keep_ties)
+    return Filters(
+        *split(temperature), *split(top_k), *split(top_p), *split(min_p), order, from_probs, keep_ties, allowed
+    )
 
 
 def split(setting: Any) -> tuple[Tensor | None, Any]:
@@ -98,8 +111,13 @@ def check_logits(logits: Array, from_probs: bool, on_gpu: bool, *axes: str) -> N
         check_served_count(f"the size of {logits.name}, in whole chunks of {CHUNK},", padded_size, CHUNK * 2**30)
 
 
-def check_filters(filters: Filters[Array], rows: int, results: int, on_gpu: bool) -> None:
-    """The temperature goes with the logits' `rows`, and the filters with the `results`."""
+def check_filters(filters: Filters[Array], logits: Array, results: int, on_gpu: bool) -> None:
+    """The temperature and the mask go with the logits' rows, and the filters with the `results`."""
+    rows = logits.shape[0]
+    if filters.allowed is not None:
+        check_dtype(filters.allowed, ["int32"])
+        words = ceil_div(logits.shape[-1], MASK_BITS)
+        check_shape(filters.allowed, [*logits.shape[:-1], words], "a bit for each of the logits")
     for array, count in ((filters.temperature, rows), (filters.top_p, results), (filters.min_p, results)):
         if array is not None:
             check_float(array, on_gpu)

@@ -5,9 +5,15 @@ from pathlib import Path
 from neve.build.kernel import Kernel, Variant
 from neve.build.own import SERVED_FLOATS, own_kernel
 
-_VARIANTS: list[Variant] = [{"dtype": dtype, "probs": 0} for dtype in SERVED_FLOATS]
-_VARIANTS += [{"dtype": "float32", "probs": 1}]
+_HERE = Path(__file__).parent
+_OF_LOGITS: list[Variant] = [{"dtype": dtype, "probs": 0} for dtype in SERVED_FLOATS]
 
-SAMPLE = own_kernel(Path(__file__).parent / "sample.cu", _VARIANTS)
+SAMPLE = own_kernel(_HERE / "sample.cu", [*_OF_LOGITS, {"dtype": "float32", "probs": 1}])
+TOP_LOGPROBS = own_kernel(_HERE / "top_logprobs.cu", _OF_LOGITS)
+PENALIZE = own_kernel(_HERE / "penalize.cu", [{"dtype": dtype} for dtype in SERVED_FLOATS])
 
-SAMPLES: tuple[tuple[Kernel, Variant], ...] = ((SAMPLE, {"dtype": "bfloat16", "probs": 0}),)
+SAMPLES: tuple[tuple[Kernel, Variant], ...] = (
+    (SAMPLE, _OF_LOGITS[0]),
+    (TOP_LOGPROBS, _OF_LOGITS[0]),
+    (PENALIZE, {"dtype": "bfloat16"}),
+)

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from neve.ops.sampling.filters import CHUNK, LARGEST_DIRECT_K, SETTINGS, Filters
+from neve.ops.sampling.filters import CHUNK, LARGEST_DIRECT_K, MASK_BITS, SETTINGS, Filters
 from neve.ops.sampling.random import DIRECT_DRAW, PROPOSALS, Random
 from neve.runtime.checks import SMALLEST_NORMAL
 
@@ -31,6 +31,10 @@ class Filtered:
         temperature, top_k, top_p, min_p = _settings_of_rows(filters, len(rows) // nodes, nodes)
         probs = filters.from_probs
         values, width = rows.double(), rows.shape[-1]
+        if filters.allowed is not None:
+            ids = torch.arange(width)
+            bits = filters.allowed.flatten(0, -2)[:, ids // MASK_BITS] >> ids % MASK_BITS & 1
+            values = values.masked_fill(bits == 0, -torch.inf)
         if not probs:  # A logit of +inf, which is what a float16 overflow leaves, counts as the largest finite one.
             values = values.clamp(max=torch.finfo(torch.promote_types(rows.dtype, torch.float32)).max)
         masked = values < SMALLEST_NORMAL if probs else values == -torch.inf

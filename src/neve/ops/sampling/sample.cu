@@ -45,28 +45,6 @@ struct Problem {
   }
 };
 
-struct Tops {
-  float highest;  // Above FLT_MAX if any value is NaN, or an infinite probability.
-  float lowest;   // The least of the maxima of the chunks that have a token.
-};
-
-__device__ inline Tops survey(const Summary* summaries, int chunks) {
-  __shared__ Tops of_warp[kWarps];
-  const auto largest = [](float value) {
-    return value_of(Key{__reduce_max_sync(kAllLanes, static_cast<uint32_t>(floor_of(value) >> 32))} << 32);
-  };
-  const auto in_warp = [&](Tops tops) { return Tops{largest(tops.highest), -largest(-tops.lowest)}; };
-  Tops tops{-kInfinity, kInfinity};
-  for (int chunk = threadIdx.x; chunk < chunks; chunk += kThreads) {
-    const float top = fminf(summaries[chunk].top, kInfinity);
-    if (top >= kLowest) tops = {fmaxf(tops.highest, top), fminf(tops.lowest, top)};
-  }
-  tops = in_warp(tops);
-  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = tops;
-  __syncthreads();
-  return in_warp(of_warp[threadIdx.x % kWarps]);
-}
-
 struct Filter {
   int k;
   float p, min_p;
@@ -106,14 +84,8 @@ __global__ void __launch_bounds__(kThreads, 1) choose_kernel(const __grid_consta
   const float sharpness = p.summaries.temperatures.sharpness(source);
   const auto [top, lowest_top] = survey(summaries, chunks);
   if (top < kLowest || top > FLT_MAX) return p.write(invalid, NAN);
-  if (threadIdx.x == 0) {
-    search.row = logits.row(source, node);
-    search.scale = Scale::from(top, sharpness);
-    search.summaries = summaries;
-    search.chunks = chunks;
-    search.lowest_top = floor_of(lowest_top);
-    search.held_count = kMostHeld + 1;
-  }
+  if (threadIdx.x == 0)
+    search.start(logits.row(source, node), Scale::from(top, sharpness), summaries, chunks, lowest_top);
   const bool needs_total = filter.proposes || !filter.has_k || p.order == Order::kJoint;
   Mass mass = needs_total ? proposals.add_up(Scale::from(top, sharpness), summaries, chunks) : 0;
   if (threadIdx.x == 0) search.total = mass;
@@ -147,17 +119,15 @@ __global__ void __launch_bounds__(kThreads, 1) choose_kernel(const __grid_consta
 }
 
 // `summaries` is scratch. So is `choices`, unless drafts are then verified; `stream` is 1 for those.
-void sample(Tensor logits, Tensor rows, Tensor temperature, Tensor top_k, Tensor top_p, Tensor min_p, Tensor seed,
-            Tensor position, Tensor key, Tensor ids, Tensor logprobs, Tensor distribution, Tensor summaries,
-            Tensor choices, double temperature_constant, int64_t top_k_constant, double top_p_constant,
-            double min_p_constant, int64_t order, int64_t position_constant, bool keeps_ties, int64_t stream,
-            bool describes, bool masks) {
+void sample(Tensor logits, Tensor allowed, Tensor rows, Tensor temperature, Tensor top_k, Tensor top_p, Tensor min_p,
+            Tensor seed, Tensor position, Tensor key, Tensor ids, Tensor logprobs, Tensor distribution,
+            Tensor summaries, Tensor choices, double temperature_constant, int64_t top_k_constant,
+            double top_p_constant, double min_p_constant, int64_t order, int64_t position_constant, bool keeps_ties,
+            int64_t stream, bool describes, bool masks) {
   if (!ids && !choices) return;
-  const Logits all(logits);
-  const int chunks = ceil_div(all.first.width, kChunk), count = all.requests * all.nodes.value * chunks;
+  const Logits all(logits, allowed);
   const Problem p{
-      .summaries =
-          {all, {PerHead(temperature, temperature_constant)}, summaries.data<Summary>(), Divisor(chunks), count},
+      .summaries = Summaries(all, PerHead(temperature, temperature_constant), summaries),
       .rows = Indices(rows),
       .top_k = Indices(top_k),
       .top_k_constant = static_cast<int>(top_k_constant),
@@ -173,10 +143,8 @@ void sample(Tensor logits, Tensor rows, Tensor temperature, Tensor top_k, Tensor
       .logprob_stride = logprobs ? logprobs.stride(0) : 0,
       .choices = choices ? choices.data<Choice>() : nullptr,
   };
-  expect_at_least("the number of summaries", summaries.elements() * 4 / sizeof(Summary), count);
   const Launcher launcher(logits);
-  constexpr int kBlockChunks = Summaries::kThreads / Summaries::kLanes;
-  if (count) launcher.launch<summarize_kernel>(ceil_div(count, kBlockChunks), Summaries::kThreads, p.summaries);
+  summarize(launcher, p.summaries);
   launcher.launch<choose_kernel>(ids ? ids.size(0) : all.requests * all.nodes.value, kThreads, p);
   if (distribution && masks) write_distribution<Element>(launcher, all, p.choices, distribution, true);
   else if (distribution) write_distribution<float>(launcher, all, p.choices, distribution, false);

@@ -32,6 +32,7 @@ class Options(TypedDict, total=False):
     rows: Tensor | None
     from_probs: bool
     keep_ties: bool
+    allowed: Tensor | None
 
 
 @overload
@@ -54,6 +55,7 @@ def sample(
     rows: Tensor | None = None,
     from_probs: bool = False,
     keep_ties: bool = False,
+    allowed: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Draws a token for each row, from the distribution that `sampling_probs` gives.
 
@@ -69,10 +71,12 @@ def sample(
         generator: without seeds, in place of torch's default one.
         return_logprob: also return the log of the probability with which each token was drawn.
         out: where to write the ids, in int32 or int64.
-        rows: `[results]`: draw once from each of these rows. The temperature then goes with the rows of `logits`, and
-            all else with the results. An index out of range gives what a row of NaN does.
+        rows: `[results]`: draw once from each of these rows. The temperature and `allowed` then go with the rows of
+            `logits`, and all else with the results. An index out of range gives what a row of NaN does.
         from_probs: the rows are probabilities, which need not add up to 1. Those below 2^-126 count as masked.
         keep_ties: a filter keeps all the ties of the last token that it keeps. Otherwise the lower ids win.
+        allowed: a grammar's mask, int32 `[rows, ceil(vocabulary / 32)]`. Token v counts as masked unless bit `v % 32`
+            of word `v // 32` is set.
 
     Returns:
         The ids, in int64, or those and their float32 log-probabilities.
@@ -81,7 +85,7 @@ def sample(
         ValueError, TypeError: for a setting out of range, a tensor of the wrong shape, or a seed without a position.
         UnsupportedError: on a GPU, for float64, for probabilities that are not float32, or over 2^23 tokens.
     """
-    filters = filters_of(logits, temperature, top_k, top_p, min_p, order, from_probs, keep_ties)
+    filters = filters_of(logits, temperature, top_k, top_p, min_p, order, from_probs, keep_ties, allowed)
     random = randomness_of(logits, temperature, seed, position, generator)
     ids, logprobs = _OPERATOR(Sample(filters, random, logits, rows, return_logprob, out))
     return (ids, logprobs) if return_logprob else ids
@@ -103,7 +107,7 @@ def _check(call: Sample[Array], on_gpu: bool) -> Outputs:
         check_dtype(call.rows, INDICES)
         check_axes(call.rows, "results")
     results = (call.logits if call.rows is None else call.rows).shape[0]
-    check_filters(call.filters, call.logits.shape[0], results, on_gpu)
+    check_filters(call.filters, call.logits, results, on_gpu)
     check_randomness(call.random, results)
     outputs = {"out": index_output(call.out, [results])}
     if call.return_logprob:
@@ -118,6 +122,8 @@ def _reference(call: Sample[Tensor]) -> None:
         rows = call.rows.where((call.rows >= 0) & (call.rows < len(logits)), len(logits))
         if filters.temperature is not None:
             filters = filters._replace(temperature=F.pad(filters.temperature.expand(len(logits)), (0, 1))[rows])
+        if filters.allowed is not None:
+            filters = filters._replace(allowed=F.pad(filters.allowed, (0, 0, 0, 1))[rows])
         logits = F.pad(logits, (0, 0, 0, 1), value=torch.nan)[rows]
     filtered = Filtered(logits, filters)
     ids = filtered.draw(Random.of_requests(len(logits), 1, call.random, SAMPLING))

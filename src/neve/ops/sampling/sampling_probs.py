@@ -25,6 +25,7 @@ def sampling_probs(
     out: Tensor | None = None,
     from_probs: bool = False,
     keep_ties: bool = False,
+    allowed: Tensor | None = None,
 ) -> Tensor:
     """The probabilities with which `sample` draws each token. Without filters, a softmax.
 
@@ -38,6 +39,8 @@ def sampling_probs(
         out: where to write.
         from_probs: the rows are probabilities, which need not add up to 1. Those below 2^-126 count as masked.
         keep_ties: a filter keeps all the ties of the last token that it keeps. Otherwise the lower ids win.
+        allowed: a grammar's mask, int32 `[rows, ceil(vocabulary / 32)]`. Token v counts as masked unless bit `v % 32`
+            of word `v // 32` is set.
 
     Returns:
         `[rows, vocabulary]` in float32.
@@ -46,7 +49,7 @@ def sampling_probs(
         ValueError, TypeError: for a setting out of range, or a tensor of the wrong shape.
         UnsupportedError: on a GPU, for float64, for probabilities that are not float32, or over 2^23 tokens.
     """
-    filters = filters_of(logits, temperature, top_k, top_p, min_p, order, from_probs, keep_ties)
+    filters = filters_of(logits, temperature, top_k, top_p, min_p, order, from_probs, keep_ties, allowed)
     result: Tensor = _OPERATOR(Distribution(filters, logits, out))[0]
     return result
 
@@ -59,7 +62,7 @@ class Distribution(NamedTuple, Generic[A]):
 
 def check_distribution(call: Distribution[Array], on_gpu: bool) -> None:
     check_logits(call.logits, call.filters.from_probs, on_gpu, "rows")
-    check_filters(call.filters, call.logits.shape[0], call.logits.shape[0], on_gpu)
+    check_filters(call.filters, call.logits, call.logits.shape[0], on_gpu)
 
 
 def _check(call: Distribution[Array], on_gpu: bool) -> Outputs:

@@ -65,6 +65,28 @@ struct Histogram {
   __device__ void clear_own() { counts[threadIdx.x] = mass_lows[threadIdx.x] = mass_highs[threadIdx.x] = {}; }
 };
 
+struct Tops {
+  float highest;  // Above FLT_MAX if any value is NaN, or an infinite probability.
+  float lowest;   // The least of the maxima of the chunks that have a token.
+};
+
+__device__ inline Tops survey(const Summary* summaries, int chunks) {
+  __shared__ Tops of_warp[kWarps];
+  const auto largest = [](float value) {
+    return value_of(Key{__reduce_max_sync(kAllLanes, static_cast<uint32_t>(floor_of(value) >> 32))} << 32);
+  };
+  const auto in_warp = [&](Tops tops) { return Tops{largest(tops.highest), -largest(-tops.lowest)}; };
+  Tops tops{-kInfinity, kInfinity};
+  for (int chunk = threadIdx.x; chunk < chunks; chunk += kThreads) {
+    const float top = fminf(summaries[chunk].top, kInfinity);
+    if (top >= kLowest) tops = {fmaxf(tops.highest, top), fminf(tops.lowest, top)};
+  }
+  tops = in_warp(tops);
+  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = tops;
+  __syncthreads();
+  return in_warp(of_warp[threadIdx.x % kWarps]);
+}
+
 struct Search {
   Row row;
   Scale scale;
@@ -88,6 +110,16 @@ struct Search {
   Tally through[kMostRanked];  // The tally of each ranked token together with those before it.
   Key found;
   Mass found_mass;
+
+  // One thread calls it, and a barrier must follow.
+  __device__ void start(Row of_row, Scale its_scale, const Summary* its_summaries, int its_chunks, float lowest) {
+    row = of_row;
+    scale = its_scale;
+    summaries = its_summaries;
+    chunks = its_chunks;
+    lowest_top = floor_of(lowest);
+    held_count = kMostHeld + 1;
+  }
 
   __device__ Range from(Key floor) const { return {floor, row.key(scale.top, 0)}; }
   __device__ bool holds(Range range) const {

@@ -22,6 +22,10 @@ def new_choices(logits: Array, filters: Filters[Array], steps: Steps) -> Array:
     return steps.empty((*logits.shape[:-1], facts["choice_words"]), "float32")
 
 
+def new_summaries(logits: Array, steps: Steps) -> Array:
+    return steps.empty((*logits.shape[:-1], ceil_div(logits.shape[-1], CHUNK), 2), "float32")
+
+
 def add_sample(
     logits: Array, filters: Filters[Array], steps: Steps, random: Randomness[Array] = _NO_RANDOMNESS,
     *, rows: Array | None = None, ids: Array | None = None, logprobs: Array | None = None,
@@ -32,9 +36,8 @@ def add_sample(
     settings = {name: getattr(filters, name) for name in SETTINGS}
     constants = {f"{name}_constant": value for name, value in zip(SETTINGS, filters.constants(), strict=True)}
     steps.launch(
-        SAMPLE, row_variant(logits, filters), logits=logits, rows=rows, **settings, **constants, **random._asdict(),
-        ids=ids, logprobs=logprobs, distribution=distribution, choices=choices,
-        summaries=steps.empty((*logits.shape[:-1], ceil_div(logits.shape[-1], CHUNK), 2), "float32"),
-        order=ORDERS.index(filters.order), keeps_ties=filters.keep_ties, stream=stream, describes=describes,
-        masks=masks,
+        SAMPLE, row_variant(logits, filters), logits=logits, allowed=filters.allowed, rows=rows, **settings,
+        **constants, **random._asdict(), ids=ids, logprobs=logprobs, distribution=distribution, choices=choices,
+        summaries=new_summaries(logits, steps), order=ORDERS.index(filters.order), keeps_ties=filters.keep_ties,
+        stream=stream, describes=describes, masks=masks,
     )  # fmt: skip

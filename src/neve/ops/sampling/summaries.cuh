@@ -2,6 +2,8 @@
 // Chunks have one size, so a row's summaries do not depend on its batch.
 #pragma once
 
+#include <neve/facts.h>
+#include <neve/launch.cuh>
 #include <neve/ptx/grid.cuh>
 #include <neve/reduce.cuh>
 #include <neve/sampling/row.cuh>
@@ -33,6 +35,12 @@ struct Summaries {
   Summary* data;
   Divisor chunks;  // The number of chunks in a row.
   int count;
+
+  Summaries(const Logits& logits, PerHead temperatures, Tensor scratch)
+      : logits(logits), temperatures{temperatures}, data(scratch.data<Summary>()),
+        chunks(ceil_div(logits.first.width, kChunk)), count(logits.requests * logits.nodes.value * chunks.value) {
+    expect_at_least("the number of summaries", scratch.elements() * 4 / sizeof(Summary), count);
+  }
 };
 
 __global__ void __launch_bounds__(Summaries::kThreads) summarize_kernel(const __grid_constant__ Summaries p) {
@@ -57,6 +65,10 @@ __global__ void __launch_bounds__(Summaries::kThreads) summarize_kernel(const __
   for (int i = 0; i < p.kHeld * kRun; ++i) weight += scale.weight(runs[i / kRun][i % kRun]);
   weight = lanes_reduce(weight, p.kLanes, Sum());
   if (lane == 0 && index < p.count) p.data[index] = {top, weight};
+}
+
+inline void summarize(const Launcher& launcher, const Summaries& p) {
+  if (p.count) launcher.launch<summarize_kernel>(ceil_div(p.count, p.kThreads / p.kLanes), p.kThreads, p);
 }
 
 }  // namespace neve::sampling

@@ -92,12 +92,12 @@ __global__ void __launch_bounds__(kThreads) verify_kernel(const __grid_constant_
   }
 }
 
-void verify_draft(Tensor logits, Tensor choices, Tensor draft_tokens, Tensor parents, Tensor draft_probs, Tensor coins,
-                  Tensor seed, Tensor position, Tensor key, Tensor tokens, Tensor num_accepted, Tensor accepted_nodes,
-                  int64_t position_constant, int64_t stream) {
+void verify_draft(Tensor logits, Tensor allowed, Tensor choices, Tensor draft_tokens, Tensor parents,
+                  Tensor draft_probs, Tensor coins, Tensor seed, Tensor position, Tensor key, Tensor tokens,
+                  Tensor num_accepted, Tensor accepted_nodes, int64_t position_constant, int64_t stream) {
   if (!logits) return;
   const Problem p{
-      .logits = Logits(logits),
+      .logits = Logits(logits, allowed),
       .choices = choices.data<const Choice>(),
       .draft_tokens = Indices(draft_tokens),
       .parents = Indices(parents),

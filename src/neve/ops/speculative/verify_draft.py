@@ -45,6 +45,7 @@ def verify_draft(
     generator: torch.Generator | None = None,
     from_probs: bool = False,
     coins: Tensor | None = None,
+    allowed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Accepts a path through each request's drafted chain or tree, and draws one more token after it.
 
@@ -58,6 +59,7 @@ def verify_draft(
         seed, position, generator: the randomness, as in `sample`, for each request.
         from_probs: the rows are probabilities, which need not add up to 1. Those below 2^-126 count as masked.
         coins: float32 `[requests, nodes - 1]`, the uniform numbers that decide the drafted tokens under `draft_probs`.
+        allowed: a grammar's mask as in `sample`, after each node: `[requests, nodes, ceil(vocabulary / 32)]`.
 
     Returns:
         `tokens` `[requests, nodes]`, `num_accepted` `[requests]` and `accepted_nodes` `[requests, nodes]`.
@@ -67,7 +69,7 @@ def verify_draft(
         ValueError, TypeError: for a setting out of range, a tensor of the wrong shape, or a seed without a position.
         UnsupportedError: on a GPU, for float64, for probabilities that are not float32, or over 2^23 tokens.
     """
-    filters = filters_of(logits, temperature, top_k, top_p, min_p, order, from_probs, keep_ties=False)
+    filters = filters_of(logits, temperature, top_k, top_p, min_p, order, from_probs, False, allowed)
     random = randomness_of(logits, temperature, seed, position, generator)
     call = VerifyDraft(filters, random, logits, draft_tokens, parents, draft_probs, coins)
     tokens, num_accepted, accepted_nodes = _OPERATOR(call)
@@ -104,7 +106,7 @@ def _check(call: VerifyDraft[Array], on_gpu: bool) -> Outputs:
             raise ValueError("coins are used only with draft_probs, which is None")
         check_dtype(call.coins, ["float32"])
         check_shape(call.coins, [requests, nodes - 1], "one for each node but the root")
-    check_filters(call.filters, requests, requests, on_gpu)
+    check_filters(call.filters, call.logits, requests, on_gpu)
     check_randomness(call.random, requests)
     path = Allocation([requests, nodes], "int64")
     return {"tokens": path, "num_accepted": Allocation([requests], "int64"), "accepted_nodes": path}
@@ -153,9 +155,10 @@ def _steps(call: VerifyDraft[Array], steps: Steps) -> None:
     describes = call.draft_probs is not None
     add_sample(logits, call.filters, steps, call.random, choices=choices, stream=VERIFICATION, describes=describes)
     steps.launch(
-        VERIFY_DRAFT, row_variant(logits, call.filters), logits=logits, choices=choices, draft_tokens=call.draft_tokens,
-        parents=call.parents, draft_probs=call.draft_probs, coins=call.coins, **call.random._asdict(),
-        tokens=call.tokens, num_accepted=call.num_accepted, accepted_nodes=call.accepted_nodes, stream=VERIFICATION,
+        VERIFY_DRAFT, row_variant(logits, call.filters), logits=logits, allowed=call.filters.allowed, choices=choices,
+        draft_tokens=call.draft_tokens, parents=call.parents, draft_probs=call.draft_probs, coins=call.coins,
+        **call.random._asdict(), tokens=call.tokens, num_accepted=call.num_accepted, accepted_nodes=call.accepted_nodes,
+        stream=VERIFICATION,
     )  # fmt: skip
 
 

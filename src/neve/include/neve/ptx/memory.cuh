@@ -72,6 +72,14 @@ __device__ inline void red_add(float* to, float4 four) {
                : "memory");
 }
 
+// Adds four values of float16 or bfloat16, without waiting for what is there. It needs 9.0.
+template <bool kHalf>
+__device__ inline void red_add_pairs(void* to, uint2 pairs) {
+  if constexpr (kHalf)
+    asm volatile("red.global.add.noftz.v2.f16x2 [%0], {%1, %2};" ::"l"(to), "r"(pairs.x), "r"(pairs.y) : "memory");
+  else asm volatile("red.global.add.noftz.v2.bf16x2 [%0], {%1, %2};" ::"l"(to), "r"(pairs.x), "r"(pairs.y) : "memory");
+}
+
 // Whoever reads the new count with `ld_acquire` then sees all that was written before it was raised.
 __device__ inline void red_release_increment(int& count) {
   asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(&count) : "memory");

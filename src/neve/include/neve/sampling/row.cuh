@@ -38,10 +38,13 @@ struct Row {
   int width;
   int id_shift;  // Ids take a key's highest free bits, so that a search among ties wastes no rounds.
   bool aligned;
+  const uint32_t* allowed;  // If there is a grammar, a bit for each token. Those without it are masked.
 
   __device__ Key key(float value, int id) const { return floor_of(value) | ~(static_cast<uint32_t>(id) << id_shift); }
   __device__ int id(Key key) const { return ~static_cast<uint32_t>(key) >> id_shift; }
-  __device__ float operator[](int id) const { return saturated(static_cast<float>(data[id])); }
+  __device__ float operator[](int id) const {
+    return allowed && !(allowed[id / 32] >> id % 32 & 1) ? -kInfinity : saturated(static_cast<float>(data[id]));
+  }
 
   // Tokens past the end are masked.
   template <int kCount>
@@ -69,6 +72,13 @@ struct Row {
         runs[i / kRun][i % kRun] = id < width ? static_cast<float>(data[id]) : -kInfinity;
       }
     }
+    if (!allowed) return;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const unsigned column = min(columns[i], width - 1), bits = allowed[column / 32] >> column % 32;
+#pragma unroll
+      for (int j = 0; j < kRun; ++j) runs[i][j] = bits >> j & 1 ? runs[i][j] : -kInfinity;
+    }
   }
 };
 
@@ -76,19 +86,25 @@ struct Row {
 struct Logits {
   Row first;
   int64_t request_stride, node_stride;
+  int64_t allowed_request_stride = 0, allowed_node_stride = 0;
   int requests;
   Divisor nodes;
 
-  explicit Logits(Tensor tensor)
+  Logits(Tensor tensor, Tensor allowed)
       : request_stride(tensor.stride(0)), node_stride(tensor.rank() == 3 ? tensor.stride(1) : 0),
         requests(tensor.size(0)), nodes(tensor.rank() == 3 ? tensor.size(1) : 1) {
     const int width = tensor.size(tensor.rank() - 1);
     first = {tensor.data<const Element>(), width, __builtin_clz(width), tensor.rows_aligned(kRun * sizeof(Element))};
+    if (!allowed) return;
+    first.allowed = allowed.data<const uint32_t>();
+    allowed_request_stride = allowed.stride(0);
+    allowed_node_stride = allowed.rank() == 3 ? allowed.stride(1) : 0;
   }
 
   __device__ Row row(int request, int node) const {
     Row row = first;
     row.data += request * request_stride + node * node_stride;
+    row.allowed += request * allowed_request_stride + node * allowed_node_stride;
     return row;
   }
 };

@@ -95,7 +95,7 @@ void linear(Tensor x, Tensor x_scale, Tensor x_global_scale, Tensor w, Tensor w_
             Tensor bias, Tensor out, Tensor partials, int64_t x_block_rows, int64_t x_block_columns,
             int64_t w_block_rows, int64_t w_block_columns, bool swizzled, bool packed, int64_t tile_features,
             int64_t tile_tokens, bool swap_ab, int64_t block_features, int64_t splits, int64_t pieces,
-            bool shares_columns, bool shares_rows, int64_t most_blocks) {
+            bool shares_columns, bool shares_rows, int64_t most_blocks, bool accumulates) {
   if (!out) return;
   const Schedule::Shape shape{size_from_end(out, 2), size_from_end(out, 1), size_from_end(out, 0), size_from_end(x, 0)};
   const Schedule::Choice choice{block_features, splits, pieces, most_blocks, shares_columns, shares_rows};
@@ -110,8 +110,11 @@ void linear(Tensor x, Tensor x_scale, Tensor x_global_scale, Tensor w, Tensor w_
     if (block_features > Tile::kFeatures || splits > Tile::kMostSplits || (Tile::kSwapped ? shares_rows : pieces > 1)) {
       fail_for_tile("cannot be split or shared like this", tile_features, tile_tokens);
     }
+    if (accumulates && !(Tile::kSwapped && operands.out.in_quads && operands.out.element_bytes == 2))
+      fail_for_tile("cannot add to this result", tile_features, tile_tokens);
     Problem p{operands, Schedule(tile, shape, choice), partials ? partials.data<float4>() : nullptr,
-              Tile::kSwapped && shape.tokens <= Tile::kTokens && operands.w.fills_lines(Tile::kWeightRunBytes)};
+              Tile::kSwapped && shape.tokens <= Tile::kTokens && operands.w.fills_lines(Tile::kWeightRunBytes),
+              accumulates};
     const int cut_tiles = p.schedule.cut_tiles();
     if (cut_tiles)
       expect_at_least("the room for pieces", partials.elements(),
@@ -127,7 +130,7 @@ void linear(Tensor x, Tensor x_scale, Tensor x_global_scale, Tensor w, Tensor w_
     if (!cut_tiles) return;
     const Divisor strips(tile_features / 16), fragments(tile_tokens / 8);
     launcher.launch<add_pieces_kernel>(cut_tiles * strips.value * fragments.value / kAddingWarps, 32 * kAddingWarps,
-                                       p.schedule, p.pieces, p.out, strips, fragments);
+                                       p.schedule, p.pieces, p.out, strips, fragments, accumulates);
   });
   if (!found) fail_for_tile("does not exist", tile_features, tile_tokens);
 }

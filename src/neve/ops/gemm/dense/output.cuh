@@ -1,4 +1,5 @@
-// The dense GEMM's epilogue: total * (token's scale * feature's scale) + bias, rounded once.
+// The dense GEMM's epilogue: total * (token's scale * feature's scale) + bias, rounded once. A swapped tile may
+// then add that to what the result holds.
 #pragma once
 
 #include <neve/ptx/grid.cuh>
@@ -46,7 +47,9 @@ __device__ inline void write_share(const Problem& p, const typename Tile::Shared
         for (int sharer = 1; sharer < kSharers; ++sharer) sum[e] += sums[i][sharer][e];
         sum[e] = fmaf(sum[e], token_scales[i] * scales[e], biases[e]);
       }
-      if (token < work.tokens.count) p.out.store(to, sum, work.features.count - feature);
+      if (token >= work.tokens.count) continue;
+      if (p.accumulates) p.out.add_quad(to, {p.out.pack_two(sum[0], sum[1]), p.out.pack_two(sum[2], sum[3])});
+      else p.out.store(to, sum, work.features.count - feature);
     }
   }
 }
@@ -79,10 +82,11 @@ __device__ inline void write_split(const Problem& p, typename Tile::Shared& shar
 // `token` and `feature` say where the first fragment lies in the work tile.
 template <int kFragments>
 __device__ inline void store_in_tile(const Output& out, const float (&values)[kFragments][4], const Work& work,
-                                     int token, int feature, int lane) {
+                                     int token, int feature, int lane, bool accumulates) {
   char* const corner = out.at(work.tokens.matrix, work.tokens.first + token, work.features.first + feature);
-  store_fragments(out, values, work.tokens.count - token, work.features.count - feature, lane,
-                  [&](int row) { return corner + row * out.bytes.strides[1]; });
+  store_fragments(
+      out, values, work.tokens.count - token, work.features.count - feature, lane,
+      [&](int row) { return corner + row * out.bytes.strides[1]; }, accumulates);
 }
 
 // Without split-K the stages are already filling for the next tile, so each warp writes straight from its registers.
@@ -108,7 +112,7 @@ __device__ inline void write_swapped(const Problem& p, const typename Tile::Fact
       }
     }
     if (piece == Schedule::kWhole) {
-      store_in_tile(p.out, values, work, 8 * fragment, first, lane);
+      store_in_tile(p.out, values, work, 8 * fragment, first, lane, p.accumulates);
     } else {
       float4* to = p.pieces + ((piece * Tile::kFeatures + first) / 16 * kFragments + fragment) * 32 + lane;
 #pragma unroll
@@ -154,7 +158,7 @@ constexpr int kAddingWarps = 4;
 // `fragments` of 8 tokens, and a warp has one fragment.
 __global__ void __launch_bounds__(32 * kAddingWarps, 8)
     add_pieces_kernel(const __grid_constant__ Schedule schedule, const float4* pieces, Output out, Divisor strips,
-                      Divisor fragments) {
+                      Divisor fragments, bool accumulates) {
   constexpr int kAtOnce = 8;
   const int lane = threadIdx.x % 32, piece_size = strips.value * fragments.value * 32;
   const auto [all_strips, fragment] = fragments.divide(blockIdx.x * kAddingWarps + threadIdx.x / 32);
@@ -174,7 +178,7 @@ __global__ void __launch_bounds__(32 * kAddingWarps, 8)
 #pragma unroll
     for (int i = 0; i < 4 * kAtOnce; ++i) sums[0][i % 4] += parts[i / 4][i % 4];
   }
-  store_in_tile(out, sums, work, 8 * fragment, 16 * strip, lane);
+  store_in_tile(out, sums, work, 8 * fragment, 16 * strip, lane, accumulates);
 }
 
 }  // namespace neve::gemm

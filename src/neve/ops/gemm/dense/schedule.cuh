@@ -122,6 +122,7 @@ struct Problem : Operands {
   Schedule schedule;
   float4* pieces;       // [pieces, a tile's features / 16, its tokens / 8, 32 lanes] of fragments.
   bool evicts_weights;  // Whether L2 may drop the weights first, as they are read once.
+  bool accumulates;     // Whether the product is added to what `out` holds.
   int stage_bytes;      // What TMA delivers to a stage.
   CUtensorMap out_map;
 };
