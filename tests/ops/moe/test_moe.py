@@ -348,7 +348,9 @@ def test_nvfp4_experts_with_global_scales_of_their_own(device, tokens, halves, p
         return sums, (down[ids[:, 0]].to(dtype) @ (F.silu(sums[:, :96]) * sums[:, 96:])[..., None])[..., 0]
 
     (exact_sums, exact), (plain_sums, plain) = layer(torch.float64), layer(BF16)
-    assert_within_bound(neve.moe(x, w_up, w_down, torch.ones(tokens, 1, device=device), ids), exact, plain)
+    for residual in (None, torch.zeros_like(x)):
+        result = neve.moe(x, w_up, w_down, torch.ones(tokens, 1, device=device), ids, residual=residual)
+        assert_within_bound(result, exact, plain)
     rows = torch.arange(tokens + 1, device=device)
     assert_within_bound(neve.grouped_linear(x, w_up, rows, weight_ids=ids[:, 0]), exact_sums, plain_sums)
     batched = neve.linear(x.expand(4, -1, -1), w_up)[ids[:, 0], rows[:-1]]

@@ -75,7 +75,7 @@ def moe(
         residual: is added too, and has the shape and the dtype of the result.
 
     Returns:
-        `[tokens, hidden]`, in x's dtype; if x is quantised, in that of `out` or else bfloat16.
+        `[tokens, hidden]`, in x's dtype; if x is quantised, in that of `out` or of what is added, or else bfloat16.
 
     Raises:
         ValueError, TypeError: if the tensors do not fit each other.

@@ -1,5 +1,5 @@
 // A product of up to 16 tokens, built to follow one kernel and to lead to the next with no pause in the reading of
-// memory. streamed_linear.cu, streamed_qkv.cu and moe/streamed_experts.cu each add an epilogue.
+// memory. streamed_linear.cu, streamed_qkv.cu and streamed_experts.cu each add an epilogue.
 //
 // Roofline  Memory: each weight is read once. A boundary between kernels takes as long as several megabytes do.
 // Blocks    A block has some pairs of the weight's rows, and all of K, so its epilogue has finished sums. A pair is two
@@ -13,7 +13,6 @@
 //           L2 is coherent, so it does no harm if the previous kernel writes the weights.
 #pragma once
 
-#include <neve/activation.cuh>
 #include <neve/ptx/grid.cuh>
 
 #include "tokens.cuh"
@@ -199,37 +198,6 @@ class Stream {
   const int share_, first_, count_;  // In chunks. The last warps' count may be 0 or less.
   Cursor<false, Strips> ahead_;
   Cursor<true, Strips> cursor_;
-};
-
-// For a pair of adjacent rows of the weight.
-__device__ inline void write_pair(const Problem& p, int row, int pair, float2 values) {
-  p.out.store_one(p.out.at(0, row, 2 * pair), values.x);
-  if (2 * pair + 1 < p.features) p.out.store_one(p.out.at(0, row, 2 * pair + 1), values.y);
-}
-
-// What may follow a product. A `kind` below 0 is no activation, and a `limit` of 0 none.
-struct Activator {
-  bool applies, gated;
-  Activation kind;
-  float limit;
-
-  Activator(int64_t kind, bool gated, double limit)
-      : applies(kind >= 0), gated(applies && gated), kind(static_cast<Activation>(kind)),
-        limit(limit == 0 ? kInfinity : limit) {}
-
-  int gap(Tensor w, bool interleaved) const { return gated && !interleaved ? size_from_end(w, 1) / 2 : 1; }
-
-  // Writes a pair's two values to a row of the result, or the one that they make.
-  __device__ void write(const Problem& p, int row, int pair, float2 values) const {
-    if (gated) limit_pair(kind, limit, values.x, values.y);
-    if (applies) {
-      with_activation<float>(kind, [&](auto function) {
-        values = gated ? float2{function(values.x) * values.y} : float2{function(values.x), function(values.y)};
-      });
-    }
-    if (gated) p.out.store_one(p.out.at(0, row, pair), values.x);
-    else write_pair(p, row, pair, values);
-  }
 };
 
 }  // namespace neve::gemm::streamed

@@ -6,6 +6,7 @@
 //       results itself, and the addends too. Its experts are known early, so it prefetches while the first kernel runs.
 #include <neve/expert_addends.cuh>
 
+#include "output.cuh"
 #include "stream.cuh"
 
 namespace neve::gemm::streamed {

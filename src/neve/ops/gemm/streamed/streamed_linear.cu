@@ -1,5 +1,6 @@
 // out = f(norm(x) w^T + bias), or out += x w^T + bias, for a few tokens. The norm and the gated activation f are
 // optional. stream.cuh has the design.
+#include "output.cuh"
 #include "stream.cuh"
 
 namespace neve::gemm::streamed {
