@@ -78,8 +78,10 @@ __device__ inline void rotate(Vector<float, kCount> (&values)[2], Vector<float, 
   }
 }
 
+// Left to itself, ptxas spills a register of the widest kernel that appends to fit a fifth block on an SM.
 template <int kCount, bool kHasAxes>
-__global__ void __launch_bounds__(kThreads) rope_kernel(const __grid_constant__ Problem p) {
+__global__ void __launch_bounds__(kThreads, APPENDS&& kCount == 8 && !kHasAxes ? 4 : 0)
+    rope_kernel(const __grid_constant__ Problem p) {
   const int team_size = 1 << p.log_team, lane = threadIdx.x & (team_size - 1);
   const uint32_t team = blockIdx.x * (kThreads >> p.log_team) + (threadIdx.x >> p.log_team);
   auto [flat_token, own_team] = p.teams_per_token.divide(min(team, p.teams - 1));

@@ -29,7 +29,7 @@ struct Problem {
   Divisor segments;
 };
 
-__global__ void __launch_bounds__(kThreads) penalize_kernel(const __grid_constant__ Problem p) {
+__global__ void __launch_bounds__(kThreads, 2) penalize_kernel(const __grid_constant__ Problem p) {
   extern __shared__ Shared shared_memory[];
   Shared& shared = shared_memory[0];
   const auto [request, segment] = p.segments.divide(blockIdx.x);

@@ -45,7 +45,7 @@ struct Residual {
   }
 };
 
-__global__ void __launch_bounds__(kThreads) verify_kernel(const __grid_constant__ Problem p) {
+__global__ void __launch_bounds__(kThreads, 2) verify_kernel(const __grid_constant__ Problem p) {
   const int request = blockIdx.x, nodes = p.logits.nodes.value, width = p.logits.first.width;
   admit_next_kernel();
   await_previous_kernel();
