@@ -112,7 +112,7 @@ def test_a_gemm_names_a_tile_that_the_kernel_lists(launches, request):
         listed = exports.read_facts(kernel, request.node.callspec.params["launches"], **variant)
         named = arguments["tile_features"], arguments["tile_tokens"], arguments.get("swap_ab", True)
         assert named in [(tile["features"], tile["tokens"], tile["swap_ab"]) for tile in listed]
-    assert len(gemms) == 4
+    assert len(gemms) == 6
 
 
 @nvcc
