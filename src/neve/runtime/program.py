@@ -43,7 +43,8 @@ class Program:
             for slot, shape, strides, dtype in self._allocations:
                 values[slot] = empty(shape, strides, dtype)
         for slot, base, shape, strides, offset in self._views:
-            values[slot] = values[base].as_strided(shape, strides, values[base].storage_offset() + offset)
+            start = values[base].storage_offset() + offset if offset else None
+            values[slot] = values[base].as_strided(shape, strides, start)
         for function, pick in self._calls:
             function(*pick(values))
 
