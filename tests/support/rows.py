@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import neve
 from tests.support.accuracy import assert_within_bound
@@ -11,6 +12,13 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 every_dtype = pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
 # Below a run, in part of a warp, odd, in several warps, in the largest team, and beyond it.
 WIDTHS = [1, 8, 12, 128, 520, 1001, 2880, 3420, 14336, 16384, 16392, 20001, 53248]
+GATES = {
+    "silu": lambda gate, up: F.silu(gate) * up,
+    "gelu": lambda gate, up: F.gelu(gate) * up,
+    "gelu_tanh": lambda gate, up: F.gelu(gate, approximate="tanh") * up,
+    "gpt_oss": lambda gate, up: gate * (1.702 * gate).sigmoid() * (up + 1),
+    "relu2": lambda gate, up: gate.relu().square() * up,
+}
 
 
 class Draw:
@@ -33,6 +41,11 @@ def between_guards(operator, shape, like):
     assert operator(out.view) is out.view
     out.assert_guards_intact()
     return out.view
+
+
+def gated(sums, activation, interleaved=False, limit=None):
+    gate, up = (sums[..., ::2], sums[..., 1::2]) if interleaved else sums.chunk(2, -1)
+    return GATES[activation](*((gate.clamp(max=limit), up.clamp(-limit, limit)) if limit else (gate, up)))
 
 
 def table(rows, pairs, device, dtype=FP32, first=0):

@@ -12,7 +12,7 @@ from neve.ops.gemm.streamed import plan
 from neve.runtime.operator import forget_signatures
 from tests.support.accuracy import assert_within_bound
 from tests.support.graphs import assert_same_bits_back_to_back, capture
-from tests.support.memory import Embedded, assert_same_bits, poisoned, poisoned_allocations
+from tests.support.memory import assert_same_bits, poisoned_allocations
 from tests.support.products import (
     BF16,
     CONVERTED_PAIRS,
@@ -28,6 +28,7 @@ from tests.support.products import (
     own_dtype,
     product,
 )
+from tests.support.rows import GATES, between_guards, gated
 
 EVERY_PAIR = list(dict.fromkeys([*STREAMED_PAIRS, *PAIRS, *CONVERTED_PAIRS]))
 PLAIN_X = [(x, w) for x, w in EVERY_PAIR if not isinstance(x.format, str)]
@@ -35,45 +36,27 @@ MAIN_PAIRS = [(Side(BF16), Side(BF16)), (Side(FP16), Side("fp8", ROW)), (Side(BF
 main_pairs = pytest.mark.parametrize(("x", "w"), MAIN_PAIRS, ids=str)
 # One fragment of tokens, two, and too many to stream. Rows and K end within a strip and a chunk.
 SHAPES = [(1, 2, 32), (5, 202, 288), (13, 1100, 1056), (40, 202, 288)]
-GATES = {
-    "silu": lambda gate, up: F.silu(gate) * up,
-    "gelu": lambda gate, up: F.gelu(gate) * up,
-    "gelu_tanh": lambda gate, up: F.gelu(gate, approximate="tanh") * up,
-    "gpt_oss": lambda gate, up: gate * (1.702 * gate).sigmoid() * (up + 1),
-    "relu2": lambda gate, up: gate.relu().square() * up,
-}
 
 
 def small_integers(*shape):
     return torch.randint(-4, 5, shape).float()
 
 
-def gated(sums, activation=None, interleaved=False, limit=None):
-    if activation is None:
-        return sums
-    gate, up = (sums[..., ::2], sums[..., 1::2]) if interleaved else sums.chunk(2, -1)
-    return GATES[activation](*((gate.clamp(max=limit), up.clamp(-limit, limit)) if limit else (gate, up)))
-
-
-def between_guards(device, shape, dtype, call):
-    out = Embedded(poisoned(shape, dtype, device))
-    with poisoned_allocations():
-        call(out.view)
-    out.assert_guards_intact()
-    return out.view.cpu()
-
-
 def added(device, before, x, w, **options):
     def add(residual):
         neve.add_linear_(residual.copy_(before), *on(device, (x, w)), **on(device, options))
+        return residual
 
-    return between_guards(device, before.shape, before.dtype, add)
+    with poisoned_allocations():
+        return between_guards(add, before.shape, before.to(device)).cpu()
 
 
 def normed(device, shape, dtype, *operands, **options):
-    return between_guards(
-        device, shape, dtype, lambda out: neve.norm_linear(*on(device, operands), **on(device, options), out=out)
-    )
+    def multiply(out):
+        return neve.norm_linear(*on(device, operands), **on(device, options), out=out)
+
+    with poisoned_allocations():
+        return between_guards(multiply, shape, torch.empty(0, dtype=dtype, device=device)).cpu()
 
 
 def assert_exact_norm(device, dtype, w, tokens, features, depth):

@@ -24,6 +24,7 @@ from tests.support.products import (
     on,
     own_dtype,
 )
+from tests.support.rows import GATES, gated
 
 PLAIN = Side(BF16), Side(BF16)
 FORMS = [
@@ -40,13 +41,6 @@ FORMS = [
     (Side("mxfp8"), Side("mxfp4")),
 ]
 every_form = pytest.mark.parametrize("form", FORMS, ids=lambda form: f"{form[0]}-{form[1]}")
-ACTIVATIONS = {
-    "silu": lambda gate, up: F.silu(gate) * up,
-    "gelu": lambda gate, up: F.gelu(gate) * up,
-    "gelu_tanh": lambda gate, up: F.gelu(gate, approximate="tanh") * up,
-    "gpt_oss": lambda gate, up: gate * (1.702 * gate).sigmoid() * (up + 1),
-    "relu2": lambda gate, up: gate.relu().square() * up,
-}
 
 
 class Layer:
@@ -96,13 +90,11 @@ class Layer:
                 sums = rows.double() @ weights[which].to(dtype).double().T
                 return (sums + (0 if bias is None else bias[expert])).to(dtype)
 
-            sums = product(x[token], 0)
-            gate, up = (sums[:, ::2], sums[:, 1::2]) if self.options.get("interleaved") else sums.chunk(2, -1)
-            if not self.options.get("gated", True):
-                gate, up = sums, 1
-            if limit:
-                gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-            hidden = ACTIVATIONS[self.options.get("activation", "silu")](gate, up)
+            sums, activation = product(x[token], 0), self.options.get("activation", "silu")
+            if self.options.get("gated", True):
+                hidden = gated(sums, activation, self.options.get("interleaved"), limit)
+            else:
+                hidden = GATES[activation](sums, 1)
             if dtype != torch.float64 and self.form[0].format in ("fp8", "int8"):
                 hidden = self.form[0].of(hidden)[1]
             result.index_add_(0, token, product(hidden, 1) * self.weights[token, choice, None].to(dtype))
@@ -185,7 +177,7 @@ def test_layers_of_one_token_whose_kernels_overlap():
     assert_same_bits_back_to_back(chain, 200)
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("activation", GATES)
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize("limit", [None, 0.7])
 def test_activations(device, activation, interleaved, limit):
