@@ -36,10 +36,11 @@ def add_fused_gemm(
     tokens, streamed = math.prod(out.shape[:-1]), None
     # The streamed kernel sums in another order than the dense one, which larger batches take.
     if (norm or gate or accumulates) and not batch_invariant and w.data.ndim == 2 and out.size > 0:
-        streamed = plan_stream(STREAMED_LINEAR, x, w, steps.gpu, tokens=tokens, has_norm=norm is not None)
+        gap = out.shape[-1] if gate and not gate.interleaved else 1
+        streamed = plan_stream(STREAMED_LINEAR, x, w, steps.gpu, tokens=tokens, gap=gap)
     x, norm = fold_norm(x, norm, streamed, steps)
     if streamed and (norm or gate or accumulates):
-        arguments = token_arguments(x.data, norm, steps) | streamed.arguments(w, streamed.spread(w), steps)
+        arguments = token_arguments(x.data, norm, steps) | streamed.arguments(w, steps, alone=accumulates)
         normalized = norm and norm.out and steps.flattened(norm.out, out.ndim - 1)
         kind, interleaved, limit = (KINDS.index(gate.kind), gate.interleaved, gate.limit) if gate else (-1, False, None)
         with flattened_result(out, out.ndim - 1, accumulates, steps) as written:
@@ -61,7 +62,7 @@ def fold_norm(
     x: Encoded[Array], norm: Norm | None, streamed: Streamed | None, steps: Steps
 ) -> tuple[Encoded[Array], Norm | None]:
     """Returns the product's input and the norm that is left to its kernel. Any other runs first."""
-    if norm is None or (streamed and streamed.folds_norm and (norm.weight or x.data).dtype == x.data.dtype):
+    if norm is None or (streamed and (norm.weight or x.data).dtype == x.data.dtype == "bfloat16" and norm.weight_offset in (0, 1)):
         return x, norm
     normalized = norm.out or steps.empty(x.data.shape, x.data.dtype)
     add_norm(RmsNorm(Result(normalized), x.data, norm.weight, norm.eps, norm.weight_offset), steps)

@@ -19,12 +19,11 @@ from neve.ops.quant.quantized import Quantized
 from neve.ops.rows.rope import Rope, add_rope, check_rope, rope_arguments, rope_ranges, rope_reference
 from neve.runtime.arrays import Array
 from neve.runtime.checks import Outputs, check_axes
+from neve.runtime.gpu import Gpu
 from neve.runtime.operator import Operator
 from neve.runtime.ranges import Range
 from neve.runtime.records import A, Output, Rows, Strided, Updated
 from neve.runtime.steps import Steps
-
-_CLUSTERS = (8, 4, 2, 1)
 
 
 def project_qkv_(
@@ -156,10 +155,7 @@ def _steps(call: ProjectQkv[Array], steps: Steps) -> None:
     (tokens, features), x, w = call.out.shape, Encoded(call.x), encoded(call.w)
     if tokens == 0:
         return
-    streamed = (
-        None if call.batch_invariant else plan_stream(STREAMED_QKV, x, w, steps.gpu, tokens=tokens, has_norm=True)
-    )
-    if not streamed or not (block_pairs := _block_pairs(call, streamed)):
+    if not (streamed := _plan(call, x, w, steps.gpu)):
 
         def view(first: int, heads: int, head_dim: int) -> Array:
             return steps.view(call.out, (tokens, heads, head_dim), (features, head_dim, 1), first)
@@ -169,24 +165,28 @@ def _steps(call: ProjectQkv[Array], steps: Steps) -> None:
         return
     x, norm = fold_norm(x, Norm(call.norm_weight, call.eps, call.weight_offset), streamed, steps)
     rotation = rope_arguments(_rotation(call, features, lambda *_: call.out), steps)
-    arguments = token_arguments(x.data, norm, steps) | streamed.arguments(w, block_pairs, steps)
+    arguments = token_arguments(x.data, norm, steps) | streamed.arguments(w, steps)
     arguments |= {name: value for name, value in rotation.items() if name not in ("q", "k", "v")}
     streamed.launch(steps, **arguments, bias=call.bias, out=call.out)
 
 
-def _block_pairs(call: ProjectQkv[Array], streamed: Streamed) -> int | None:
-    """None if the streamed kernel could not turn these heads, or would leave most SMs idle."""
-    features, head_dim, gpu = call.out.shape[1], call.k_cache.shape[3], streamed.gpu
-    if call.v_cache.shape[3] != head_dim or not (call.interleaved or head_dim % (2 * call.cos.shape[-1]) == 0):
+def _plan(call: ProjectQkv[Array], x: Encoded[Array], w: Encoded[Array], gpu: Gpu) -> Streamed | None:
+    """None if the streamed kernel could not turn these heads."""
+    (tokens, features), head_dim = call.out.shape, call.k_cache.shape[3]
+    turns = call.v_cache.shape[3] == head_dim and (call.interleaved or head_dim % (2 * call.cos.shape[-1]) == 0)
+    if call.batch_invariant or not turns:
         return None
-    if call.q_weight is None and call.k_weight is None:
-        return streamed.spread(encoded(call.w))
-    # A head's norm needs all of its sums, so a head is one cluster.
-    heads, pairs = features // head_dim, head_dim // 2
-    sizes = (size for size in _CLUSTERS if gpu.tier.clusters and pairs % size == 0 and heads * size <= gpu.sm_count)
-    cluster = next(sizes, 1)
-    is_spread = 2 * heads * cluster >= gpu.sm_count or cluster == _CLUSTERS[0]
-    return pairs // cluster if is_spread and pairs // cluster <= streamed.most_pairs else None
+    gap = 1 if call.interleaved else call.cos.shape[-1]
+    streamed = plan_stream(STREAMED_QKV, x, w, gpu, tokens=tokens, gap=gap, before_attention=True)
+    if not streamed or (call.q_weight is None and call.k_weight is None):
+        return streamed
+    # A head's norm needs all of its sums, so a head is a cluster. Each token's part of it falls to one warp.
+    heads, pairs, facts = features // head_dim, head_dim // 2, streamed.facts
+    sizes = [size for size in (2, 4, 8) if pairs % (size * facts.strip_pairs) == 0 and pairs <= 32 * size]
+    if not sizes or tokens > streamed.teams * (facts.team_consumers + 1):
+        return None
+    from neve.ops.gemm.streamed import plan
+    return streamed._replace(tiles=heads * max((size for size in sizes if heads * size <= plan._HEAD_SMS), default=sizes[0]))
 
 
 def _ranges(call: ProjectQkv[Tensor]) -> Iterator[Range]:

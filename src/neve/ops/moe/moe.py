@@ -191,12 +191,14 @@ def _try_streaming(call: Moe[Array], steps: Steps) -> bool:
     # With a map most choices are elsewhere, and their blocks would idle.
     if not may_vary or call.expert_map is not None or not _skips_sort(tokens, top_k, up.data.shape[0]):
         return False
-    first = plan_stream(STREAMED_EXPERTS, x, up, steps.gpu)
-    if not first or not (second := plan_stream(STREAMED_EXPERTS, x, down, steps.gpu, matrices=top_k)):
+    gap = down.width if call.gated and not call.interleaved else 1
+    first = plan_stream(STREAMED_EXPERTS, x, up, steps.gpu, products=tokens * top_k, gap=gap)
+    second = first and plan_stream(STREAMED_EXPERTS, x, down, steps.gpu, products=tokens, matrices=top_k)
+    if not first or not second:
         return False
     # Any copy comes first, as the second launch must follow the first directly.
-    of_up = first.arguments(up, first.spread(up, tokens * top_k), steps, tokens * top_k)
-    of_down = second.arguments(down, second.spread(down, tokens), steps, tokens)
+    of_up = first.arguments(up, steps, alone=True)
+    of_down = second.arguments(down, steps)
     hidden, addends = steps.empty((tokens * top_k, down.width), call.out.dtype), _addends(call, steps)
     first.launch(
         steps, x=aligned(x.data, steps), **of_up, bias=call.up_bias, ids=call.ids, weights=None,

@@ -28,18 +28,27 @@ struct CacheWriter {
 
   __device__ bool has(int64_t slot) const { return slot >= 0 && slot < capacity; }
 
-  template <int kBytes>
-  __device__ void write(int slot, int head, int column, Words<kBytes> rounded) const {
-    auto values = to_floats<T>(rounded);
-    if (const float divisor = scale[head]; divisor != 1) {
-#pragma unroll
-      for (float& value : values.values) value /= divisor;
-    }
+  // A column of a head's row, with the scale that divides its values.
+  struct Place {
+    int64_t offset;
+    float divisor;
+  };
+
+  __device__ Place place(int slot, int head, int column) const {
     const auto [page, row] = page_size.divide(slot);
-    const int64_t offset = cache.row(page, row, head) - cache.data + column;
-    if (format == Format::kPlain) store_run<true>(reinterpret_cast<T*>(cache.data) + offset, from_floats<T>(values));
-    else if (format == Format::kE4m3) store_run<true>(cache.data + offset, encode_fp8<float8_e4m3fn>(values));
-    else store_run<true>(cache.data + offset, encode_fp8<float8_e5m2>(values));
+    return {cache.row(page, row, head) - cache.data + column, scale[head]};
+  }
+
+  template <int kBytes>
+  __device__ void write(Place to, Words<kBytes> rounded) const {
+    auto values = to_floats<T>(rounded);
+    if (to.divisor != 1) {
+#pragma unroll
+      for (float& value : values.values) value /= to.divisor;
+    }
+    if (format == Format::kPlain) store_run<true>(reinterpret_cast<T*>(cache.data) + to.offset, from_floats<T>(values));
+    else if (format == Format::kE4m3) store_run<true>(cache.data + to.offset, encode_fp8<float8_e4m3fn>(values));
+    else store_run<true>(cache.data + to.offset, encode_fp8<float8_e5m2>(values));
   }
 };
 

@@ -1,4 +1,4 @@
-// Writes a streamed product's pairs, as they are or through an activation.
+// Writes a streamed product's pairs: as they are, through an activation, or added to what is there.
 #pragma once
 
 #include <neve/activation.cuh>
@@ -7,11 +7,31 @@
 
 namespace neve::gemm::streamed {
 
-// For a pair of adjacent rows of the weight.
-__device__ inline void write_pair(const Problem& p, int row, int pair, float2 values) {
-  p.out.store_one(p.out.at(0, row, 2 * pair), values.x);
-  if (2 * pair + 1 < p.features) p.out.store_one(p.out.at(0, row, 2 * pair + 1), values.y);
-}
+// A pair's place in the result. It is found before the sums are there.
+class Destination {
+ public:
+  // With `gated` the pair has one column, and otherwise two.
+  __device__ Destination(const Problem& p, int row, int pair, bool gated = false)
+      : out_(p.out), to_(p.out.at(0, row, gated ? pair : 2 * pair)), has_second_(!gated && 2 * pair + 1 < p.features) {
+    forget(to_);
+  }
+
+  __device__ void write(float2 values) const {
+    out_.store_one(const_cast<char*>(to_), values.x);
+    if (has_second_) out_.store_one(const_cast<char*>(to_) + out_.element_bytes, values.y);
+  }
+
+  __device__ float2 read() const {
+    const auto at = [&](const auto* typed) { return float2{float(typed[0]), float(typed[has_second_])}; };
+    if (out_.element_bytes == 4) return at(reinterpret_cast<const float*>(to_));
+    return out_.half ? at(reinterpret_cast<const float16*>(to_)) : at(reinterpret_cast<const bfloat16*>(to_));
+  }
+
+ private:
+  const Output& out_;
+  const char* to_;
+  const bool has_second_;
+};
 
 // What may follow a product. A `kind` below 0 is no activation, and a `limit` of 0 none.
 struct Activator {
@@ -25,16 +45,15 @@ struct Activator {
 
   int gap(Tensor w, bool interleaved) const { return gated && !interleaved ? size_from_end(w, 1) / 2 : 1; }
 
-  // Writes a pair's two values to a row of the result, or the one that they make.
-  __device__ void write(const Problem& p, int row, int pair, float2 values) const {
+  // A gated pair's one result comes first.
+  __device__ float2 operator()(float2 values) const {
     if (gated) limit_pair(kind, limit, values.x, values.y);
     if (applies) {
       with_activation<float>(kind, [&](auto function) {
         values = gated ? float2{function(values.x) * values.y} : float2{function(values.x), function(values.y)};
       });
     }
-    if (gated) p.out.store_one(p.out.at(0, row, pair), values.x);
-    else write_pair(p, row, pair, values);
+    return values;
   }
 };
 

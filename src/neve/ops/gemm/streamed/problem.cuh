@@ -1,119 +1,147 @@
 // The arguments and the shared memory of a streamed product. stream.cuh explains the design.
 #pragma once
 
+#include <neve/ptx/registers.cuh>
+
 #include "../operands.cuh"
+
+#ifndef KNOB
+#define KNOB(i) 0
+#endif
 
 namespace neve::gemm::streamed {
 
-// With so few registers, a block fits on an SM beside one of decoding's attention.
-constexpr int kWarps = 8, kThreads = 32 * kWarps, kRegisters = 80;
-constexpr int kMostTokens = 16, kMostStrips = 32;
-constexpr int kPaddingVectors = 4;  // After each staged row, so that two neighbouring tokens are in different banks.
+// A team is a producer warp and its consumers. With so few registers two blocks of four teams fit on an SM, and one of
+// two teams fits beside a block of decoding's attention.
+constexpr int kTeamConsumers = 4, kMostTeams = 4, kRegisters = 48;
+constexpr int kMostTokens = 16, kMostStrips = 64, kMostStages = 4, kLargestCluster = 8;
 
 // A strip is 8 pairs of the weight's rows, and a chunk is one line of L2 from each of those rows. Of each half of a
-// chunk, a lane multiplies one run of both rows of a pair.
-constexpr int kStripPairs = 8, kRunBytes = 16, kChunkBytes = kLineBytes, kHalfChunkBytes = kChunkBytes / 2;
-constexpr int kChunkColumns = kChunkBytes * 8 / kWeightBits;
+// chunk, a lane multiplies one run of both rows of a pair. A step has a chunk for each consumer of a team, as memory is
+// read a tenth faster in runs of 512 bytes than of 128.
+constexpr int kStripPairs = 8, kRunBytes = 16, kChunkBytes = kLineBytes, kStepBytes = kTeamConsumers * kChunkBytes;
+constexpr int kChunkColumns = kChunkBytes * 8 / kWeightBits, kStepColumns = kTeamConsumers * kChunkColumns;
 constexpr int kRunVectors = 16 / kWeightBits;  // So many vectors of x, of 8 columns each, meet a run.
 constexpr int kChunkWords = kChunkColumns / (kScaleSpan ? kScaleSpan : kChunkColumns);  // The scales of each row.
-constexpr int kStages = tier::kLargeShared ? 3 : 2;  // The chunks that a warp has in flight.
+constexpr int kPaddingVectors = 4;  // After each staged row, so that two neighbouring tokens are in different banks.
 
-// Index 0 is for the pairs' upper rows, and 1 for their lower ones.
-struct Chunk {
-  uint4 runs[2][kStripPairs][kChunkBytes / kRunBytes];
-  uint32_t scales[kWidens ? kChunkWords : 1][kWidens ? kStripPairs : 2][2];
-
-  // Odd pairs have their halves exchanged, so that two neighbours are in different banks.
-  __device__ static unsigned place_of(unsigned pair, unsigned run) { return run ^ pair % 2 * 4; }
+// Two boxes of TMA, of 8 rows each.
+struct Stage {
+  char rows[2][kTeamConsumers][kStripPairs][kChunkBytes];
 };
+
+struct StageScales {
+  uint32_t words[kTeamConsumers * kChunkWords][kStripPairs][2];
+};
+
+using StripSums = float2[kStripPairs];  // Of one warp, for one token.
 
 struct Strip {
   int matrix;  // One that is negative is not read, and gives sums that mean nothing.
-  int first_pair, pairs;
+  int first_pair;
   int x_row = 0;  // The staged row that is its first token.
 };
 
 struct Norm {
   bool applies = false;
   const X* weight = nullptr;
-  float eps, weight_offset, inverse_width;
+  float eps, weight_offset, staged_offset, inverse_width;  // No weight is one of zeros, with an offset of 1.
   Rows<X, 1> out{};  // If it has data, it takes the normalised rows.
 
   Norm() = default;
   Norm(bool applies, Tensor x, Tensor weight, double eps, double weight_offset, Tensor normalized)
-      : applies(applies), weight(weight.data<const X>()), eps(eps), weight_offset(weight_offset),
+      : applies(applies), weight(weight.data<const X>()), eps(eps), weight_offset(weight_offset), staged_offset(weight ? weight_offset : 1),
         inverse_width(1.f / size_from_end(x, 0)), out(normalized ? Rows<X, 1>(normalized) : Rows<X, 1>{}) {}
 };
 
 // What follows it has a size that depends on the call; see `Problem`.
-struct alignas(16) Shared {
-  Chunk stages[kWarps][kStages];
-  float2 scales[kMostStrips * kStripPairs], biases[kMostStrips * kStripPairs];
-  int2 warps[kMostStrips];  // The first and the last that multiply each strip.
-  float squares[kMostTokens][kWarps];
+struct alignas(1024) Shared {
+  struct {
+    uint64_t full[kMostStages], empty[kMostStages];
+  } rings[kMostTeams];
+  uint64_t awake, staged, summed, heads_summed;
+  float squares[2 * kMostTeams * kTeamConsumers];  // Of x, for each half of a warp.
 
-  // These are the epilogues' own, which load all that they need before the products end.
-  float2 of_pairs[kMostStrips * kStripPairs];
-  int of_rows[kMostStrips];
-  float factors[kMostStrips];
+  // These are the epilogues' own.
+  float head_squares[kMostTokens][kLargestCluster];
+  int experts[kMostTokens];
 };
 
-using StripSums = float2[kStripPairs];  // For one token.
+// `Streamed.arguments` in plan.py chooses these.
+struct Plan {
+  int64_t tiles, teams, stages, steps_ahead, least_shared_bytes;
+};
 
 struct Problem : Operands {
   Norm norm;
   int tokens;  // Those that meet each strip.
-  int staged_rows;
+  int staged_rows, log_row_threads;
   int features, pairs;
+  int tiles, least_strips, larger_tiles;  // The first tiles have one strip more.
+  int teams, log_teams, stages, steps_ahead;
   Divisor gap;  // Pairs are so many rows apart. Their upper rows are the first half of each run of twice as many.
-  Divisor block_pairs, chunks;
-  int chunks_ahead;
+  Divisor steps, segments;  // Those of a strip, and the runs of 32 pairs in a tile.
   bool evicts_weights;
 
-  // The rows of x follow `Shared`, and then the norm's weight. These count bytes from the start of shared memory.
-  int sums_offset, outputs_offset, shared_bytes;
+  // The teams' stages follow `Shared`. These count bytes from the start of shared memory.
+  int scales_offset, staged_offset, sums_offset, shared_bytes;
 
   // A block has its strips of so many `matrices`, and stages a row of x for each of those or for each token.
-  Problem(const Operands& operands, Tensor w, const Norm& norm, int tokens, int matrices, int gap, int block_pairs,
-          int chunks_ahead)
-      : Operands(operands), norm(norm), tokens(tokens), staged_rows(tokens * matrices), features(size_from_end(w, 1)),
-        pairs(ceil_div(features, 2)), gap(gap), block_pairs(block_pairs),
-        chunks(ceil_div(this->w.bytes.width, kChunkBytes)), chunks_ahead(chunks_ahead),
-        evicts_weights(this->w.fills_lines(kChunkBytes)) {
-    const int strips = matrices * block_strips();
-    sums_offset = sizeof(Shared) + (staged_rows + (norm.weight != nullptr)) * staged_stride() * sizeof(uint4);
-    outputs_offset = sums_offset + (strips + kWarps - 1) * tokens * sizeof(StripSums);
-    shared_bytes = outputs_offset + strips * tokens * sizeof(StripSums);
-    expect_at_least("the room for strips", kMostStrips, strips);
+  Problem(const Operands& operands, Tensor w, const Norm& norm, int tokens, int matrices, int gap, Plan plan)
+      : Operands(operands), norm(norm), tokens(tokens), staged_rows(tokens * matrices),
+        log_row_threads(floor_log2(32 * kTeamConsumers * plan.teams / staged_rows)), features(size_from_end(w, 1)),
+        pairs(ceil_div(features, 2)), tiles(plan.tiles), least_strips(ceil_div(pairs, kStripPairs) / tiles),
+        larger_tiles(ceil_div(pairs, kStripPairs) % tiles), teams(plan.teams), log_teams(floor_log2(teams)),
+        stages(plan.stages), steps_ahead(plan.steps_ahead), gap(gap), steps(ceil_div(this->w.bytes.width, kStepBytes)),
+        segments(ceil_div(tile_strips() * kStripPairs, 32)), evicts_weights(this->w.fills_lines(kChunkBytes)) {
+    const Rows<const char, 2>& bytes = this->w.bytes;
+    require(bytes.width % kChunkBytes == 0 && (gap == 1 || gap % kStripPairs == 0), "w cannot be streamed");
+    const int64_t sizes[] = {kChunkBytes / 2, features, bytes.width / kChunkBytes, size_from_end(w, 2)};
+    const int64_t strides[] = {bytes.strides[1] / 2, kChunkBytes / 2, bytes.strides[0] / 2};
+    this->w.map = slab_map(bytes.data, sizes, strides, kStripPairs, kSlabColumns, kTeamConsumers);
+
+    scales_offset = sizeof(Shared) + teams * stages * sizeof(Stage);
+    staged_offset = scales_offset + kWidens * teams * stages * sizeof(StageScales);
+    sums_offset = staged_offset + staged_rows * staged_stride() * sizeof(uint4);
+    const int sums = (matrices * tile_strips() + teams - 1) * kTeamConsumers * tokens * sizeof(StripSums);
+    shared_bytes = std::max<int>(sums_offset + sums, plan.least_shared_bytes);
     expect_at_least("the shared memory", tier::kSharedBytes, shared_bytes);
   }
 
-  int blocks() const { return ceil_div(pairs, block_pairs.value); }
-  int block_strips() const { return ceil_div(block_pairs.value, kStripPairs); }
+  int tile_strips() const { return least_strips + (larger_tiles > 0); }
+  __host__ __device__ int consumers() const { return teams * kTeamConsumers; }
+  __host__ __device__ int warps() const { return consumers() + teams; }
 
-  __host__ __device__ int vectors() const { return chunks.value * (kChunkColumns / 8); }
+  __host__ __device__ int vectors() const { return steps.value * (kStepColumns / 8); }
   __host__ __device__ int staged_stride() const { return vectors() + kPaddingVectors; }
+
+  __device__ Stage* ring(Shared& shared, int team) const { return at<Stage>(shared, sizeof(Shared)) + team * stages; }
+  __device__ StageScales* scales(Shared& shared, int team) const {
+    return at<StageScales>(shared, scales_offset) + team * stages;
+  }
   __device__ uint4* staged(Shared& shared, int row) const {
-    return reinterpret_cast<uint4*>(&shared + 1) + row * staged_stride();
+    return at<uint4>(shared, staged_offset) + row * staged_stride();
   }
 
-  // Where a warp leaves its sums for a strip. Warps take the strips in order, so no two of these meet.
-  __device__ StripSums* sums(Shared& shared, int strip, int warp) const {
-    return reinterpret_cast<StripSums*>(reinterpret_cast<char*>(&shared) + sums_offset) + (strip + warp) * tokens;
-  }
-
-  // The epilogue's own, for each token and pair.
-  __device__ float2* of_outputs(Shared& shared) const {
-    return reinterpret_cast<float2*>(reinterpret_cast<char*>(&shared) + outputs_offset);
+  // Where a consumer leaves its sums for a strip. Teams take the strips in order, so no two of these meet.
+  __device__ StripSums* sums(Shared& shared, int strip, int consumer) const {
+    return at<StripSums>(shared, sums_offset) + (strip * kTeamConsumers + consumer) * tokens;
   }
 
   // The lower row of the last pair lies past the end if the number of rows is odd.
   __device__ int row(int pair, bool lower) const { return pair + (gap.divide(pair).quotient + lower) * gap.value; }
+
+ private:
+  template <class T>
+  __device__ static T* at(Shared& shared, int offset) {
+    return reinterpret_cast<T*>(reinterpret_cast<char*>(&shared) + offset);
+  }
 };
 
 __device__ inline Shared& shared_memory() {
-  extern __shared__ __align__(128) char memory[];
-  return *reinterpret_cast<Shared*>(memory);
+  extern __shared__ __align__(1024) char memory[];
+  // The address passes through a shuffle, or it would be found anew for each use from a slow special register.
+  return *static_cast<Shared*>(__cvta_shared_to_generic(uniform(shared_address(memory))));
 }
 
 // For a launcher's weight, whose other arguments have these names in every GEMM.
@@ -123,17 +151,18 @@ inline Operands operands_of(Tensor x, const Operand& w, Tensor bias, Tensor out)
 }
 
 template <auto kKernel, class... More>
-void launch(Tensor on, const Problem& p, int blocks, int cluster, const More&... more) {
-  Launcher(on).launch_within<kKernel, tier::kSharedBytes>(blocks, cluster, kThreads, p.shared_bytes, p, more...);
+void launch(const Launcher& launcher, const Problem& p, int products, int cluster, const More&... more) {
+  launcher.launch_within<kKernel, tier::kSharedBytes>(products * p.tiles, cluster, 32 * p.warps(), p.shared_bytes, p,
+                                                      more...);
 }
 
 inline void list_facts(Facts& facts) {
-  facts.add_line({{"warps", kWarps},
-                  {"most_strips", kMostStrips},
+  facts.add_line({{"team_consumers", kTeamConsumers},
                   {"strip_pairs", kStripPairs},
-                  {"chunk_columns", kChunkColumns},
-                  {"chunk_bytes", sizeof(Chunk::runs)},
+                  {"chunk_bytes", kChunkBytes},
+                  {"step_columns", kStepColumns},
                   {"fixed_bytes", sizeof(Shared)},
+                  {"stage_bytes", sizeof(Stage) + kWidens * sizeof(StageScales)},
                   {"padding_bytes", kPaddingVectors * sizeof(uint4)},
                   {"sums_bytes", sizeof(StripSums)}});
 }

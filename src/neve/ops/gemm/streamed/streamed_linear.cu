@@ -7,41 +7,39 @@ namespace neve::gemm::streamed {
 
 template <int kFragments>
 __global__ void __maxnreg__(kRegisters)
-    linear_kernel(const __grid_constant__ Problem p, const Activator activator, const PerHead residual) {
+    linear_kernel(const __grid_constant__ Problem p, const Activator activator, bool accumulates) {
   Shared& shared = shared_memory();
-  const BlockStrips strips(p, blockIdx.x);
-  Stream<kFragments, BlockStrips> stream(p, shared, strips);
-  await_previous_kernel();
+  const TileStrips strips(p, blockIdx.x);
+  init_barriers(p, shared);
+  __syncthreads();
+  multiply<kFragments>(p, shared, strips, 0);
 
-  stream.multiply(0, [&] {
-    if (!residual.data) return;
-    strips.for_each_output(p, [&](int output, int token, int pair) {
-      const int upper = 2 * (strips.first_pair + pair), lower = min(upper + 1, p.features - 1);
-      float before[2];
-      residual.gather(before, token, {upper, lower});
-      p.of_outputs(shared)[output] = {before[0], before[1]};
-    });
+  for_each_output(p, [&](int token, int pair) {
+    const bool exists = pair < strips.pairs(p);
+    const Destination destination(p, token, strips.first_pair + pair, activator.gated);
+    const PendingPair pending(p, shared, strips, token, pair);
+    const float2 before = accumulates && exists ? destination.read() : float2{};
+    const float2 values = activator(pending.get(p, shared, norm_factor(p, shared, token)));
+    if (exists) destination.write(accumulates ? float2{values.x + before.x, values.y + before.y} : values);
   });
-  strips.for_each_output(p, [&](int output, int token, int pair) {
-    float2 values = stream.result(token, pair);
-    if (residual.data) values = {values.x + p.of_outputs(shared)[output].x, values.y + p.of_outputs(shared)[output].y};
-    activator.write(p, token, strips.first_pair + pair, values);
-  });
+#pragma unroll 1
+  for (int token = p.warps() - 1 - epilogue_rank(p); token < p.tokens && p.norm.out.data; token += p.warps())
+    write_normalized(p, shared, token);
 }
 
 void streamed_linear(Tensor x, Tensor norm_weight, Tensor w, Tensor w_scale, Tensor w_global_scale, Tensor bias,
                      Tensor out, Tensor normalized, int64_t w_block_rows, int64_t w_block_columns, bool swizzled,
                      bool normalizes, double eps, double weight_offset, int64_t activation, bool interleaved,
-                     double limit, bool accumulates, int64_t block_pairs, int64_t chunks_ahead) {
+                     double limit, bool accumulates, int64_t tiles, int64_t teams, int64_t stages, int64_t steps_ahead, int64_t least_shared_bytes) {
   const Operand weight(w, w_scale, w_global_scale, w_block_rows, w_block_columns, swizzled);
   const Activator activator(activation, true, limit);
   const int tokens = size_from_end(x, 1);
+  const Launcher launcher(out);
   const Problem p(operands_of(x, weight, bias, out), w,
                   Norm(normalizes, x, norm_weight, eps, weight_offset, normalized), tokens, 1,
-                  activator.gap(w, interleaved), block_pairs, chunks_ahead);
-  const PerHead residual(accumulates ? out : Tensor(nullptr), 0);
-  if (tokens <= 8) launch<linear_kernel<1>>(out, p, p.blocks(), 1, activator, residual);
-  else launch<linear_kernel<2>>(out, p, p.blocks(), 1, activator, residual);
+                  activator.gap(w, interleaved), {tiles, teams, stages, steps_ahead, least_shared_bytes});
+  if (tokens <= 8) launch<linear_kernel<1>>(launcher, p, 1, 1, activator, accumulates);
+  else launch<linear_kernel<2>>(launcher, p, 1, 1, activator, accumulates);
 }
 
 }  // namespace neve::gemm::streamed

@@ -1,70 +1,100 @@
-// Stages a few rows of x in shared memory, and normalises them there.
+// Stages a few rows of x in shared memory. A norm's weight is applied here, and its factor in the epilogue.
 //
 // Lane q of a quad has run q of each half of a chunk. The vectors of x that meet those four runs are stored in the
-// order in which the lanes need them, so that a quad reads 64 adjacent bytes.
+// order in which the lanes need them, so that a quad reads 64 adjacent bytes. They go through registers: in that order
+// cp.async takes four times as long.
 #pragma once
 
 #include <neve/rows/grid.cuh>
 
-#include "problem.cuh"
+#include "../widen.cuh"
+#include "team.cuh"
 
 namespace neve::gemm::streamed {
 
-__device__ inline int column_at(unsigned place) {
-  constexpr int kGroup = 4 * kRunVectors;
-  return 8 * (place / kGroup * kGroup + place % 4 * kRunVectors + place % kGroup / 4);
-}
-
-// Each thread copies the same places of every row. Those past the end of K become zeros.
-__device__ inline void request_tokens(const Problem& p, Shared& shared, int first_row) {
-#pragma unroll 1
-  for (int place = threadIdx.x; place < p.vectors(); place += kThreads) {
-    const bool exists = 2 * column_at(place) < p.x.bytes.width;
-    const int column = exists ? column_at(place) : 0;
-    uint32_t to = shared_address(p.staged(shared, 0) + place);
-#pragma unroll 2
-    for (int row = 0; row < p.staged_rows; ++row, to += 16 * p.staged_stride())
-      cp_async<16>(to, p.x.bytes.row(0, first_row + row) + 2 * column, exists);
-    if (p.norm.weight) cp_async<16>(to, p.norm.weight + column, exists);
+// Each row has a run of the consumers' threads. Columns past the end of K become zeros.
+class TokenStager {
+ public:
+  __device__ TokenStager(const Problem& p, Shared& shared, int first_row) : p_(p), shared_(shared) {
+    constexpr unsigned kGroup = 4 * kRunVectors;
+    const unsigned row = threadIdx.x >> p.log_row_threads, vector = threadIdx.x & threads() - 1;
+    const int place = vector / kGroup * kGroup + vector % kRunVectors * 4 + vector % kGroup / kRunVectors;
+    vector_ = row < p.staged_rows ? vector : p.vectors();
+    from_ = p.x.bytes.row(0, first_row + row);
+    to_ = p.staged(shared, row) + place;
+    forget(from_);
+    forget(vector_);
   }
-  cp_async_commit_group();
-}
 
-// Rounds as `rms_norm` does. A thread reads only what it has copied.
-__device__ inline void normalize_tokens(const Problem& p, Shared& shared) {
-  const auto values_at = [&](int row, int place) {
-    return to_floats<X>(bit_cast<Words<16>>(p.staged(shared, row)[place]));
-  };
-#pragma unroll 1
-  for (int token = 0; token < p.tokens; ++token) {
-    float squares = 0;
-#pragma unroll 2
-    for (int place = threadIdx.x; place < p.vectors(); place += kThreads)
-      squares += rows::sum_of_squares({values_at(token, place)});
-    squares = warp_reduce(squares, Sum());
-    if (threadIdx.x % 32 == 0) shared.squares[token][threadIdx.x / 32] = squares;
+  // Returns once all rows are staged.
+  __device__ void stage() {
+    if (p_.norm.applies) stage<true, 2>();
+    else stage<false, 4>();
+    arrive_as_warp(shared_.staged);
+    await(shared_.staged);
   }
-  __syncthreads();
 
-#pragma unroll 1
-  for (int token = 0; token < p.tokens; ++token) {
+ private:
+  __device__ int threads() const { return 1 << p_.log_row_threads; }
+
+  template <bool kNormalizes, int kBatch>
+  __device__ void stage() {
+    const uint32_t offset = pack<X>(p_.norm.staged_offset, p_.norm.staged_offset);
     float squares = 0;
+#pragma unroll 1
+    for (; vector_ < p_.vectors(); vector_ += kBatch * threads(), to_ += kBatch * threads()) {
+      uint4 values[kBatch] = {}, weights[kBatch] = {};
 #pragma unroll
-    for (const float of_warp : shared.squares[token]) squares += of_warp;
-    const float factor = rows::inverse_rms<X>(squares, p.norm.inverse_width, p.norm.eps);
-#pragma unroll 1
-    for (int place = threadIdx.x; place < p.vectors(); place += kThreads) {
-      if (2 * column_at(place) >= p.x.bytes.width) continue;
-      rows::Run values[1] = {values_at(token, place)};
-      if (p.norm.weight) {
-        const auto weigh = [&](float value, float weight) { return __fmul_rn(value, weight + p.norm.weight_offset); };
-        rows::combine(values[0], values_at(p.tokens, place), weigh);
+      for (int i = 0; i < kBatch; ++i) {
+        const int vector = vector_ + i * threads();
+        if (16 * vector >= p_.x.bytes.width) continue;
+        values[i] = __ldcg(reinterpret_cast<const uint4*>(from_) + vector);
+        if (kNormalizes && p_.norm.weight) weights[i] = __ldcg(reinterpret_cast<const uint4*>(p_.norm.weight) + vector);
       }
-      rows::multiply(values, factor);
-      const uint4 rounded = bit_cast<uint4>(from_floats<X>(values[0]));
-      p.staged(shared, token)[place] = rounded;
-      if (p.norm.out.data && blockIdx.x == 0) st_global(p.norm.out.row(token) + column_at(place), rounded);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (vector_ + i * threads() >= p_.vectors()) break;
+        const auto weigh = [&](uint32_t two, uint32_t weight) { return times_plus<X>(two, weight, times<X>(two, offset)); };
+        const uint4 x = values[i], w = weights[i];
+        to_[i * threads()] = kNormalizes ? uint4{weigh(x.x, w.x), weigh(x.y, w.y), weigh(x.z, w.z), weigh(x.w, w.w)} : x;
+        if constexpr (kNormalizes) squares += rows::sum_of_squares({to_floats<X>(bit_cast<Words<16>>(x))});
+      }
     }
+    if constexpr (kNormalizes) {
+      squares = lanes_reduce(squares, 16, Sum());
+      if (threadIdx.x % 16 == 0) shared_.squares[threadIdx.x / 16] = squares;
+    }
+  }
+
+  const Problem& p_;
+  Shared& shared_;
+  const char* from_;
+  uint4* to_;
+  int vector_;
+};
+
+// What the norm multiplies a token by. A whole warp calls it, for one token.
+__device__ inline float norm_factor(const Problem& p, Shared& shared, int token) {
+  if (!p.norm.applies) return 1;
+  const int halves = 1 << p.log_row_threads - 4, lane = threadIdx.x % 32;
+  await(shared.staged);
+  const float squares = warp_reduce(lane < halves ? shared.squares[token * halves + lane] : 0, Sum());
+  return rows::inverse_rms<X>(squares, p.norm.inverse_width, p.norm.eps);
+}
+
+// A warp writes its tile's part of a normalised row, rounded as `rms_norm` does.
+__device__ inline void write_normalized(const Problem& p, Shared& shared, int token) {
+  const auto run_at = [](const void* row, int vector) {
+    return to_floats<X>(bit_cast<Words<16>>(__ldcg(static_cast<const uint4*>(row) + vector)));
+  };
+  const float factor = norm_factor(p, shared, token);
+#pragma unroll 1
+  for (int vector = 32 * blockIdx.x + threadIdx.x % 32; 16 * vector < p.x.bytes.width; vector += 32 * p.tiles) {
+    rows::Run values[1] = {run_at(p.x.bytes.row(0, token), vector)};
+    const auto weigh = [&](float value, float weight) { return __fmul_rn(value, weight + p.norm.weight_offset); };
+    if (p.norm.weight) rows::combine(values[0], run_at(p.norm.weight, vector), weigh);
+    rows::multiply(values, factor);
+    st_global(p.norm.out.row(token) + 8 * vector, bit_cast<uint4>(from_floats<X>(values[0])));
   }
 }
 
