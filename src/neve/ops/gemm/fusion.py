@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from neve.ops.gemm.dense.steps import add_gemm, flattened_result
 from neve.ops.gemm.forms import aligned
 from neve.ops.gemm.kernels import STREAMED_LINEAR
-from neve.ops.gemm.streamed.plan import Streamed, plan_stream
+from neve.ops.gemm.streamed.plan import Place, Streamed, plan_stream
 from neve.ops.quant.encoded import Encoded
 from neve.ops.quant.result import Result
 from neve.ops.rows.activation import KINDS, Activation, add_activation
@@ -36,11 +36,11 @@ def add_fused_gemm(
     tokens, streamed = math.prod(out.shape[:-1]), None
     # The streamed kernel sums in another order than the dense one, which larger batches take.
     if (norm or gate or accumulates) and not batch_invariant and w.data.ndim == 2 and out.size > 0:
-        gap = out.shape[-1] if gate and not gate.interleaved else 1
-        streamed = plan_stream(STREAMED_LINEAR, x, w, steps.gpu, tokens=tokens, gap=gap)
+        gap, place = out.shape[-1] if gate and not gate.interleaved else 1, Place.FIRST if accumulates else Place.SECOND
+        streamed = plan_stream(STREAMED_LINEAR, x, w, steps.gpu, place, tokens=tokens, gap=gap, may_part_tokens=True)
     x, norm = fold_norm(x, norm, streamed, steps)
     if streamed and (norm or gate or accumulates):
-        arguments = token_arguments(x.data, norm, steps) | streamed.arguments(w, steps, alone=accumulates)
+        arguments = token_arguments(x.data, norm, steps) | streamed.arguments(w, steps)
         normalized = norm and norm.out and steps.flattened(norm.out, out.ndim - 1)
         kind, interleaved, limit = (KINDS.index(gate.kind), gate.interleaved, gate.limit) if gate else (-1, False, None)
         with flattened_result(out, out.ndim - 1, accumulates, steps) as written:
@@ -62,11 +62,16 @@ def fold_norm(
     x: Encoded[Array], norm: Norm | None, streamed: Streamed | None, steps: Steps
 ) -> tuple[Encoded[Array], Norm | None]:
     """Returns the product's input and the norm that is left to its kernel. Any other runs first."""
-    if norm is None or (streamed and (norm.weight or x.data).dtype == x.data.dtype == "bfloat16" and norm.weight_offset in (0, 1)):
+    if norm is None or (streamed and _can_fold(x.data, norm)):
         return x, norm
     normalized = norm.out or steps.empty(x.data.shape, x.data.dtype)
     add_norm(RmsNorm(Result(normalized), x.data, norm.weight, norm.eps, norm.weight_offset), steps)
     return Encoded(normalized), None
+
+
+def _can_fold(x: Array, norm: Norm) -> bool:
+    """The kernel multiplies by the weight before it divides by the root, which float16 has not the range for."""
+    return x.dtype == (norm.weight or x).dtype == "bfloat16" and norm.weight_offset in (0, 1)
 
 
 def token_arguments(x: Array, norm: Norm | None, steps: Steps) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from neve.build.kernel import Kernel, Variant
-from neve.build.own import FP8, HALF, own_kernel
+from neve.build.own import FP8, HALF, HOPPER, own_kernel
 
 _HERE = Path(__file__).parent
 _NATIVE = [*((x, w) for x in FP8 for w in FP8), ("int8", "int8")]
@@ -30,9 +30,9 @@ GROUPED_LINEAR = own_kernel(_HERE / "grouped/grouped_linear.cu", _VARIANTS)
 
 _STREAMED_WEIGHTS = [(w, span) for w, span in _WIDENED if w not in ("float8_e5m2", "mxfp8")]
 _STREAMED_VARIANTS = [_variant(x, w, span) for x in HALF for w, span in ((x, 0), *_STREAMED_WEIGHTS)]
-STREAMED_LINEAR = own_kernel(_HERE / "streamed/streamed_linear.cu", _STREAMED_VARIANTS)
-STREAMED_QKV = own_kernel(_HERE / "streamed/streamed_qkv.cu", _STREAMED_VARIANTS)
-STREAMED_EXPERTS = own_kernel(_HERE / "streamed/streamed_experts.cu", _STREAMED_VARIANTS)
+STREAMED_LINEAR = own_kernel(_HERE / "streamed/streamed_linear.cu", _STREAMED_VARIANTS, HOPPER)
+STREAMED_QKV = own_kernel(_HERE / "streamed/streamed_qkv.cu", _STREAMED_VARIANTS, HOPPER)
+STREAMED_EXPERTS = own_kernel(_HERE / "streamed/streamed_experts.cu", _STREAMED_VARIANTS, HOPPER)
 
 SAMPLES: tuple[tuple[Kernel, Variant], ...] = (
     (LINEAR, _variant("float8_e4m3fn", "float8_e4m3fn", 128)),

@@ -9,7 +9,7 @@ from neve.ops.gemm import checks
 from neve.ops.gemm.fusion import Norm, fold_norm, token_arguments
 from neve.ops.gemm.kernels import STREAMED_QKV
 from neve.ops.gemm.norm_linear import NormLinear, add_norm_linear, check_norm_linear, norm_linear_reference
-from neve.ops.gemm.streamed.plan import Streamed, plan_stream
+from neve.ops.gemm.streamed.plan import Place, Streamed, plan_stream
 from neve.ops.kv_cache.append_kv import SCALE_NAMES
 from neve.ops.kv_cache.checks import check_caches
 from neve.ops.kv_cache.scales import split_scale
@@ -177,16 +177,11 @@ def _plan(call: ProjectQkv[Array], x: Encoded[Array], w: Encoded[Array], gpu: Gp
     if call.batch_invariant or not turns:
         return None
     gap = 1 if call.interleaved else call.cos.shape[-1]
-    streamed = plan_stream(STREAMED_QKV, x, w, gpu, tokens=tokens, gap=gap, before_attention=True)
-    if not streamed or (call.q_weight is None and call.k_weight is None):
-        return streamed
-    # A head's norm needs all of its sums, so a head is a cluster. Each token's part of it falls to one warp.
-    heads, pairs, facts = features // head_dim, head_dim // 2, streamed.facts
-    sizes = [size for size in (2, 4, 8) if pairs % (size * facts.strip_pairs) == 0 and pairs <= 32 * size]
-    if not sizes or tokens > streamed.teams * (facts.team_consumers + 1):
-        return None
-    from neve.ops.gemm.streamed import plan
-    return streamed._replace(tiles=heads * max((size for size in sizes if heads * size <= plan._HEAD_SMS), default=sizes[0]))
+    streamed = plan_stream(STREAMED_QKV, x, w, gpu, Place.BEFORE_ATTENTION, tokens=tokens, gap=gap)
+    normalizes_heads = call.q_weight is not None or call.k_weight is not None
+    return (
+        streamed.in_clusters(features // head_dim, head_dim // 2, tokens) if streamed and normalizes_heads else streamed
+    )
 
 
 def _ranges(call: ProjectQkv[Tensor]) -> Iterator[Range]:

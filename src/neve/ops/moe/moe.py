@@ -12,7 +12,7 @@ from neve.ops.gemm.forms import aligned, meet_in_8_bits
 from neve.ops.gemm.grouped.steps import GATINGS, Epilogue, Segments, add_grouped_linear
 from neve.ops.gemm.kernels import STREAMED_EXPERTS
 from neve.ops.gemm.reference import multiply_by_matrix
-from neve.ops.gemm.streamed.plan import plan_stream
+from neve.ops.gemm.streamed.plan import Place, plan_stream
 from neve.ops.moe.choices import check_choices, choice_ranges, local_experts, sorted_by_expert
 from neve.ops.moe.kernels import MOE_SUM
 from neve.ops.quant import formats
@@ -192,12 +192,12 @@ def _try_streaming(call: Moe[Array], steps: Steps) -> bool:
     if not may_vary or call.expert_map is not None or not _skips_sort(tokens, top_k, up.data.shape[0]):
         return False
     gap = down.width if call.gated and not call.interleaved else 1
-    first = plan_stream(STREAMED_EXPERTS, x, up, steps.gpu, products=tokens * top_k, gap=gap)
-    second = first and plan_stream(STREAMED_EXPERTS, x, down, steps.gpu, products=tokens, matrices=top_k)
+    first = plan_stream(STREAMED_EXPERTS, x, up, steps.gpu, Place.FIRST, products=tokens * top_k, gap=gap)
+    second = first and plan_stream(STREAMED_EXPERTS, x, down, steps.gpu, Place.SECOND, products=tokens, matrices=top_k)
     if not first or not second:
         return False
     # Any copy comes first, as the second launch must follow the first directly.
-    of_up = first.arguments(up, steps, alone=True)
+    of_up = first.arguments(up, steps)
     of_down = second.arguments(down, steps)
     hidden, addends = steps.empty((tokens * top_k, down.width), call.out.dtype), _addends(call, steps)
     first.launch(

@@ -81,14 +81,19 @@ __device__ inline void keep_best_groups(const Routing& p, uint32_t (&keys)[kHeld
 template <int kHeld>
 __global__ void __launch_bounds__(32 * kWarps) route_kernel(const __grid_constant__ Routing p) {
   const int lane = threadIdx.x % 32, token = blockIdx.x * kWarps + threadIdx.x / 32;
+  int own[kHeld];
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) own[i] = min(lane + 32 * i, p.experts - 1);
   admit_next_kernel();
   await_previous_kernel();
   if (token >= p.tokens) return;
 
-  float logits[kHeld], largest = -kInfinity, total = 0;
+  float logits[kHeld], biases[kHeld], largest = -kInfinity, total = 0;
+  p.logits.gather(logits, token, own);
+  p.bias.gather(biases, 0, own);
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
-    logits[i] = lane + 32 * i < p.experts ? p.logits.at(token, lane + 32 * i) : -kInfinity;
+    if (lane + 32 * i >= p.experts) logits[i] = -kInfinity;
     largest = fmaxf(largest, logits[i]);
   }
   if (p.score == Score::kSoftmax) {
@@ -107,7 +112,7 @@ __global__ void __launch_bounds__(32 * kWarps) route_kernel(const __grid_constan
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
     const int expert = lane + 32 * i;
-    keys[i] = expert >= p.experts ? 0 : key_of(p.bias.data ? score(logits[i]) + p.bias[expert] : logits[i]);
+    keys[i] = expert >= p.experts ? 0 : key_of(p.bias.data ? score(logits[i]) + biases[i] : logits[i]);
   }
   if (p.top_groups < p.groups) keep_best_groups(p, keys);
 
@@ -148,9 +153,13 @@ void moe_route(Tensor logits, Tensor bias, Tensor chosen, Tensor shared_gate, Te
                   .renormalizes = renormalize,
                   .scale = float(scale)};
   const Launcher launcher(ids);
-  if (experts <= 128) launcher.launch<route_kernel<4>>(blocks, 32 * kWarps, p);
-  else if (experts <= 384) launcher.launch<route_kernel<12>>(blocks, 32 * kWarps, p);
-  else launcher.launch<route_kernel<kMostExperts / 32>>(blocks, 32 * kWarps, p);
+  // Its SM keeps its shared memory free, for a block of the experts' kernel that starts meanwhile.
+  const auto launch = [&]<int kHeld>() {
+    launcher.launch_within<route_kernel<kHeld>, 0>(blocks, 1, 32 * kWarps, 0, p);
+  };
+  if (experts <= 128) launch.operator()<4>();
+  else if (experts <= 384) launch.operator()<12>();
+  else launch.operator()<kMostExperts / 32>();
 }
 
 }  // namespace neve::moe

@@ -161,8 +161,8 @@ __global__ void __launch_bounds__(kThreads, APPENDS&& kCount == 8 && !kHasAxes ?
         if (unit.columns[i] >= widths[h]) continue;
         const auto rounded = from_floats<Element>(values[i]);
         if (turns || normalizes) store_run<true>(rows[h] + unit.columns[i], rounded);
-        if (APPENDS && part.cache.has(slot)) 
- part.cache.write(part.cache.place(slot, own_team * kHeads + h, unit.columns[i]), rounded);
+        if (APPENDS && part.cache.has(slot))
+          part.cache.write(part.cache.place(slot, own_team * kHeads + h, unit.columns[i]), rounded);
       }
     }
   }

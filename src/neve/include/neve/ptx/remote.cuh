@@ -13,4 +13,11 @@ __device__ inline void st_async(int rank, float* to, float value, uint64_t& barr
                : "memory");
 }
 
+__device__ inline void st_async(int rank, float2* to, float2 two, uint64_t& barrier) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];"
+               :
+               : "r"(mapa(to, rank)), "f"(two.x), "f"(two.y), "r"(mapa(&barrier, rank))
+               : "memory");
+}
+
 }  // namespace neve

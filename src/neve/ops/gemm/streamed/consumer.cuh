@@ -32,15 +32,23 @@ struct Runs {
 template <int kFragments, class Strips>
 class Consumer {
  public:
+  // It works out all that the first step needs.
   __device__ Consumer(const Problem& p, Shared& shared, const Strips& strips, int warp)
       : p_(p), shared_(shared), strips_(strips), warp_(warp), team_(p, warp / kTeamConsumers, strips.count) {
     const unsigned chunk = warp % kTeamConsumers, run = threadIdx.x % 4;
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
       const unsigned row = p.gap.value == 1 ? 2 * pair() + lower : lower * kStripPairs + pair();
-      runs_[lower] = (row / 8 * kTeamConsumers + chunk) * 8 * kChunkBytes + row % 8 * kChunkBytes + (run ^ row % 8) * kRunBytes;
+      const char* line = p.ring(shared, team_.index)->rows[row / 8][chunk][row % 8];
+      runs_[lower] = offset_of(line + (run ^ row % 8) * kRunBytes);
       forget(runs_[lower]);
     }
+    scales_ = offset_of(p.scales(shared, team_.index)->words[chunk * kChunkWords + run * kChunkWords / 8][pair()]);
+    const auto [strip, step] = p.steps.divide(team_.first);
+    enter(strip, step);
+    if constexpr (kWidens) forget(scales_);
+    forget(x_[0]);
+    forget(left_in_strip_);
   }
 
   __device__ void multiply_all() {
@@ -52,43 +60,52 @@ class Consumer {
   // That of the lane's quad. Two quads load at once, and under TMA's swizzle these are then in different banks.
   __device__ static unsigned pair() { return threadIdx.x % 32 / 8 ^ threadIdx.x / 4 % 2 * 6; }
 
-  template <bool kScaled>
-  __device__ void multiply_all() {
-    auto [strip, step] = p_.steps.divide(team_.first);
-#pragma unroll 1
-    for (int left = team_.count; left > 0; ++strip, step = 0) {
-      const uint4* x[kFragments];
+  __device__ int offset_of(const void* at) const {
+    return static_cast<const char*>(at) - reinterpret_cast<char*>(&shared_);
+  }
+
+  template <int kWords>
+  __device__ Vector<uint32_t, kWords> load_at(int offset) const {
+    return load<kWords>(reinterpret_cast<const uint32_t*>(reinterpret_cast<char*>(&shared_) + offset));
+  }
+
+  __device__ void enter(int strip, int step) {
+    strip_ = strip;
+    left_in_strip_ = min(team_.count, p_.steps.value - step);
+    team_.count -= left_in_strip_;
+    if (left_in_strip_ <= 0) return;
 #pragma unroll
-      for (int fragment = 0; fragment < kFragments; ++fragment) {
-        const int row = strips_[strip].x_row + min(8 * fragment + threadIdx.x % 32 / 4, p_.tokens - 1);
-        x[fragment] = p_.staged(shared_, row) + (step * kTeamConsumers + warp_ % kTeamConsumers) * (kChunkColumns / 8) +
-                      threadIdx.x % 4;
-      }
-      float sums[kFragments][4] = {};
-      const int last = max(left - (p_.steps.value - step), 0);
-#pragma unroll 1
-      for (; left > last; --left, team_.advance(p_)) {
-        multiply_chunk<kScaled>(sums, x);
-#pragma unroll
-        for (const uint4*& own : x) own += kStepColumns / 8;
-      }
-      put_aside(sums, strip);
+    for (int fragment = 0; fragment < kFragments; ++fragment) {
+      const int row = strips_[strip].x_row + min(8 * fragment + threadIdx.x % 32 / 4, p_.tokens - 1);
+      const int chunk = step * kTeamConsumers + warp_ % kTeamConsumers;
+      x_[fragment] = offset_of(p_.staged(shared_, row) + chunk * (kChunkColumns / 8) + threadIdx.x % 4);
     }
   }
 
-  // `x` is where the lane's first vector of the chunk is staged, for each fragment of tokens.
   template <bool kScaled>
-  __device__ void multiply_chunk(float (&sums)[kFragments][4], const uint4* const (&x)[kFragments]) const {
-    const char* stage = p_.ring(shared_, team_.index)[team_.stage].rows[0][0][0];
-    const auto* words = p_.scales(shared_, team_.index)[team_.stage].words + warp_ % kTeamConsumers * kChunkWords;
+  __device__ void multiply_all() {
+#pragma unroll 1
+    for (; left_in_strip_ > 0; enter(strip_ + 1, 0)) {
+      float sums[kFragments][4] = {};
+#pragma unroll 1
+      for (; left_in_strip_ > 0; --left_in_strip_, team_.advance(p_)) multiply_chunk<kScaled>(sums);
+      put_aside(sums);
+      if (team_.count == 0) break;
+    }
+  }
+
+  template <bool kScaled>
+  __device__ void multiply_chunk(float (&sums)[kFragments][4]) {
     await(team_.full(shared_), team_.lap);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       Runs runs;
 #pragma unroll
       for (int lower = 0; lower < 2; ++lower)
-        runs.codes[lower] = load<4>(reinterpret_cast<const uint32_t*>(stage + (runs_[lower] ^ half * kChunkBytes / 2)));
-      if constexpr (kScaled) runs.scales = load<2>(words[(4 * half + threadIdx.x % 4) * kChunkWords / 8][pair()]);
+        runs.codes[lower] = load_at<4>((runs_[lower] ^ half * kChunkBytes / 2) + team_.stage * sizeof(Stage));
+      if constexpr (kScaled)
+        runs.scales = load_at<2>(scales_ + team_.stage * sizeof(StageScales) +
+                                 half * kChunkWords / 2 * sizeof(StageScales::words[0]));
       if (half == 1) {
         fence_proxy_async();
         arrive_as_warp(team_.empty(shared_));
@@ -100,16 +117,18 @@ class Consumer {
         for (int i = 0; i < 8; ++i) a[i / 4][i % 4] = runs.widen<X, kScaled>(i % 2, vector, i / 2);
 #pragma unroll
         for (int fragment = 0; fragment < kFragments; ++fragment) {
-          const uint4 b = x[fragment][4 * (half * kRunVectors + vector)];
-          mma_m16n8k16<X>(sums[fragment], a[0], b.x, b.y);
-          mma_m16n8k16<X>(sums[fragment], a[1], b.z, b.w);
+          const Vector<uint32_t, 4> b = load_at<4>(x_[fragment] + 4 * (half * kRunVectors + vector) * sizeof(uint4));
+          mma_m16n8k16<X>(sums[fragment], a[0], b[0], b[1]);
+          mma_m16n8k16<X>(sums[fragment], a[1], b[2], b[3]);
         }
       }
     }
+#pragma unroll
+    for (int& x : x_) x += kStepColumns * sizeof(X);
   }
 
-  __device__ void put_aside(const float (&sums)[kFragments][4], int strip) const {
-    StripSums* to = p_.sums(shared_, strip, warp_);
+  __device__ void put_aside(const float (&sums)[kFragments][4]) const {
+    StripSums* to = p_.sums(shared_, strip_, warp_);
 #pragma unroll
     for (int i = 0; i < 2 * kFragments; ++i) {
       const int token = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
@@ -121,8 +140,11 @@ class Consumer {
   Shared& shared_;
   const Strips& strips_;
   const int warp_;
-  Team team_;
-  int runs_[2];  // The bytes in a stage before the lane's first run of each row.
+  Team team_;  // Its count is of the steps after this strip's.
+  int strip_, left_in_strip_;
+  // In bytes of shared memory: the lane's first run of each row and its scales, in the first stage, and its next
+  // vector of x for each fragment.
+  int runs_[2], scales_, x_[kFragments] = {};
 };
 
 }  // namespace neve::gemm::streamed

@@ -1,5 +1,10 @@
-"""Decides whether a product is streamed, and cuts it into blocks. stream.cuh has the design."""
+"""Decides whether a product is streamed, and cuts it into blocks. stream.cuh has the design.
 
+An SM holds a block of the running kernel and one of the next. If it got two of one kernel, that would take a third
+longer. So kernels take turns at two places: the first has over half of an SM's registers, and the second the rest.
+"""
+
+import enum
 from typing import Any, NamedTuple
 
 from neve.build.kernel import Kernel
@@ -11,14 +16,26 @@ from neve.runtime.gpu import Gpu
 from neve.runtime.steps import Steps
 
 MOST_TOKENS = 16
-_MOST_STAGED_BYTES = 72 << 10
-_PREFETCHED_BYTES = 16 << 20
-_ALONE_BYTES = 115 << 10
-_BESIDE_BYTES = 77 << 10
-_STAGES = 8
-_TEAMS = 4
-_QKV_TEAMS = 2
+# More tokens take so much shared memory and so many registers that their blocks have an SM to themselves.
+_FEW_TOKENS = 4
+# Every block stages all of x, which takes 4 us at this size. The dense kernel shares that work out by split-K.
+_MOST_STAGED_BYTES = 132 << 10
+# L2 must hold these until the previous kernel has ended.
+_PREFETCHED_BYTES = 12 << 20
+# Blocks take equal parts of the shared memory, so that each fits where another was.
+_LEAST_SHARED_BYTES = 112 << 10
+_QKV_SHARED_BYTES = 112 << 10
 _HEAD_SMS = 132
+_CLUSTERS = (2, 4, 8)
+
+
+class Place(enum.Enum):
+    """A block's teams, its warps with the spare ones, and each team's stages."""
+
+    FIRST = (4, 24, 2)
+    SECOND = (3, 16, 3)
+    BEFORE_ATTENTION = (2, 12, 4)
+    """A second place that leaves room for a block of decoding's attention."""
 
 
 class _Facts(NamedTuple):
@@ -41,16 +58,35 @@ class Streamed(NamedTuple):
     forms: Forms
     gpu: Gpu
     facts: _Facts
+    place: Place
+    most_strips: int
+    """Those that a block can have of each of its matrices."""
+    products: int
     tiles: int
-    teams: int
+    """Those of each product."""
+    blocks: int
 
-    def arguments(self, w: Encoded[Array], steps: Steps, *, alone: bool = False) -> dict[str, Any]:
+    def in_clusters(self, heads: int, pairs: int, tokens: int) -> "Streamed | None":
+        """Gives a cluster to each head of so many pairs. A warp must hold all of a block's pairs of a token."""
+        unit, largest = self.facts.strip_pairs, min(32, self.most_strips * self.facts.strip_pairs)
+        sizes = [size for size in _CLUSTERS if pairs % (size * unit) == 0 and pairs <= size * largest]
+        if not sizes:
+            return None
+        # Only twos are sure to find an SM for each block, which those of many tokens need.
+        fitting = (
+            size for size in sizes if heads * size <= min(_HEAD_SMS, self.gpu.sm_count) and tokens <= _FEW_TOKENS
+        )
+        tiles = heads * max(fitting, default=sizes[0])
+        return self._replace(tiles=tiles, blocks=tiles)
+
+    def arguments(self, w: Encoded[Array], steps: Steps) -> dict[str, Any]:
         """What every launcher takes of the weight and the plan."""
-        ahead = ceil_div(_PREFETCHED_BYTES, self.gpu.sm_count * self.teams * self.facts.stage_bytes)
+        teams, warps, stages = self.place.value
         return {
-            **weight_arguments(weight_in_form(self.forms, w, steps), steps), "tiles": self.tiles, "teams": self.teams,
-            "stages": min(_STAGES // self.teams, 4), "steps_ahead": ahead,
-            "least_shared_bytes": _ALONE_BYTES if alone else _BESIDE_BYTES,
+            **weight_arguments(weight_in_form(self.forms, w, steps), steps),
+            "products": self.products, "tiles": self.tiles, "blocks": self.blocks,
+            "teams": teams, "warps": warps, "stages": stages, "least_shared_bytes": _QKV_SHARED_BYTES if self.place is Place.BEFORE_ATTENTION else _LEAST_SHARED_BYTES,
+            "steps_ahead": ceil_div(_PREFETCHED_BYTES, self.gpu.sm_count * teams * self.facts.stage_bytes),
         }  # fmt: skip
 
     def launch(self, steps: Steps, **arguments: Any) -> None:
@@ -58,25 +94,50 @@ class Streamed(NamedTuple):
 
 
 def plan_stream(
-    kernel: Kernel, x: Encoded[Array], w: Encoded[Array], gpu: Gpu, *, tokens: int = 1, matrices: int = 1,
-    products: int = 1, gap: int = 1, before_attention: bool = False,
+    kernel: Kernel, x: Encoded[Array], w: Encoded[Array], gpu: Gpu, place: Place, *, tokens: int = 1, matrices: int = 1,
+    products: int = 1, gap: int = 1, may_part_tokens: bool = False,
 ) -> Streamed | None:  # fmt: skip
-    """A block stages a row of x for each token and matrix. None if it cannot, or does not read these formats."""
-    if gpu.tier.name != "hopper" or x.code != PLAIN or not 0 < tokens * matrices <= MOST_TOKENS:
-        return None
-    forms = choose_forms(x, w, x.data.dtype, kernel, gpu)
-    is_read = w.code == PLAIN or (forms.reads_weights and (forms.variant.w_bits > 4 or w.packing != 0))
-    if not is_read or forms.variant._asdict() not in kernel.variants:
+    """None if the kernel does not read these formats and sizes, or the dense one is faster.
+
+    A block stages a row of x for each token and matrix. So many `products` of this size share the GPU, and the two
+    rows of a pair lie `gap` apart.
+    """
+    if not 0 < tokens * matrices <= MOST_TOKENS or not (forms := _forms_if_read(kernel, x, w, gpu)):
         return None
     facts = _Facts(**read_facts(kernel, gpu, **forms.variant._asdict())[0])
     if w.width * forms.variant.w_bits % (8 * facts.chunk_bytes) != 0 or (gap > 1 and gap % facts.strip_pairs != 0):
         return None
-    teams = _QKV_TEAMS if before_attention else _TEAMS
-    staged = tokens * matrices * (2 * round_up(w.width, facts.step_columns) + facts.padding_bytes)
+    strips = ceil_div(w.data.shape[-2], 2 * facts.strip_pairs)
+    if may_part_tokens and tokens * strips <= gpu.sm_count:
+        tokens, products = 1, tokens
+    place = place if tokens <= _FEW_TOKENS else Place.FIRST
+    teams, _, stages = place.value
+
     # This follows `Problem`.
-    room = gpu.tier.shared_bytes - facts.fixed_bytes - _STAGES * facts.stage_bytes - staged
+    staged = tokens * matrices * (2 * round_up(w.width, facts.step_columns) + facts.padding_bytes)
+    room = gpu.tier.shared_bytes - facts.fixed_bytes - teams * stages * facts.stage_bytes - staged
     most_strips = (room // (tokens * facts.team_consumers * facts.sums_bytes) - teams + 1) // matrices
     if staged > _MOST_STAGED_BYTES or most_strips < 1:
         return None
-    strips, wave = ceil_div(w.data.shape[-2], 2 * facts.strip_pairs), max(gpu.sm_count // products, 1)
-    return Streamed(kernel, forms, gpu, facts, min(round_up(ceil_div(strips, most_strips), wave), strips), teams)
+    wave = max(gpu.sm_count // products, 1)
+    tiles = min(round_up(ceil_div(strips, most_strips), wave), strips)
+    if tiles > wave and tokens > _FEW_TOKENS:
+        return None
+    tiles, blocks = spread(strips, tiles, products, place, gpu)
+    return Streamed(kernel, forms, gpu, facts, place, most_strips, products, tiles, blocks)
+
+
+def spread(strips: int, tiles: int, products: int, place: Place, gpu: Gpu) -> tuple[int, int]:
+    """The tiles and the blocks. An SM that is empty, or soon becomes so, would get two blocks of the next kernel."""
+    if not gpu.sm_count * 3 // 4 < products * tiles <= gpu.sm_count:
+        return tiles, products * tiles
+    equal = ceil_div(strips, ceil_div(strips, tiles)) if place is Place.FIRST else tiles
+    return equal, min(gpu.sm_count, 2 * products * equal)
+
+
+def _forms_if_read(kernel: Kernel, x: Encoded[Array], w: Encoded[Array], gpu: Gpu) -> Forms | None:
+    if gpu.tier.name != "hopper" or x.code != PLAIN:
+        return None
+    forms = choose_forms(x, w, x.data.dtype, kernel, gpu)
+    is_read = w.code == PLAIN or (forms.reads_weights and (forms.variant.w_bits > 4 or w.packing != 0))
+    return forms if is_read and forms.variant._asdict() in kernel.variants else None

@@ -5,16 +5,13 @@
 
 #include "../operands.cuh"
 
-#ifndef KNOB
-#define KNOB(i) 0
-#endif
-
 namespace neve::gemm::streamed {
 
-// A team is a producer warp and its consumers. With so few registers two blocks of four teams fit on an SM, and one of
-// two teams fits beside a block of decoding's attention.
-constexpr int kTeamConsumers = 4, kMostTeams = 4, kRegisters = 48;
-constexpr int kMostTokens = 16, kMostStrips = 64, kMostStages = 4, kLargestCluster = 8;
+// A team is a producer warp and its consumers.
+constexpr int kTeamConsumers = 4, kMostTeams = 4;
+// plan.py counts on these to decide which blocks share an SM.
+constexpr int registers(int fragments) { return fragments == 1 ? 48 : 64; }
+constexpr int kMostTokens = 16, kMostStages = 4, kLargestCluster = 8;
 
 // A strip is 8 pairs of the weight's rows, and a chunk is one line of L2 from each of those rows. Of each half of a
 // chunk, a lane multiplies one run of both rows of a pair. A step has a chunk for each consumer of a team, as memory is
@@ -45,12 +42,12 @@ struct Strip {
 struct Norm {
   bool applies = false;
   const X* weight = nullptr;
-  float eps, weight_offset, staged_offset, inverse_width;  // No weight is one of zeros, with an offset of 1.
+  float eps, weight_offset, inverse_width;
   Rows<X, 1> out{};  // If it has data, it takes the normalised rows.
 
   Norm() = default;
   Norm(bool applies, Tensor x, Tensor weight, double eps, double weight_offset, Tensor normalized)
-      : applies(applies), weight(weight.data<const X>()), eps(eps), weight_offset(weight_offset), staged_offset(weight ? weight_offset : 1),
+      : applies(applies), weight(weight.data<const X>()), eps(eps), weight_offset(weight_offset),
         inverse_width(1.f / size_from_end(x, 0)), out(normalized ? Rows<X, 1>(normalized) : Rows<X, 1>{}) {}
 };
 
@@ -69,7 +66,7 @@ struct alignas(1024) Shared {
 
 // `Streamed.arguments` in plan.py chooses these.
 struct Plan {
-  int64_t tiles, teams, stages, steps_ahead, least_shared_bytes;
+  int64_t products, tiles, blocks, teams, warps, stages, steps_ahead, least_shared_bytes;
 };
 
 struct Problem : Operands {
@@ -78,7 +75,8 @@ struct Problem : Operands {
   int staged_rows, log_row_threads;
   int features, pairs;
   int tiles, least_strips, larger_tiles;  // The first tiles have one strip more.
-  int teams, log_teams, stages, steps_ahead;
+  int needed_blocks, blocks, warps, stages, steps_ahead;
+  Divisor teams;
   Divisor gap;  // Pairs are so many rows apart. Their upper rows are the first half of each run of twice as many.
   Divisor steps, segments;  // Those of a strip, and the runs of 32 pairs in a tile.
   bool evicts_weights;
@@ -91,26 +89,26 @@ struct Problem : Operands {
       : Operands(operands), norm(norm), tokens(tokens), staged_rows(tokens * matrices),
         log_row_threads(floor_log2(32 * kTeamConsumers * plan.teams / staged_rows)), features(size_from_end(w, 1)),
         pairs(ceil_div(features, 2)), tiles(plan.tiles), least_strips(ceil_div(pairs, kStripPairs) / tiles),
-        larger_tiles(ceil_div(pairs, kStripPairs) % tiles), teams(plan.teams), log_teams(floor_log2(teams)),
-        stages(plan.stages), steps_ahead(plan.steps_ahead), gap(gap), steps(ceil_div(this->w.bytes.width, kStepBytes)),
-        segments(ceil_div(tile_strips() * kStripPairs, 32)), evicts_weights(this->w.fills_lines(kChunkBytes)) {
+        larger_tiles(ceil_div(pairs, kStripPairs) % tiles), needed_blocks(plan.products * tiles), blocks(plan.blocks),
+        warps(plan.warps), stages(plan.stages), steps_ahead(plan.steps_ahead), teams(plan.teams), gap(gap),
+        steps(ceil_div(this->w.bytes.width, kStepBytes)), segments(ceil_div(tile_strips() * kStripPairs, 32)),
+        evicts_weights(this->w.fills_lines(kChunkBytes)) {
     const Rows<const char, 2>& bytes = this->w.bytes;
     require(bytes.width % kChunkBytes == 0 && (gap == 1 || gap % kStripPairs == 0), "w cannot be streamed");
     const int64_t sizes[] = {kChunkBytes / 2, features, bytes.width / kChunkBytes, size_from_end(w, 2)};
     const int64_t strides[] = {bytes.strides[1] / 2, kChunkBytes / 2, bytes.strides[0] / 2};
     this->w.map = slab_map(bytes.data, sizes, strides, kStripPairs, kSlabColumns, kTeamConsumers);
 
-    scales_offset = sizeof(Shared) + teams * stages * sizeof(Stage);
-    staged_offset = scales_offset + kWidens * teams * stages * sizeof(StageScales);
+    scales_offset = sizeof(Shared) + teams.value * stages * sizeof(Stage);
+    staged_offset = scales_offset + kWidens * teams.value * stages * sizeof(StageScales);
     sums_offset = staged_offset + staged_rows * staged_stride() * sizeof(uint4);
-    const int sums = (matrices * tile_strips() + teams - 1) * kTeamConsumers * tokens * sizeof(StripSums);
+    const int sums = (matrices * tile_strips() + teams.value - 1) * kTeamConsumers * tokens * sizeof(StripSums);
     shared_bytes = std::max<int>(sums_offset + sums, plan.least_shared_bytes);
     expect_at_least("the shared memory", tier::kSharedBytes, shared_bytes);
   }
 
   int tile_strips() const { return least_strips + (larger_tiles > 0); }
-  __host__ __device__ int consumers() const { return teams * kTeamConsumers; }
-  __host__ __device__ int warps() const { return consumers() + teams; }
+  __host__ __device__ int consumers() const { return teams.value * kTeamConsumers; }
 
   __host__ __device__ int vectors() const { return steps.value * (kStepColumns / 8); }
   __host__ __device__ int staged_stride() const { return vectors() + kPaddingVectors; }
@@ -151,9 +149,8 @@ inline Operands operands_of(Tensor x, const Operand& w, Tensor bias, Tensor out)
 }
 
 template <auto kKernel, class... More>
-void launch(const Launcher& launcher, const Problem& p, int products, int cluster, const More&... more) {
-  launcher.launch_within<kKernel, tier::kSharedBytes>(products * p.tiles, cluster, 32 * p.warps(), p.shared_bytes, p,
-                                                      more...);
+void launch(const Launcher& launcher, const Problem& p, int cluster, const More&... more) {
+  launcher.launch_within<kKernel, tier::kSharedBytes>(p.blocks, cluster, 32 * p.warps, p.shared_bytes, p, more...);
 }
 
 inline void list_facts(Facts& facts) {

@@ -14,24 +14,14 @@ class Producer {
   __device__ Producer(const Problem& p, Shared& shared, const Strips& strips, int team)
       : p_(p), shared_(shared), strips_(strips), team_(p, team, strips.count) {}
 
-  // It keeps the pace of memory. An H100 drops prefetches once about 5 MB are on their way, and every other load then
-  // takes over a microsecond.
-  __device__ void prefetch_until_awake() {
-    const int cycles = KNOB(3) * p_.teams;
-#pragma unroll 1
-    for (int due = int(clock()) - KNOB(4) * KNOB(3); ahead_ < min(team_.count, p_.steps_ahead);) {
-      if (int(clock()) - due >= 0) {
-        prefetch();
-        due += cycles;
-      } else if (__any_sync(kAllLanes, is_awake())) {
-        return;
-      }
-    }
-    if (KNOB(5) && ahead_ >= team_.count && team_.index == 0) admit_next_kernel();
-  }
-
+  // With `kWaits` it awaits the previous kernel, and otherwise the caller has.
+  template <bool kWaits>
   __device__ void load_all() {
     const CachePolicy policy = createpolicy(p_.evicts_weights);
+    if constexpr (kWaits) {
+      prefetch_until_awake();
+      await_previous_kernel();
+    }
 #pragma unroll 1
     for (int step = 0; step < team_.count; ++step, team_.advance(p_)) {
       const Place place(p_, strips_, team_.first + step);
@@ -40,7 +30,8 @@ class Producer {
         Stage& stage = p_.ring(shared_, team_.index)[team_.stage];
 #pragma unroll
         for (int box = 0; box < 2; ++box)
-          cp_async_bulk_tensor(shared_address(stage.rows[box]), p_.w.map, place.box(p_, box), team_.full(shared_), policy);
+          cp_async_bulk_tensor(shared_address(stage.rows[box]), p_.w.map, place.box(p_, box), team_.full(shared_),
+                               policy);
       }
       if (has_scale_words(p_)) {
         StageScales& scales = p_.scales(shared_, team_.index)[team_.stage];
@@ -51,14 +42,16 @@ class Producer {
         __syncwarp();
       }
       if (threadIdx.x % 32 == 0) mbarrier_arrive_expect_tx(team_.full(shared_), sizeof(Stage));
-      // L2 delivers about twice as fast as memory, so at half the pace memory stays busy while a lead is used up.
-      ahead_ = max(ahead_, step + 1);
-      if (KNOB(1) && ahead_ > step + p_.stages && ahead_ < team_.count && (step + team_.index) % 2) prefetch();
-      if (team_.index == 0 && ahead_ + KNOB(2) >= team_.count) admit_next_kernel();
+      if (team_.index == 0 && step + kLastSteps >= team_.count) admit_next_kernel();
     }
   }
 
  private:
+  // With so many steps left, a block admits the next kernel. Its start would slow an earlier one's loads of x.
+  static constexpr int kLastSteps = 4;
+  // What a step of every SM takes an H100's memory, and the nanoseconds for which a producer sleeps meanwhile.
+  static constexpr int kStepCycles = 680, kLongestSleep = 500;
+
   struct Place {
     Strip strip;
     int step;
@@ -70,27 +63,29 @@ class Producer {
     }
 
     // Adjacent pairs fill the first box and then the second. Any others have a row in each.
-    __device__ ::int4 box(const Problem& p, int index) const {
+    __device__::int4 box(const Problem& p, int index) const {
       const int row = p.row(strip.first_pair, false) + index * max(p.gap.value, kStripPairs);
       return {0, row, step * kTeamConsumers, strip.matrix};
     }
   };
 
-  __device__ bool is_awake() const {
-    if (KNOB(0)) {
-      uint32_t ended;
-      asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], 0, %2; selp.u32 %0, 1, 0, p;}"
-                   : "=r"(ended) : "r"(shared_address(&shared_.awake)), "r"(KNOB(0)) : "memory");
-      return ended;
+  // It keeps the pace of memory. An H100 drops prefetches once about 5 MB are on their way, and every other load then
+  // takes over a microsecond.
+  __device__ void prefetch_until_awake() const {
+    const int cycles = kStepCycles * p_.teams.value;
+#pragma unroll 1
+    for (int step = 0, due = clock(); step < min(team_.count, p_.steps_ahead);) {
+      if (int(clock()) - due >= 0) {
+        prefetch(step++);
+        due += cycles;
+      } else if (__any_sync(kAllLanes, mbarrier_try_wait_for(shared_.awake, 0, kLongestSleep))) {
+        return;
+      }
     }
-    uint32_t ended;
-    asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], 0; selp.u32 %0, 1, 0, p;}"
-                 : "=r"(ended) : "r"(shared_address(&shared_.awake)) : "memory");
-    return ended;
   }
 
-  __device__ void prefetch() {
-    const Place place(p_, strips_, team_.first + ahead_++);
+  __device__ void prefetch(int step) const {
+    const Place place(p_, strips_, team_.first + step);
     if (elect_sync()) {
 #pragma unroll
       for (int box = 0; box < 2; ++box)
@@ -105,7 +100,8 @@ class Producer {
   // Two lanes take turns at the words of a row's scales.
   template <class Visit>
   __device__ void for_each_word(const Place& place, Visit visit) const {
-    const int lane = threadIdx.x % 32, row = min(p_.row(place.strip.first_pair + lane % 16 / 2, lane % 2), p_.features - 1);
+    const int lane = threadIdx.x % 32,
+              row = min(p_.row(place.strip.first_pair + lane % 16 / 2, lane % 2), p_.features - 1);
     const uint32_t* words = p_.w.block_scales.row(max(place.strip.matrix, 0), row);
 #pragma unroll 4
     for (int i = 0; i < kTeamConsumers * kChunkWords; i += 2) {
@@ -118,7 +114,6 @@ class Producer {
   Shared& shared_;
   const Strips& strips_;
   Team team_;
-  int ahead_ = 0;  // The first step that L2 has not been asked for.
 };
 
 }  // namespace neve::gemm::streamed

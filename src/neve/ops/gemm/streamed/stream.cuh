@@ -2,11 +2,13 @@
 // memory. streamed_linear.cu, streamed_qkv.cu and streamed_experts.cu each add an epilogue.
 //
 // Roofline  Memory: each weight is read once. But a lone warp runs only 100 instructions in 0.2 us, in which memory
-//           could have delivered 0.6 MB. So a kernel does all it can before its wait, or in warps that run side by side.
+//           could have delivered 0.6 MB. So a kernel does all it can before its wait, or in warps that run side by
+//           side.
 // Tiles     A block has some pairs of the weight's rows, and all of K, so its epilogue has finished sums. A pair is two
 //           rows that an epilogue needs together: a gate and its up, or the columns that RoPE turns.
 // Warps     Consumers stage all of x (tokens.cuh). Then each team streams a range of the tile through a ring of its own
-//           (producer.cuh, consumer.cuh). Producers end first, and have the epilogue ready by the time the sums are.
+//           (producer.cuh, consumer.cuh). The producers and a few spare warps have the epilogue ready by the time the
+//           sums are.
 // Overlap   Producers prefetch into L2 until the previous kernel has ended, and near their end admit the next kernel.
 //           L2 is coherent, so it does no harm if the previous kernel writes the weights.
 #pragma once
@@ -48,50 +50,57 @@ __device__ inline void init_barriers(const Problem& p, Shared& shared) {
 template <int kFragments, bool kWaits = true, class Strips>
 __device__ inline void multiply(const Problem& p, Shared& shared, const Strips& strips, int first_row) {
   const int warp = uniform(threadIdx.x / 32);
-  if (warp >= p.consumers()) {
-    Producer<Strips> producer(p, shared, strips, warp - p.consumers());
-    if constexpr (kWaits) {
-      producer.prefetch_until_awake();
-      await_previous_kernel();
-    }
-    producer.load_all();
-    return;
-  }
+  if (warp >= p.consumers() + p.teams.value) return await_previous_kernel();
+  if (warp >= p.consumers())
+    return Producer<Strips>(p, shared, strips, warp - p.consumers()).template load_all<kWaits>();
   TokenStager stager(p, shared, first_row);
-  if constexpr (kWaits) {
-    const int column = (32 * blockIdx.x + threadIdx.x) * (kLineBytes / 2);
-    if (p.norm.weight && warp == 0 && 2 * column < p.x.bytes.width) prefetch_l2(p.norm.weight + column);
-    await_previous_kernel();
-    if (threadIdx.x == 32) mbarrier_arrive(shared.awake);
+  const auto wait = [&] {
+    if constexpr (kWaits) {
+      const int column = (32 * blockIdx.x + threadIdx.x) * (kLineBytes / 2);
+      if (p.norm.weight && warp == 0 && 2 * column < p.x.bytes.width) prefetch_l2(p.norm.weight + column);
+      await_previous_kernel();
+      if (threadIdx.x == 32) mbarrier_arrive(shared.awake);
+    }
+  };
+  // Many tokens need all the registers for their loads.
+  if constexpr (kFragments > 1) {
+    wait();
+    stager.stage<8>();
   }
-  stager.stage();
-  // TL 3
-  Consumer<kFragments, Strips>(p, shared, strips, warp).multiply_all();
-  // TL 5
+  Consumer<kFragments, Strips> consumer(p, shared, strips, warp);
+  if constexpr (kFragments == 1) {
+    wait();
+    stager.stage<4>();
+  }
+  consumer.multiply_all();
   arrive_as_warp(shared.summed);
 }
 
-// A warp's place in the epilogue, where the producers come first.
+// Blocks past those that the work needs repeat the first ones, and write nothing. plan.py says why.
+__device__ inline bool is_filler(const Problem& p) { return blockIdx.x >= p.needed_blocks; }
+__device__ inline int block_index(const Problem& p) { return blockIdx.x - is_filler(p) * p.needed_blocks; }
+
+// A warp's place in the epilogue, where the consumers come last.
 __device__ inline int epilogue_rank(const Problem& p) {
   const int warp = threadIdx.x / 32;
-  return warp < p.consumers() ? p.warps() - 1 - warp : warp - p.consumers();
+  return p.warps - 1 - warp;
 }
 
 // Calls `visit(token, pair)` in whole warps, so the pair may lie past the tile's last.
 template <class Visit>
 __device__ inline void for_each_output(const Problem& p, Visit visit) {
 #pragma unroll 1
-  for (int run = epilogue_rank(p); run < p.tokens * p.segments.value; run += p.warps()) {
+  for (int run = epilogue_rank(p); run < p.tokens * p.segments.value && !is_filler(p); run += p.warps) {
     const auto [token, segment] = p.segments.divide(run);
     visit(token, 32 * segment + threadIdx.x % 32);
   }
-  cp_async_wait_all();
+  cp_async_wait_all();  // A producer's copies of scales must not outlive it.
 }
 
 // The result for a token and a pair, with all that it needs but the sums.
 class PendingPair {
  public:
-  // `pair` counts through the block's strips, and `factor` multiplies the product.
+  // `pair` counts through the block's strips.
   template <class Strips>
   __device__ PendingPair(const Problem& p, Shared& shared, const Strips& strips, int token, unsigned pair) {
     const unsigned index = min(pair / kStripPairs, strips.count - 1);
@@ -106,7 +115,8 @@ class PendingPair {
     const int share = share_of(p, strips.count), start = index * p.steps.value;
     const auto team_of = [&](int step) { return (step >= share) + (step >= 2 * share) + (step >= 3 * share); };
     teams_ = team_of(start + p.steps.value - 1) - team_of(start) + 1;
-    parts_ = &p.sums(shared, index, team_of(start) * kTeamConsumers)[token][pair % kStripPairs] - p.sums(shared, 0, 0)[0];
+    parts_ =
+        &p.sums(shared, index, team_of(start) * kTeamConsumers)[token][pair % kStripPairs] - p.sums(shared, 0, 0)[0];
     forget(teams_);
     forget(parts_);
 #pragma unroll
@@ -119,11 +129,11 @@ class PendingPair {
     const float2* parts = p.sums(shared, 0, 0)[0] + parts_;
     float2 sum{};
     await(shared.summed);
-    // TL 6
 #pragma unroll 1
     for (int team = 0; team < teams_; ++team) {
 #pragma unroll
-      for (int i = 0; i < kTeamConsumers; ++i, parts += p.tokens * kStripPairs) sum = {sum.x + parts->x, sum.y + parts->y};
+      for (int i = 0; i < kTeamConsumers; ++i, parts += p.tokens * kStripPairs)
+        sum = {sum.x + parts->x, sum.y + parts->y};
     }
     return {fmaf(sum.x, scales.x, biases_[0]), fmaf(sum.y, scales.y, biases_[1])};
   }

@@ -24,16 +24,17 @@ struct Routing {
   }
 };
 
-__global__ void __maxnreg__(kRegisters)
+__global__ void __maxnreg__(registers(1))
     up_kernel(const __grid_constant__ Problem p, const __grid_constant__ Routing routing, const Activator activator) {
   Shared& shared = shared_memory();
-  const auto [slot, block] = routing.blocks.divide(blockIdx.x);
+  const auto [slot, block] = routing.blocks.divide(block_index(p));
   const auto [token, choice] = routing.top_k.divide(slot);
   init_barriers(p, shared);
   __syncthreads();
   await_previous_kernel();
-  const TileStrips strips(p, block, routing.expert(token, choice));
-  if (strips.matrix < 0) return;
+  // Consumers need not know the expert, so they ask for x at once.
+  const bool is_consumer = threadIdx.x / 32 < p.consumers() && p.segments.value <= p.warps - p.consumers();
+  const TileStrips strips(p, block, is_consumer ? 0 : routing.expert(token, choice));
   multiply<1, false>(p, shared, strips, token);
 
   for_each_output(p, [&](int, int pair) {
@@ -60,12 +61,12 @@ struct ChosenStrips {
   }
 };
 
-__global__ void __maxnreg__(kRegisters)
+__global__ void __maxnreg__(registers(1))
     down_kernel(const __grid_constant__ Problem p, const __grid_constant__ Routing routing,
                 const __grid_constant__ Divisor strips_per_choice, const ExpertAddends<X> addends) {
   constexpr int kPairLanes = 8, kWarpPairs = 32 / kPairLanes;
   Shared& shared = shared_memory();
-  const auto [token, block] = routing.blocks.divide(blockIdx.x);
+  const auto [token, block] = routing.blocks.divide(block_index(p));
   const int top_k = routing.top_k.value;
   // The first kernel admits this one only after its own wait, so the choices and the addends are final.
   fence_acquire_gpu();
@@ -77,7 +78,8 @@ __global__ void __maxnreg__(kRegisters)
   multiply<1>(p, shared, strips, token * top_k);
 
 #pragma unroll 1
-  for (int first = epilogue_rank(p) * kWarpPairs; first < own.pairs(p); first += p.warps() * kWarpPairs) {
+  for (int first = epilogue_rank(p) * kWarpPairs; first < own.pairs(p) && !is_filler(p);
+       first += p.warps * kWarpPairs) {
     const int pair = min(first + int(threadIdx.x) % 32 / kPairLanes, own.pairs(p) - 1);
     const int upper = 2 * (own.first_pair + pair), lower = min(upper + 1, p.features - 1);
     const auto of = [&](const Rows<const X, 1>& rows) {
@@ -106,16 +108,17 @@ __global__ void __maxnreg__(kRegisters)
 void streamed_experts(Tensor x, Tensor w, Tensor w_scale, Tensor w_global_scale, Tensor bias, Tensor ids,
                       Tensor weights, Tensor shared, Tensor shared_gate, Tensor residual, Tensor out,
                       int64_t w_block_rows, int64_t w_block_columns, bool swizzled, int64_t activation, bool gated,
-                      bool interleaved, double limit, int64_t tiles, int64_t teams, int64_t stages, int64_t steps_ahead, int64_t least_shared_bytes) {
+                      bool interleaved, double limit, int64_t products, int64_t tiles, int64_t blocks, int64_t teams,
+                      int64_t warps, int64_t stages, int64_t steps_ahead, int64_t least_shared_bytes) {
   const Operand weight(w, w_scale, w_global_scale, w_block_rows, w_block_columns, swizzled);
   const Activator activator(activation, gated, limit);
   const int top_k = ids.size(1);
   const Launcher launcher(out);
   const Problem p(operands_of(x, weight, bias, out), w, Norm(), 1, weights ? top_k : 1, activator.gap(w, interleaved),
-                  {tiles, teams, stages, steps_ahead, least_shared_bytes});
+                  {products, tiles, blocks, teams, warps, stages, steps_ahead, least_shared_bytes});
   const Routing routing{Indices(ids), PerHead(weights, 0), int(w.size(0)), Divisor(top_k), Divisor(p.tiles)};
-  if (!weights) return launch<up_kernel>(launcher, p, out.size(0), 1, routing, activator);
-  launch<down_kernel>(launcher, p, out.size(0), 1, routing, Divisor(p.tile_strips()),
+  if (!weights) return launch<up_kernel>(launcher, p, 1, routing, activator);
+  launch<down_kernel>(launcher, p, 1, routing, Divisor(p.tile_strips()),
                       ExpertAddends<X>(shared, shared_gate, residual));
 }
 

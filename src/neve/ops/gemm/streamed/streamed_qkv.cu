@@ -16,7 +16,7 @@ struct Heads {
   float inverse_head_dim;
   int q_heads, kv_heads;
   PerHead norm_weights[2];  // For q and for k.
-  int head_blocks;  // 1 if no head is normalised.
+  int head_blocks;          // 1 if no head is normalised.
   rows::Angles<X> angles;
   Indices slots;
   rows::CacheWriter<X> caches[2];
@@ -39,10 +39,10 @@ __device__ inline float sum_over_head(const Heads& heads, Shared& shared, int to
 }
 
 template <int kFragments>
-__global__ void __maxnreg__(kRegisters)
+__global__ void __maxnreg__(registers(kFragments))
     qkv_kernel(const __grid_constant__ Problem p, const __grid_constant__ Heads heads) {
   Shared& shared = shared_memory();
-  const TileStrips strips(p, blockIdx.x);
+  const TileStrips strips(p, block_index(p));
   init_barriers(p, shared);
   if (heads.head_blocks > 1) {
     if (threadIdx.x == 96) {
@@ -77,7 +77,8 @@ __global__ void __maxnreg__(kRegisters)
 
     float2 values = pending.get(p, shared, norm_factor(p, shared, token));
     if (normalizes) {
-      const float squares = sum_over_head(heads, shared, token, exists ? fmaf(values.x, values.x, values.y * values.y) : 0);
+      const float squares =
+          sum_over_head(heads, shared, token, exists ? fmaf(values.x, values.x, values.y * values.y) : 0);
       const float factor = rows::inverse_rms<X>(squares, heads.inverse_head_dim, p.norm.eps);
       values = {values.x * (weights[0] + p.norm.weight_offset) * factor,
                 values.y * (weights[1] + p.norm.weight_offset) * factor};
@@ -98,9 +99,11 @@ void streamed_qkv(Tensor x, Tensor norm_weight, Tensor w, Tensor w_scale, Tensor
                   Tensor k_scales, Tensor v_scales, Tensor k_cache_before, Tensor v_cache_before, Tensor k_cache,
                   Tensor v_cache, Tensor out, int64_t w_block_rows, int64_t w_block_columns, bool swizzled,
                   bool normalizes, double eps, double weight_offset, bool interleaved, double k_scale, double v_scale,
-                  int64_t tiles, int64_t teams, int64_t stages, int64_t steps_ahead, int64_t least_shared_bytes) {
+                  int64_t products, int64_t tiles, int64_t blocks, int64_t teams, int64_t warps, int64_t stages,
+                  int64_t steps_ahead, int64_t least_shared_bytes) {
   const int tokens = out.size(0), head_dim = k_cache.size(3), kv_heads = k_cache.size(2);
-  const Heads heads{Divisor(head_dim), 1.f / head_dim,
+  const Heads heads{Divisor(head_dim),
+                    1.f / head_dim,
                     int(out.size(1)) / head_dim - 2 * kv_heads,
                     kv_heads,
                     {PerHead(q_weight, 0), PerHead(k_weight, 0)},
@@ -112,9 +115,9 @@ void streamed_qkv(Tensor x, Tensor norm_weight, Tensor w, Tensor w_scale, Tensor
   const Norm norm(normalizes, x, norm_weight, eps, weight_offset, Tensor(nullptr));
   const Launcher launcher(out);
   const Problem p(operands_of(x, weight, bias, out), w, norm, tokens, 1, interleaved ? 1 : heads.angles.pairs,
-                  {tiles, teams, stages, steps_ahead, least_shared_bytes});
-  if (tokens <= 8) launch<qkv_kernel<1>>(launcher, p, 1, heads.head_blocks, heads);
-  else launch<qkv_kernel<2>>(launcher, p, 1, heads.head_blocks, heads);
+                  {products, tiles, blocks, teams, warps, stages, steps_ahead, least_shared_bytes});
+  if (tokens <= 8) launch<qkv_kernel<1>>(launcher, p, heads.head_blocks, heads);
+  else launch<qkv_kernel<2>>(launcher, p, heads.head_blocks, heads);
 }
 
 }  // namespace neve::gemm::streamed

@@ -11,20 +11,33 @@ __device__ inline void await(uint64_t& barrier, int parity = 0) {
   spin_until([&] { return mbarrier_try_wait(barrier, parity); });
 }
 
+// Like `mbarrier_try_wait`, with a limit on the sleep.
+__device__ inline bool mbarrier_try_wait_for(uint64_t& barrier, int parity, int nanoseconds) {
+  uint32_t ended;
+  asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2, %3; selp.u32 %0, 1, 0, p;}"
+               : "=r"(ended)
+               : "r"(shared_address(&barrier)), "r"(parity), "r"(nanoseconds)
+               : "memory");
+  return ended;
+}
+
 __device__ inline void arrive_as_warp(uint64_t& barrier) {
   __syncwarp();
   if (threadIdx.x % 32 == 0) mbarrier_arrive(barrier);
 }
 
 // The block's steps, strip after strip, are cut into a range for each team.
-__device__ inline int share_of(const Problem& p, int strips) { return strips * p.steps.value + p.teams - 1 >> p.log_teams; }
+__device__ inline int share_of(const Problem& p, int strips) {
+  return p.teams.divide(strips * p.steps.value + p.teams.value - 1).quotient;
+}
 
 struct Team {
   int index, first, count;  // The last teams' count may be 0 or less.
   int stage = 0, lap = 0;
 
   __device__ Team(const Problem& p, int index, int strips)
-      : index(index), first(index * share_of(p, strips)), count(min(strips * p.steps.value - first, share_of(p, strips))) {}
+      : index(index), first(index * share_of(p, strips)),
+        count(min(strips * p.steps.value - first, share_of(p, strips))) {}
 
   __device__ uint64_t& full(Shared& shared) const { return shared.rings[index].full[stage]; }
   __device__ uint64_t& empty(Shared& shared) const { return shared.rings[index].empty[stage]; }

@@ -1,0 +1,1 @@
+"""The kernel for very few short requests, which is bound by latency."""
