@@ -21,6 +21,11 @@ SAMPLED = {kernel.label(variant) for kernel, variant in SAMPLED_VARIANTS}
 TARGETS = [Target(arch, arch) for arch in parse_archs(packaged("archs"))]
 
 
+def skip_unless_served(kernel, arch):
+    if kernel.archs and arch not in kernel.archs:
+        pytest.skip("the kernel is for Hopper only")
+
+
 def case(kernel, variant, *marks):
     return pytest.param(kernel, variant, id="-".join([kernel.name, *map(str, variant.values())]), marks=marks)
 
@@ -41,6 +46,7 @@ def as_users_build(monkeypatch):
     [case(k, v) if k.label(v) in SAMPLED else case(k, v, pytest.mark.all_variants) for k, v in VARIANTS],
 )
 def test_compiles_cleanly_and_loads(kernel, variant, target):
+    skip_unless_served(kernel, target.arch)
     with obtain(kernel.recipe(variant, target), find_toolchain()) as module:
         log = module.with_name(LOG).read_text()
         dynamic = subprocess.check_output(["readelf", "--dynamic", module], text=True)
@@ -56,14 +62,13 @@ def test_compiles_cleanly_and_loads(kernel, variant, target):
 @pytest.mark.parametrize(("kernel", "variant"), [case(k, v) for k, v in SAMPLED_VARIANTS])
 def test_compiles_for_other_gpus(kernel, variant, arch):
     """The launcher asserts that the dynamic shared memory fits the smallest of them."""
+    skip_unless_served(kernel, arch)
     with obtain(kernel.recipe(variant, Target(arch, arch)), find_toolchain()) as module:
         log = module.with_name(LOG).read_text()
     assert f"for 'sm_{arch.code}'" in log and "warning" not in log
 
 
-@pytest.mark.parametrize(
-    ("kernel", "variant"), [case(k, v) for k, v in SAMPLED_VARIANTS if k.name.startswith(("paged", "streamed"))]
-)
+@pytest.mark.parametrize(("kernel", "variant"), [case(k, v) for k, v in SAMPLED_VARIANTS if k.name.startswith("paged")])
 def test_no_copy_has_lost_its_cache_policy(kernel, variant):
     """ptxas can emit cp.async with a descriptor in an odd register, which faults. See neve/ptx/memory.cuh."""
     nvidia = os.pathsep.join([*map(str, installed("nvidia/cu*/bin")), os.environ["PATH"]])

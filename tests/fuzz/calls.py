@@ -245,7 +245,7 @@ def linear(d):
 
 def _layer_input(d, features):
     """Mostly of the few tokens that are streamed."""
-    (x, w), depth = d.one(*STREAMED_PAIRS), d.size(2500, 32)
+    (x, w), depth = d.one(*STREAMED_PAIRS), d.size(2560, d.one(32, 256, 256))
     d.half, weight = x.format, w.exact(features, depth)[0]
     return {
         "x": d.values(d.one(d.size(16), d.size(16), d.size(200)), depth, dtype=d.half, spread=depth**-0.5),
@@ -267,7 +267,7 @@ def norm_linear(d):
     gate = d.maybe(
         {"activation": d.one("silu", "gelu", "gpt_oss"), "interleaved": d.flag(), "limit": d.maybe(2.0)}, 0.5
     )
-    arguments = _norm_before(d, _layer_input(d, d.size(9000, 2, least=32) + (not gate and d.flag())))
+    arguments = _norm_before(d, _layer_input(d, d.size(9000, d.one(2, 16), least=32) + (not gate and d.flag())))
     return Call(arguments | (gate or {}) | {"return_normalized": d.flag()})
 
 

@@ -255,11 +255,11 @@ def _moe(tokens):
 def _moe_with_addends(tokens):
     arguments = {name: x for name, x in _moe(tokens).items() if name != "expert_map"}
     arguments |= {
-        "w_up": randn(170, 72, 320) / 32,
-        "w_down": randn(170, 320, 72) / 16,
+        "w_up": randn(170, 64, 320) / 32,
+        "w_down": randn(170, 320, 64) / 16,
         "ids": integers(0, 170, tokens, 3),
     }
-    arguments |= {"up_bias": randn(170, 72) / 4, "down_bias": randn(170, 320)}
+    arguments |= {"up_bias": randn(170, 64) / 4, "down_bias": randn(170, 320)}
     return {**arguments, "shared": randn(tokens, 320), "shared_gate": randn(tokens), "residual": randn(tokens, 320)}
 
 

@@ -8,6 +8,7 @@ import torch
 import neve
 from tests.support.batches import Batch, assert_unattended, attend, dense_attention, offsets
 from tests.support.graphs import capture
+from tests.support.late_indices import assert_indices_are_read_late
 from tests.support.latent import LATENT_SCALE, latent_batch, mla
 from tests.support.memory import Embedded, as_bytes, assert_same_bits, needs_gpu_memory, poisoned
 
@@ -277,29 +278,8 @@ def test_indices_may_be_written_by_the_kernel_just_before(changed, latent):
     lengths = [4000, 60, 900, 2000], [1, 3, 50, 1]
     batch = latent_batch("cuda", *lengths) if latent else Batch.random("cuda", *lengths, heads=(8, 8))
     arguments, operator = batch.paged(flat=True), mla if latent else neve.paged_attention
-    expected = attend(arguments, operator)
-    batch.assert_matches(*expected, scale=LATENT_SCALE if latent else None)
-    right = arguments[changed]
-    # Small integers pass through a bfloat16 cache unchanged.
-    as_rows = [
-        torch.nn.functional.pad(x, (0, 512 - len(x))).view(torch.bfloat16)[None, None] for x in (right // 2, right)
-    ]
-    caches = torch.zeros(2, 1, 1, 1, 1024, dtype=torch.bfloat16, device="cuda")
-    arguments[changed] = caches[0].view(torch.int32).flatten()[: len(right)]
-    slot = torch.zeros(1, dtype=torch.int32, device="cuda")
-
-    def chain():
-        results = []
-        for rows in as_rows * 10:
-            neve.append_kv_(*caches, rows, rows, slot)
-            results.append(operator(**arguments, causal=True, return_lse=True))
-        return results[1::2]
-
-    graph, results = capture(chain)
-    for _ in range(5):
-        graph.replay()
-        for result in results:
-            assert_same_bits(result, expected)
+    batch.assert_matches(*attend(arguments, operator), scale=LATENT_SCALE if latent else None)
+    assert_indices_are_read_late(arguments, changed, operator)
 
 
 @pytest.mark.gpu

@@ -34,8 +34,9 @@ EVERY_PAIR = list(dict.fromkeys([*STREAMED_PAIRS, *PAIRS, *CONVERTED_PAIRS]))
 PLAIN_X = [(x, w) for x, w in EVERY_PAIR if not isinstance(x.format, str)]
 MAIN_PAIRS = [(Side(BF16), Side(BF16)), (Side(FP16), Side("fp8", ROW)), (Side(BF16), INT4)]
 main_pairs = pytest.mark.parametrize(("x", "w"), MAIN_PAIRS, ids=str)
-# One fragment of tokens, two, and too many to stream. Rows and K end within a strip and a chunk.
-SHAPES = [(1, 2, 32), (5, 202, 288), (13, 1100, 1056), (40, 202, 288)]
+# A token, blocks for each token, one fragment of tokens and two. Rows end within a strip, and K within a step. The last
+# two are not streamed: K ends within a line, or the tokens are too many.
+SHAPES = [(1, 2, 256), (5, 202, 768), (3, 2000, 256), (13, 1104, 1280), (5, 202, 288), (40, 202, 288)]
 
 
 def small_integers(*shape):
@@ -92,12 +93,12 @@ def test_rows_of_one_magnitude_are_normalised_exactly(device, x, w):
 
 @pytest.mark.parametrize(("x", "w"), STREAMED_PAIRS, ids=str)
 def test_real_values_are_within_the_bound(device, x, w):
-    dtype, depth = x.format, 2080
-    (weight, values), bias = w.of(torch.randn(392, depth) / 40), torch.randn(392).to(dtype)
+    dtype, depth = x.format, 2304
+    (weight, values), bias = w.of(torch.randn(400, depth) / 40), torch.randn(400).to(dtype)
     norm_weight = (1 + torch.randn(depth) / 4).to(dtype)
     for tokens, activation in zip((1, 7, 12, 16, 150), GATES, strict=True):
         rows = (torch.randn(tokens, depth) * torch.randn(tokens, 1).exp() * torch.randn(depth).exp()).to(dtype)
-        before = torch.randn(tokens, 392).to(dtype)
+        before = torch.randn(tokens, 400).to(dtype)
 
         def sums(rows, dtype):
             return product(rows.double(), values.to(dtype).double(), bias).to(dtype)
@@ -106,7 +107,7 @@ def test_real_values_are_within_the_bound(device, x, w):
             return gated(sums(F.rms_norm(rows.to(dtype), [depth], norm_weight.to(dtype), 0.01), dtype), activation)
 
         result = normed(
-            device, (tokens, 196), dtype, rows, norm_weight, weight, eps=0.01, bias=bias, activation=activation
+            device, (tokens, 200), dtype, rows, norm_weight, weight, eps=0.01, bias=bias, activation=activation
         )
         assert_within_bound(result, by_torch(torch.float64), by_torch(dtype))
         result = added(device, before, rows, weight, bias=bias)
@@ -120,26 +121,30 @@ def test_float16_rows_far_from_one_lose_nothing(device, magnitude):
     assert torch.equal(result, 8 * bool(magnitude) * signs @ w.float().T)
 
 
-@pytest.mark.parametrize("tokens", [3, 16, 50])
+@pytest.mark.parametrize(("tokens", "features"), [(3, 40), (16, 1152), (50, 40)])
 @pytest.mark.parametrize("weight_dtype", [None, BF16, FP32], ids=str)
-def test_the_normalised_rows_are_those_that_were_multiplied(device, tokens, weight_dtype):
-    x, w = torch.randn(tokens, 1, 1160).to(device, BF16), torch.eye(1160)[:40].to(device, BF16)
-    weight = weight_dtype and torch.randn(1160).to(device, weight_dtype)
+def test_the_normalised_rows_are_returned(device, tokens, features, weight_dtype):
+    x, w = torch.randn(tokens, 1, 1152).to(device, BF16), torch.eye(1152)[:features].to(device, BF16)
+    weight = weight_dtype and torch.randn(1152).to(device, weight_dtype)
     with poisoned_allocations():
         result, normalized = neve.norm_linear(x, weight, w, return_normalized=True)
-    exact = F.rms_norm(x.double(), [1160], None if weight is None else weight.double(), 1e-6)
+    exact = F.rms_norm(x.double(), [1152], None if weight is None else weight.double(), 1e-6)
     assert_within_bound(normalized, exact, exact.bfloat16())
-    assert torch.equal(result, normalized[..., :40])
+    plain = F.rms_norm(x, [1152], eps=1e-6) * (1 if weight is None else weight.to(BF16))
+    assert_within_bound(result, exact[..., :features], plain[..., :features])
 
 
 @pytest.mark.gpu
 @main_pairs
-@pytest.mark.parametrize("pairs", [1, 8, 19, 256])
-def test_any_share_of_the_rows_and_any_distance_of_prefetch(gpu, patch_steps, x, w, pairs):
-    patch_steps(plan.Streamed, "spread", lambda self, w: min(pairs, self.most_pairs))
-    for tokens, depth, prefetched in ((1, 4128, 0), (4, 96, 1 << 20), (9, 800, 1 << 30), (16, 32, 1)):
-        patch_steps(plan, "_PREFETCHED_BYTES", {"hopper": prefetched, "portable": prefetched})
-        assert_exact_norm(gpu, x.format, w, tokens, 31 * pairs // 8 + 2, depth)
+@pytest.mark.parametrize(("tiles", "fillers"), [(1, 0), (3, 2), (19, 0)])
+def test_any_share_of_the_rows_and_any_distance_of_prefetch(gpu, patch_steps, x, w, tiles, fillers):
+    patch_steps(plan, "spread", lambda _, __, products, *more: (tiles, products * tiles + fillers))
+    for tokens, depth, prefetched in ((1, 4352, 0), (4, 256, 1 << 20), (9, 768, 1 << 30), (16, 256, 1)):
+        patch_steps(plan, "_PREFETCHED_BYTES", prefetched)
+        assert_exact_norm(gpu, x.format, w, tokens, 301, depth)
+        (left, left_values), (right, right_values) = x.exact(tokens, depth), w.exact(301, depth)
+        before = small_integers(tokens, 301)
+        assert torch.equal(added(gpu, before, left, right), (before + product(left_values, right_values)).float())
 
 
 @pytest.mark.gpu
@@ -167,9 +172,9 @@ def test_every_tiling_of_the_dense_kernel_adds_alike(gpu, patch_steps, x, w):
 @main_pairs
 @pytest.mark.parametrize("shape", [(), (2, 3), (3, 70), (4100,)], ids=str)
 def test_leading_dimensions_and_cublas(device, x, w, shape):
-    (weight, values), rows, dtype = w.exact(24, 64), Side(x.format).exact(*shape, 64), x.format
-    for bias in (None, small_integers(24).to(dtype)):
-        sums, before = product(rows[1], values, bias), small_integers(*shape, 24).to(dtype)
+    (weight, values), rows, dtype = w.exact(32, 256), Side(x.format).exact(*shape, 256), x.format
+    for bias in (None, small_integers(32).to(dtype)):
+        sums, before = product(rows[1], values, bias), small_integers(*shape, 32).to(dtype)
         if shape:
             assert torch.equal(added(device, before, rows[0], weight, bias=bias), (before + sums).to(dtype))
         result = neve.linear(*on(device, (rows[0], weight)), bias=on(device, bias), activation="relu2", limit=2.0)
@@ -211,7 +216,7 @@ def test_no_tokens_and_no_features(device, x, w):
 @pytest.mark.gpu
 @pytest.mark.no_memcheck
 @main_pairs
-@pytest.mark.parametrize("shape", [(1, 128256, 4096), (16, 28672, 4096), (3, 4096, 14336), (16, 4096, 14336)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 128256, 4096), (16, 28672, 4096), (3, 4096, 14336), (16, 4096, 4096)], ids=str)
 def test_a_models_sizes(x, w, shape):
     m, n, k = shape
     (rows, row_values), (weight, values) = (

@@ -18,7 +18,7 @@ def check(
     device, tokens, pair=STREAMED_PAIRS[0], *, heads=(6, 2), dims=(128, 128), pairs=64, normed="", cache_dtype=None,
     axes=None, **options,
 ):  # fmt: skip
-    dtype, depth, eps, (q_heads, kv_heads) = pair[0].format, 288, 0.01, heads
+    dtype, depth, eps, (q_heads, kv_heads) = pair[0].format, 256, 0.01, heads
     shapes = [(q_heads, dims[0]), (kv_heads, dims[0]), (kv_heads, dims[1])]
     widths = [count * width for count, width in shapes]
     x, norm_weight, bias = (torch.randn(shape).to(dtype) for shape in ((tokens, depth), (depth,), (sum(widths),)))
@@ -57,7 +57,7 @@ def check(
 
 @pytest.mark.parametrize("pair", STREAMED_PAIRS, ids=lambda pair: f"{pair[0]}-{pair[1]}")
 def test_every_weight(device, pair):
-    for tokens, normed in ((1, "qk"), (5, ""), (16, "qk"), (17, "qk")):
+    for tokens, normed in ((1, "qk"), (5, ""), (3, ""), (16, "qk"), (17, "qk")):
         check(device, tokens, pair, normed=normed)
 
 
@@ -67,6 +67,8 @@ def test_every_weight(device, pair):
         ((64, 64), 32, False),
         ((256, 256), 32, False),
         ((72, 72), 36, False),
+        ((96, 96), 48, False),
+        ((128, 128), 9, True),
         ((80, 80), 9, True),
         ((80, 80), 16, False),
         ((192, 128), 32, True),
@@ -79,7 +81,8 @@ def test_any_heads_and_any_part_of_them_turned(device, dims, pairs, interleaved,
 
 @pytest.mark.parametrize("heads", [(1, 1), (4, 1), (16, 8), (32, 8), (64, 8)], ids=str)
 def test_clusters_of_every_size_normalise_a_head(device, heads):
-    check(device, 9, heads=heads, dims=(64, 64), pairs=32, normed="qk", weight_offset=1.0)
+    for tokens, width in ((2, 128), (9, 64)):
+        check(device, tokens, heads=heads, dims=(width, width), pairs=32, normed="qk", weight_offset=1.0)
 
 
 @pytest.mark.parametrize("tokens", [2, 40])

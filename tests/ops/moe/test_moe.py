@@ -27,6 +27,8 @@ from tests.support.products import (
 from tests.support.rows import GATES, gated
 
 PLAIN = Side(BF16), Side(BF16)
+# Rows of whole lines in every format, which a few tokens with a residual need to be streamed.
+STREAMED = {"hidden": 768, "width": 256}
 FORMS = [
     PLAIN,
     (Side(FP16), Side(FP16)),
@@ -119,16 +121,18 @@ def test_every_form_is_within_the_bound(device, form, tokens):
 @pytest.mark.curated
 @pytest.mark.parametrize("form", [*STREAMED_PAIRS, FP8_BLOCKS], ids=lambda form: f"{form[0]}-{form[1]}")
 def test_a_few_tokens_with_a_residual(device, form):
-    Layer(form, 1).with_biases().with_addends("residual").check(device)
-    Layer(form, 2, experts=32, top_k=2).with_addends("shared", "shared_gate", "residual").check(device)
+    Layer(form, 1, **STREAMED).with_biases().with_addends("residual").check(device)
+    Layer(form, 2, experts=32, top_k=2, hidden=256, width=256).with_addends("shared", "shared_gate", "residual").check(
+        device
+    )
 
 
 @pytest.mark.parametrize(
-    ("tokens", "top_k", "hidden"), [(1, 1, 40), (1, 11, 1000), (1, 16, 72), (1, 17, 72), (40, 3, 72)]
+    ("tokens", "top_k", "hidden"), [(1, 1, 40), (1, 1, 64), (1, 11, 1088), (1, 16, 64), (1, 17, 64), (40, 3, 72)]
 )
 def test_addends_and_ids_out_of_range(device, tokens, top_k, hidden):
     layer = Layer(
-        tokens=tokens, experts=17, hidden=hidden, width=72, top_k=top_k, activation="gpt_oss", interleaved=True
+        tokens=tokens, experts=17, hidden=hidden, width=64, top_k=top_k, activation="gpt_oss", interleaved=True
     )
     layer.with_biases().with_addends("shared", "residual").check(device)
     layer.ids[0, 0], layer.weights[0, 0] = 17, torch.nan
@@ -138,19 +142,20 @@ def test_addends_and_ids_out_of_range(device, tokens, top_k, hidden):
 @pytest.mark.parametrize("form", [PLAIN, FP8_BLOCKS, (Side(FP16), INT4)], ids=lambda form: f"{form[0]}-{form[1]}")
 @pytest.mark.parametrize("tokens", [1, 60])
 def test_ungated_experts(device, form, tokens):
-    Layer(form, tokens, gated=False, activation="relu2").with_biases().with_addends("residual").check(device)
+    layer = Layer(form, tokens, hidden=256, width=256, gated=False, activation="relu2")
+    layer.with_biases().with_addends("residual").check(device)
 
 
 @pytest.mark.parametrize("tokens", [1, 30])
 def test_the_result_may_replace_the_residual(device, tokens):
-    layer = Layer(tokens=tokens).with_addends("residual")
+    layer = Layer(tokens=tokens, **STREAMED).with_addends("residual")
     expected, residual = layer.check(device), layer.options["residual"].to(device)
     assert neve.moe(*layer.arguments(device), residual=residual, out=residual) is residual
     assert_same_bits(residual, expected)
 
 
 def test_with_a_residual_batch_invariant_keeps_a_tokens_bits(device):
-    x, up, down, weights, ids = Layer(tokens=30).arguments(device)
+    x, up, down, weights, ids = Layer(tokens=30, **STREAMED).arguments(device)
     whole = neve.moe(x, up, down, weights, ids, residual=x, batch_invariant=True)
     assert_same_bits(neve.moe(x[:1], up, down, weights[:1], ids[:1], residual=x[:1], batch_invariant=True), whole[:1])
 
@@ -159,8 +164,8 @@ def test_with_a_residual_batch_invariant_keeps_a_tokens_bits(device):
 @pytest.mark.no_memcheck
 def test_layers_of_one_token_whose_kernels_overlap():
     (first, up, down, _, _), router = (
-        Layer(tokens=1, experts=64).arguments("cuda"),
-        torch.randn(64, 288).to("cuda", BF16),
+        Layer(tokens=1, experts=64, **STREAMED).arguments("cuda"),
+        torch.randn(64, 768).to("cuda", BF16),
     )
 
     def chain(between):

@@ -3,10 +3,9 @@
 from pathlib import Path
 
 from neve.build.kernel import Kernel, Variant
-from neve.build.own import FP8, HALF, HOPPER, SERVED_FLOATS, own_kernel
+from neve.build.own import FP8, HALF, SERVED_FLOATS, own_kernel
 
 DECODE_DIMS = (64, 128, 192, 256)
-CLUSTER_DIMS = (64, 128)
 WIDEST_HEAD, WIDEST_DIFFERENTIATED_HEAD = 512, 256
 LATENT_DIM, ROPE_DIM = 512, 64
 # Of the keys and of the values. The last is MLA's.
@@ -21,11 +20,6 @@ _CACHE_FORMATS: list[Variant] = [{"dtype": dtype, "cache_dtype": cache} for dtyp
 PAGED_ATTENTION = own_kernel(
     _HERE / "decode/paged_attention.cu",
     [{**formats, "head_dim": width} for formats in _CACHE_FORMATS for width in DECODE_DIMS],
-)
-CLUSTER_ATTENTION = own_kernel(
-    _HERE / "cluster/cluster_attention.cu",
-    [{"dtype": dtype, "head_dim": width} for dtype in HALF for width in CLUSTER_DIMS],
-    HOPPER,
 )
 PREFILL_ATTENTION = own_kernel(
     _HERE / "prefill/prefill_attention.cu",
@@ -47,7 +41,6 @@ SAMPLES: tuple[tuple[Kernel, Variant], ...] = (
     (PAGED_ATTENTION, {"dtype": "bfloat16", "cache_dtype": "bfloat16", "head_dim": 128}),
     (PAGED_ATTENTION, {"dtype": "bfloat16", "cache_dtype": "float8_e4m3fn", "head_dim": 256}),
     (PAGED_ATTENTION, {"dtype": "float16", "cache_dtype": "float8_e5m2", "head_dim": 64}),
-    (CLUSTER_ATTENTION, {"dtype": "bfloat16", "head_dim": 128}),
     (PREFILL_ATTENTION, {"dtype": "bfloat16", "qk_dim": 128, "v_dim": 128}),
     (PREFILL_ATTENTION, {"dtype": "float16", "qk_dim": LATENT_DIM + ROPE_DIM, "v_dim": LATENT_DIM}),
     (ATTENTION_BACKWARD, {"dtype": "bfloat16", "qk_dim": 128, "v_dim": 128, "extras": 0}),

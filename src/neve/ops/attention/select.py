@@ -1,7 +1,6 @@
 """Which forward kernels serve an attention call. Needs no framework."""
 
 from neve.ops.attention.call import Constants, Inputs
-from neve.ops.attention.cluster import steps as cluster
 from neve.ops.attention.decode import steps as decode
 from neve.ops.attention.prefill.steps import add_prefill
 from neve.runtime.arrays import Array
@@ -19,9 +18,7 @@ _FEW_REQUESTS = 128
 def add_forward(x: Inputs[Array], c: Constants, out: Array, lse: Array | None, steps: Steps) -> int:
     """Returns the most queries of a request that goes to the decode kernel. Longer ones go to the prefill kernel."""
     most_queries = _most_decoded_queries(x, c, steps.gpu)
-    if most_queries > 0 and cluster.is_faster(x, c, steps.gpu):
-        cluster.add_cluster(x, c, out, lse, steps)
-    elif most_queries > 0:
+    if most_queries > 0:
         decode.add_decode(x, c, out, lse, most_queries, steps)
     if most_queries < ALL_QUERIES:
         add_prefill(x, c, out, lse, steps, fewest_queries=most_queries + 1)

@@ -29,7 +29,12 @@ LINEAR = own_kernel(_HERE / "dense/linear.cu", _VARIANTS)
 GROUPED_LINEAR = own_kernel(_HERE / "grouped/grouped_linear.cu", _VARIANTS)
 
 _STREAMED_WEIGHTS = [(w, span) for w, span in _WIDENED if w not in ("float8_e5m2", "mxfp8")]
-_STREAMED_VARIANTS = [_variant(x, w, span) for x in HALF for w, span in ((x, 0), *_STREAMED_WEIGHTS)]
+_STREAMED_VARIANTS = [
+    _variant(x, w, span)
+    for x in HALF
+    for w, span in ((x, 0), *_STREAMED_WEIGHTS)
+    if (x, w) != ("float16", "symmetric_int4")  # It needs more registers than these kernels may have.
+]
 STREAMED_LINEAR = own_kernel(_HERE / "streamed/streamed_linear.cu", _STREAMED_VARIANTS, HOPPER)
 STREAMED_QKV = own_kernel(_HERE / "streamed/streamed_qkv.cu", _STREAMED_VARIANTS, HOPPER)
 STREAMED_EXPERTS = own_kernel(_HERE / "streamed/streamed_experts.cu", _STREAMED_VARIANTS, HOPPER)

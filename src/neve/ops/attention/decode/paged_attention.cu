@@ -18,6 +18,7 @@
 #include <neve/pipeline.cuh>
 #include <neve/ptx/registers.cuh>
 
+#include "../cluster/kernel.cuh"
 #include "combine.cuh"
 #include "loads.cuh"
 
@@ -299,6 +300,7 @@ __global__ void __maxnreg__(kRegisters) attention_kernel(const __grid_constant__
   }
 }
 
+// Without `partials`, the cluster kernel takes the call.
 void paged_attention(Tensor q, Tensor k_cache, Tensor v_cache, Tensor page_table, Tensor kv_lens, Tensor q_offsets,
                      Tensor page_offsets, Tensor sinks, Tensor k_scales, Tensor v_scales, Tensor tree_mask, Tensor out,
                      Tensor lse, Tensor partials, Tensor merge_tasks, double scale, double softcap, double k_scale,
@@ -307,8 +309,10 @@ void paged_attention(Tensor q, Tensor k_cache, Tensor v_cache, Tensor page_table
   const int cache_alignment = 8 * sizeof(Cached);
   require(k_cache.rows_aligned(cache_alignment) && v_cache.rows_aligned(cache_alignment),
           "k_cache and v_cache: every row must start on a multiple of 8 elements");
-  Problem p{Batch({q, k_cache, page_table, kv_lens, q_offsets, page_offsets, sinks, k_scales, v_scales, lse, scale,
-                   softcap, k_scale, v_scale, window_left, window_right, batch_invariant}),
+  const Batch batch({q, k_cache, page_table, kv_lens, q_offsets, page_offsets, sinks, k_scales, v_scales, lse, scale,
+                     softcap, k_scale, v_scale, window_left, window_right, batch_invariant});
+  if (!partials) return clustered::launch<Cached>(batch, q, k_cache, v_cache, out);
+  Problem p{batch,
             Rows<const Query, 2>(q),
             Cache(k_cache),
             Cache(v_cache),

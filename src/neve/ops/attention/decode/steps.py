@@ -11,6 +11,9 @@ from neve.runtime.gpu import Gpu
 from neve.runtime.steps import Steps
 
 SERVES = frozenset(("paged", "page_table", "page_offsets", "tree_mask", "k_scales", "v_scales", "k_scale", "v_scale"))
+_CLUSTER_GROUP, _CLUSTER_WIDTH = 8, 128
+# More clusters would not all be on an H100 at once. With more keys, eight SMs read a head slower than all of them do.
+_MOST_CLUSTERS, _MOST_CLUSTER_KEYS = 24, 4096
 
 
 class Grid(NamedTuple):
@@ -41,6 +44,17 @@ def choose_grid(requests: int, kv_heads: int, sm_count: int, batch_invariant: bo
     return Grid(sm_count >> log_team << log_team, log_heads, log_team)
 
 
+def takes_clusters(x: Inputs[Array], c: Constants, gpu: Gpu) -> bool:
+    """Whether the cluster kernel serves the call, and is faster at any lengths that the page table has room for."""
+    if gpu.tier.name != "hopper" or x.q_offsets or x.tree_mask or c.batch_invariant or x.k.dtype != x.q.dtype:
+        return False
+    assert x.page_table is not None
+    (requests, heads, _), (_, page_size, kv_heads, _) = x.q.shape, x.k.shape
+    fits = heads <= _CLUSTER_GROUP * kv_heads and _variant(x)["head_dim"] <= _CLUSTER_WIDTH
+    keys = min(x.page_table.shape[-1] * page_size, c.left + 1)
+    return fits and requests * kv_heads <= _MOST_CLUSTERS and keys <= _MOST_CLUSTER_KEYS
+
+
 def add_decode(x: Inputs[Array], c: Constants, out: Array, lse: Array | None, most_queries: int, steps: Steps) -> None:
     """It writes the rows of the requests that have at most so many queries."""
     (tokens, heads, _), kv_heads, requests, variant = x.q.shape, x.k.shape[2], x.requests(), _variant(x)
@@ -51,11 +65,13 @@ def add_decode(x: Inputs[Array], c: Constants, out: Array, lse: Array | None, mo
         partial_rows, tasks = facts["invariant_pieces"] * split_rows, requests * kv_heads
     else:
         partial_rows, tasks = 2 * grid.blocks * min(tokens * heads, facts["piece_rows"]), grid.blocks
+    scratch: dict[str, Array | None] = {"partials": None, "merge_tasks": None}
+    if not takes_clusters(x, c, steps.gpu):
+        scratch["partials"] = steps.empty((partial_rows, facts["partial_row_words"]), "float32")
+        scratch["merge_tasks"] = steps.empty((tasks, facts["merge_task_words"]), "int32")
     steps.launch(
         PAGED_ATTENTION, variant, **shared_arguments(x, c), **grid._asdict(), k_cache=x.k, v_cache=x.v,
-        page_offsets=x.page_offsets, tree_mask=x.tree_mask, out=out, lse=lse, most_queries=most_queries,
-        partials=steps.empty((partial_rows, facts["partial_row_words"]), "float32"),
-        merge_tasks=steps.empty((tasks, facts["merge_task_words"]), "int32"),
+        page_offsets=x.page_offsets, tree_mask=x.tree_mask, out=out, lse=lse, most_queries=most_queries, **scratch,
     )  # fmt: skip
 
 

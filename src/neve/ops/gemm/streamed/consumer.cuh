@@ -34,7 +34,7 @@ class Consumer {
  public:
   // It works out all that the first step needs.
   __device__ Consumer(const Problem& p, Shared& shared, const Strips& strips, int warp)
-      : p_(p), shared_(shared), strips_(strips), warp_(warp), team_(p, warp / kTeamConsumers, strips.count) {
+      : p_(p), shared_(shared), strips_(strips), team_(p, warp / kTeamConsumers, strips.count) {
     const unsigned chunk = warp % kTeamConsumers, run = threadIdx.x % 4;
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
@@ -44,8 +44,7 @@ class Consumer {
       forget(runs_[lower]);
     }
     scales_ = offset_of(p.scales(shared, team_.index)->words[chunk * kChunkWords + run * kChunkWords / 8][pair()]);
-    const auto [strip, step] = p.steps.divide(team_.first);
-    enter(strip, step);
+    enter_strip();
     if constexpr (kWidens) forget(scales_);
     forget(x_[0]);
     forget(left_in_strip_);
@@ -58,7 +57,7 @@ class Consumer {
 
  private:
   // That of the lane's quad. Two quads load at once, and under TMA's swizzle these are then in different banks.
-  __device__ static unsigned pair() { return threadIdx.x % 32 / 8 ^ threadIdx.x / 4 % 2 * 6; }
+  __device__ static unsigned pair(unsigned thread = threadIdx.x) { return thread % 32 / 8 ^ thread / 4 % 2 * 6; }
 
   __device__ int offset_of(const void* at) const {
     return static_cast<const char*>(at) - reinterpret_cast<char*>(&shared_);
@@ -69,42 +68,45 @@ class Consumer {
     return load<kWords>(reinterpret_cast<const uint32_t*>(reinterpret_cast<char*>(&shared_) + offset));
   }
 
-  __device__ void enter(int strip, int step) {
-    strip_ = strip;
-    left_in_strip_ = min(team_.count, p_.steps.value - step);
-    team_.count -= left_in_strip_;
+  __device__ void enter_strip() {
+    const auto [strip, step] = p_.steps.divide(next_);
+    left_in_strip_ = min(team_.first + team_.count - next_, p_.steps.value - step);
+    next_ += left_in_strip_;
     if (left_in_strip_ <= 0) return;
+    const unsigned thread = fresh_thread_index();
 #pragma unroll
     for (int fragment = 0; fragment < kFragments; ++fragment) {
-      const int row = strips_[strip].x_row + min(8 * fragment + threadIdx.x % 32 / 4, p_.tokens - 1);
-      const int chunk = step * kTeamConsumers + warp_ % kTeamConsumers;
-      x_[fragment] = offset_of(p_.staged(shared_, row) + chunk * (kChunkColumns / 8) + threadIdx.x % 4);
+      const int row = strips_[strip].x_row + min(8 * fragment + thread % 32 / 4, p_.tokens - 1);
+      const int chunk = step * kTeamConsumers + thread / 32 % kTeamConsumers;
+      x_[fragment] = offset_of(p_.staged(shared_, row) + chunk * (kChunkColumns / 8) + thread % 4);
     }
   }
 
   template <bool kScaled>
   __device__ void multiply_all() {
 #pragma unroll 1
-    for (; left_in_strip_ > 0; enter(strip_ + 1, 0)) {
+    for (; left_in_strip_ > 0; enter_strip()) {
       float sums[kFragments][4] = {};
 #pragma unroll 1
       for (; left_in_strip_ > 0; --left_in_strip_, team_.advance(p_)) multiply_chunk<kScaled>(sums);
       put_aside(sums);
-      if (team_.count == 0) break;
+      if (next_ == team_.first + team_.count) break;
     }
   }
 
   template <bool kScaled>
   __device__ void multiply_chunk(float (&sums)[kFragments][4]) {
-    await(team_.full(shared_), team_.lap);
+    await(team_.full(shared_), team_.lap());
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       Runs runs;
+      // Without this the second half's places would hold registers of their own.
+      forget(runs_[0]), forget(runs_[1]);
 #pragma unroll
       for (int lower = 0; lower < 2; ++lower)
-        runs.codes[lower] = load_at<4>((runs_[lower] ^ half * kChunkBytes / 2) + team_.stage * sizeof(Stage));
+        runs.codes[lower] = load_at<4>((runs_[lower] ^ half * kChunkBytes / 2) + team_.stage() * sizeof(Stage));
       if constexpr (kScaled)
-        runs.scales = load_at<2>(scales_ + team_.stage * sizeof(StageScales) +
+        runs.scales = load_at<2>(scales_ + team_.stage() * sizeof(StageScales) +
                                  half * kChunkWords / 2 * sizeof(StageScales::words[0]));
       if (half == 1) {
         fence_proxy_async();
@@ -128,20 +130,21 @@ class Consumer {
   }
 
   __device__ void put_aside(const float (&sums)[kFragments][4]) const {
-    StripSums* to = p_.sums(shared_, strip_, warp_);
+    const unsigned thread = fresh_thread_index();
+    StripSums* to = p_.sums(shared_, p_.steps.divide(next_ - 1).quotient, thread / 32);
 #pragma unroll
     for (int i = 0; i < 2 * kFragments; ++i) {
-      const int token = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
-      if (token < p_.tokens) to[token][pair()] = {sums[i / 2][i % 2], sums[i / 2][i % 2 + 2]};
+      const int token = i / 2 * 8 + thread % 4 * 2 + i % 2;
+      if (token < p_.tokens) to[token][pair(thread)] = {sums[i / 2][i % 2], sums[i / 2][i % 2 + 2]};
     }
   }
 
   const Problem& p_;
   Shared& shared_;
   const Strips& strips_;
-  const int warp_;
-  Team team_;  // Its count is of the steps after this strip's.
-  int strip_, left_in_strip_;
+  Team team_;
+  int next_ = team_.first;  // The step after those in this strip.
+  int left_in_strip_;
   // In bytes of shared memory: the lane's first run of each row and its scales, in the first stage, and its next
   // vector of x for each fragment.
   int runs_[2], scales_, x_[kFragments] = {};

@@ -10,7 +10,7 @@ namespace neve::gemm::streamed {
 // A team is a producer warp and its consumers.
 constexpr int kTeamConsumers = 4, kMostTeams = 4;
 // plan.py counts on these to decide which blocks share an SM.
-constexpr int registers(int fragments) { return fragments == 1 ? 48 : 64; }
+constexpr int registers(int fragments) { return fragments == 1 ? 48 : 72; }
 constexpr int kMostTokens = 16, kMostStages = 4, kLargestCluster = 8;
 
 // A strip is 8 pairs of the weight's rows, and a chunk is one line of L2 from each of those rows. Of each half of a

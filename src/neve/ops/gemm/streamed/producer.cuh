@@ -25,16 +25,16 @@ class Producer {
 #pragma unroll 1
     for (int step = 0; step < team_.count; ++step, team_.advance(p_)) {
       const Place place(p_, strips_, team_.first + step);
-      await(team_.empty(shared_), team_.lap ^ 1);
+      await(team_.empty(shared_), team_.lap() ^ 1);
       if (elect_sync()) {
-        Stage& stage = p_.ring(shared_, team_.index)[team_.stage];
+        Stage& stage = p_.ring(shared_, team_.index)[team_.stage()];
 #pragma unroll
         for (int box = 0; box < 2; ++box)
           cp_async_bulk_tensor(shared_address(stage.rows[box]), p_.w.map, place.box(p_, box), team_.full(shared_),
                                policy);
       }
       if (has_scale_words(p_)) {
-        StageScales& scales = p_.scales(shared_, team_.index)[team_.stage];
+        StageScales& scales = p_.scales(shared_, team_.index)[team_.stage()];
         for_each_word(place, [&](int index, const uint32_t* word, bool exists) {
           cp_async<4>(shared_address(&scales.words[index][0][0] + threadIdx.x % 16), word, exists);
         });

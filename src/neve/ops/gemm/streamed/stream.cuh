@@ -78,7 +78,13 @@ __device__ inline void multiply(const Problem& p, Shared& shared, const Strips& 
 
 // Blocks past those that the work needs repeat the first ones, and write nothing. plan.py says why.
 __device__ inline bool is_filler(const Problem& p) { return blockIdx.x >= p.needed_blocks; }
-__device__ inline int block_index(const Problem& p) { return blockIdx.x - is_filler(p) * p.needed_blocks; }
+
+// It is read anew each time, so that what an epilogue finds from it holds no register through the products.
+__device__ inline int block_index(const Problem& p) {
+  int block;
+  asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(block));
+  return block < p.needed_blocks ? block : block - p.needed_blocks;
+}
 
 // A warp's place in the epilogue, where the consumers come last.
 __device__ inline int epilogue_rank(const Problem& p) {

@@ -24,21 +24,37 @@ struct Routing {
   }
 };
 
+// What a block of the up projection multiplies.
+struct Choice {
+  int slot, tile, token;
+
+  __device__ Choice(const Problem& p, const Routing& routing) {
+    const auto [product, within] = routing.blocks.divide(block_index(p));
+    slot = product;
+    tile = within;
+    token = routing.top_k.divide(slot).quotient;
+  }
+
+  __device__ int expert(const Routing& routing) const {
+    return routing.expert(token, slot - token * routing.top_k.value);
+  }
+};
+
 __global__ void __maxnreg__(registers(1))
     up_kernel(const __grid_constant__ Problem p, const __grid_constant__ Routing routing, const Activator activator) {
   Shared& shared = shared_memory();
-  const auto [slot, block] = routing.blocks.divide(block_index(p));
-  const auto [token, choice] = routing.top_k.divide(slot);
   init_barriers(p, shared);
   __syncthreads();
+  const Choice own(p, routing);
   await_previous_kernel();
   // Consumers need not know the expert, so they ask for x at once.
-  const bool is_consumer = threadIdx.x / 32 < p.consumers() && p.segments.value <= p.warps - p.consumers();
-  const TileStrips strips(p, block, is_consumer ? 0 : routing.expert(token, choice));
-  multiply<1, false>(p, shared, strips, token);
+  const bool is_consumer = threadIdx.x / 32 < p.consumers();
+  multiply<1, false>(p, shared, TileStrips(p, own.tile, is_consumer ? 0 : own.expert(routing)), own.token);
 
   for_each_output(p, [&](int, int pair) {
-    const Destination destination(p, slot, strips.first_pair + pair, activator.gated);
+    const Choice own(p, routing);
+    const TileStrips strips(p, own.tile, own.expert(routing));
+    const Destination destination(p, own.slot, strips.first_pair + pair, activator.gated);
     const float2 values = activator(PendingPair(p, shared, strips, 0, pair).get(p, shared));
     if (pair < strips.pairs(p)) destination.write(values);
   });

@@ -9,12 +9,13 @@ template <int kFragments>
 __global__ void __maxnreg__(registers(kFragments))
     linear_kernel(const __grid_constant__ Problem p, const Divisor tiles, const Activator activator, bool accumulates) {
   Shared& shared = shared_memory();
-  const auto [first_row, tile] = tiles.divide(block_index(p));
-  const TileStrips strips(p, tile);
   init_barriers(p, shared);
   __syncthreads();
-  multiply<kFragments>(p, shared, strips, first_row);
+  const Divisor::Result own = tiles.divide(block_index(p));
+  multiply<kFragments>(p, shared, TileStrips(p, own.remainder), own.quotient);
 
+  const auto [first_row, tile] = tiles.divide(block_index(p));
+  const TileStrips strips(p, tile);
   for_each_output(p, [&](int token, int pair) {
     const bool exists = pair < strips.pairs(p);
     const Destination destination(p, first_row + token, strips.first_pair + pair, activator.gated);

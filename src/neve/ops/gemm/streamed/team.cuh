@@ -2,6 +2,7 @@
 #pragma once
 
 #include <neve/pipeline.cuh>
+#include <neve/ptx/tma.cuh>
 
 #include "problem.cuh"
 
@@ -23,7 +24,7 @@ __device__ inline bool mbarrier_try_wait_for(uint64_t& barrier, int parity, int 
 
 __device__ inline void arrive_as_warp(uint64_t& barrier) {
   __syncwarp();
-  if (threadIdx.x % 32 == 0) mbarrier_arrive(barrier);
+  if (elect_sync()) mbarrier_arrive(barrier);
 }
 
 // The block's steps, strip after strip, are cut into a range for each team.
@@ -33,20 +34,20 @@ __device__ inline int share_of(const Problem& p, int strips) {
 
 struct Team {
   int index, first, count;  // The last teams' count may be 0 or less.
-  int stage = 0, lap = 0;
+  // The stage and the lap's parity share a register, as consumers have none to spare.
+  static constexpr uint32_t kOddLap = 1u << 31;
+  uint32_t place = 0;
 
   __device__ Team(const Problem& p, int index, int strips)
       : index(index), first(index * share_of(p, strips)),
         count(min(strips * p.steps.value - first, share_of(p, strips))) {}
 
-  __device__ uint64_t& full(Shared& shared) const { return shared.rings[index].full[stage]; }
-  __device__ uint64_t& empty(Shared& shared) const { return shared.rings[index].empty[stage]; }
+  __device__ int stage() const { return place & ~kOddLap; }
+  __device__ int lap() const { return place / kOddLap; }
+  __device__ uint64_t& full(Shared& shared) const { return shared.rings[index].full[stage()]; }
+  __device__ uint64_t& empty(Shared& shared) const { return shared.rings[index].empty[stage()]; }
 
-  __device__ void advance(const Problem& p) {
-    if (++stage < p.stages) return;
-    stage = 0;
-    lap ^= 1;
-  }
+  __device__ void advance(const Problem& p) { place = stage() + 1 < p.stages ? place + 1 : ~place & kOddLap; }
 };
 
 __device__ inline bool has_scale_words(const Problem& p) { return kWeightBits == 4 || (kWidens && p.w.block_scales); }

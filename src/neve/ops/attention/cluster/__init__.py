@@ -1,1 +1,0 @@
-"""The kernel for very few short requests, which is bound by latency."""
