@@ -101,7 +101,8 @@ class Consumer {
     for (int half = 0; half < 2; ++half) {
       Runs runs;
       // Without this the second half's places would hold registers of their own.
-      forget(runs_[0]), forget(runs_[1]);
+      forget(runs_[0]);
+      forget(runs_[1]);
 #pragma unroll
       for (int lower = 0; lower < 2; ++lower)
         runs.codes[lower] = load_at<4>((runs_[lower] ^ half * kChunkBytes / 2) + team_.stage() * sizeof(Stage));

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <neve/ptx/grid.cuh>
-#include <neve/ptx/tma.cuh>
+#include <neve/ptx/timed_wait.cuh>
 
 #include "team.cuh"
 
@@ -63,9 +63,9 @@ class Producer {
     }
 
     // Adjacent pairs fill the first box and then the second. Any others have a row in each.
-    __device__::int4 box(const Problem& p, int index) const {
+    __device__ auto box(const Problem& p, int index) const {
       const int row = p.row(strip.first_pair, false) + index * max(p.gap.value, kStripPairs);
-      return {0, row, step * kTeamConsumers, strip.matrix};
+      return ::int4{0, row, step * kTeamConsumers, strip.matrix};
     }
   };
 
@@ -100,8 +100,8 @@ class Producer {
   // Two lanes take turns at the words of a row's scales.
   template <class Visit>
   __device__ void for_each_word(const Place& place, Visit visit) const {
-    const int lane = threadIdx.x % 32,
-              row = min(p_.row(place.strip.first_pair + lane % 16 / 2, lane % 2), p_.features - 1);
+    const int lane = threadIdx.x % 32;
+    const int row = min(p_.row(place.strip.first_pair + lane % 16 / 2, lane % 2), p_.features - 1);
     const uint32_t* words = p_.w.block_scales.row(max(place.strip.matrix, 0), row);
 #pragma unroll 4
     for (int i = 0; i < kTeamConsumers * kChunkWords; i += 2) {

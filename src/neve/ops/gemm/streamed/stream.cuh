@@ -2,8 +2,7 @@
 // memory. streamed_linear.cu, streamed_qkv.cu and streamed_experts.cu each add an epilogue.
 //
 // Roofline  Memory: each weight is read once. But a lone warp runs only 100 instructions in 0.2 us, in which memory
-//           could have delivered 0.6 MB. So a kernel does all it can before its wait, or in warps that run side by
-//           side.
+//           could have delivered 0.6 MB. So a kernel does all it can before its wait, or in several warps at once.
 // Tiles     A block has some pairs of the weight's rows, and all of K, so its epilogue has finished sums. A pair is two
 //           rows that an epilogue needs together: a gate and its up, or the columns that RoPE turns.
 // Warps     Consumers stage all of x (tokens.cuh). Then each team streams a range of the tile through a ring of its own
@@ -79,18 +78,15 @@ __device__ inline void multiply(const Problem& p, Shared& shared, const Strips& 
 // Blocks past those that the work needs repeat the first ones, and write nothing. plan.py says why.
 __device__ inline bool is_filler(const Problem& p) { return blockIdx.x >= p.needed_blocks; }
 
-// It is read anew each time, so that what an epilogue finds from it holds no register through the products.
+// An epilogue finds its places from it anew, so that they hold no registers through the products.
 __device__ inline int block_index(const Problem& p) {
-  int block;
-  asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(block));
+  int block = blockIdx.x;
+  forget(block);
   return block < p.needed_blocks ? block : block - p.needed_blocks;
 }
 
 // A warp's place in the epilogue, where the consumers come last.
-__device__ inline int epilogue_rank(const Problem& p) {
-  const int warp = threadIdx.x / 32;
-  return p.warps - 1 - warp;
-}
+__device__ inline int epilogue_rank(const Problem& p) { return p.warps - 1 - threadIdx.x / 32; }
 
 // Calls `visit(token, pair)` in whole warps, so the pair may lie past the tile's last.
 template <class Visit>
