@@ -13,6 +13,7 @@ from neve.runtime.steps import Steps
 SERVES = frozenset(("paged", "page_table", "page_offsets", "tree_mask", "k_scales", "v_scales", "k_scale", "v_scale"))
 _CLUSTER_GROUP, _CLUSTER_WIDTH = 8, 128
 # More clusters would not all be on an H100 at once. With more keys, eight SMs read a head slower than all of them do.
+# The decode kernel has less to merge for under four heads, and so wins from half as many.
 _MOST_CLUSTERS, _MOST_CLUSTER_KEYS = 24, 4096
 
 
@@ -52,7 +53,8 @@ def takes_clusters(x: Inputs[Array], c: Constants, gpu: Gpu) -> bool:
     (requests, heads, _), (_, page_size, kv_heads, _) = x.q.shape, x.k.shape
     fits = heads <= _CLUSTER_GROUP * kv_heads and _variant(x)["head_dim"] <= _CLUSTER_WIDTH
     keys = min(x.page_table.shape[-1] * page_size, c.left + 1)
-    return fits and requests * kv_heads <= _MOST_CLUSTERS and keys <= _MOST_CLUSTER_KEYS
+    clusters = requests * kv_heads
+    return fits and clusters <= _MOST_CLUSTERS and keys <= _MOST_CLUSTER_KEYS // (1 if clusters >= 4 else 2)
 
 
 def add_decode(x: Inputs[Array], c: Constants, out: Array, lse: Array | None, most_queries: int, steps: Steps) -> None:

@@ -18,14 +18,15 @@ from neve.runtime.steps import Steps
 MOST_TOKENS = 16
 # More tokens take so much shared memory and so many registers that their blocks have an SM to themselves.
 _FEW_TOKENS = 4
-# Every block stages all of x, which takes 4 us at this size. The dense kernel shares that work out by split-K.
-_MOST_STAGED_BYTES = 132 << 10
+# Every block stages all of x, which takes 2.5 us at the first size. The dense kernel shares that work out by split-K,
+# but is slower to widen a large weight.
+_MOST_STAGED_BYTES, _MOST_STAGED_BYTES_TO_WIDEN = 72 << 10, 132 << 10
 # L2 must hold these until the previous kernel has ended.
 _PREFETCHED_BYTES = 12 << 20
 # Blocks take equal parts of the shared memory, so that each fits where another was.
-_LEAST_SHARED_BYTES = 112 << 10
-_QKV_SHARED_BYTES = 112 << 10
-_HEAD_SMS = 132
+_LEAST_SHARED_BYTES = 94 << 10
+_EQUAL = False
+_LONG = 1 << 40
 _CLUSTERS = (2, 4, 8)
 
 
@@ -74,7 +75,7 @@ class Streamed(NamedTuple):
             return None
         # Only twos are sure to find an SM for each block, which those of many tokens need.
         fitting = (
-            size for size in sizes if heads * size <= min(_HEAD_SMS, self.gpu.sm_count) and tokens <= _FEW_TOKENS
+            size for size in sizes if heads * size <= self.gpu.sm_count and tokens <= _FEW_TOKENS
         )
         tiles = heads * max(fitting, default=sizes[0])
         return self._replace(tiles=tiles, blocks=tiles)
@@ -85,7 +86,7 @@ class Streamed(NamedTuple):
         return {
             **weight_arguments(weight_in_form(self.forms, w, steps), steps),
             "products": self.products, "tiles": self.tiles, "blocks": self.blocks,
-            "teams": teams, "warps": warps, "stages": stages, "least_shared_bytes": _QKV_SHARED_BYTES if self.place is Place.BEFORE_ATTENTION else _LEAST_SHARED_BYTES,
+            "teams": teams, "warps": warps, "stages": stages, "least_shared_bytes": 115 << 10 if self.place is Place.SECOND and self.products == 1 and w.data.ndim == 2 and w.data.size * w.data.itemsize > _LONG else _LEAST_SHARED_BYTES,
             "steps_ahead": ceil_div(_PREFETCHED_BYTES, self.gpu.sm_count * teams * self.facts.stage_bytes),
         }  # fmt: skip
 
@@ -117,7 +118,8 @@ def plan_stream(
     staged = tokens * matrices * (2 * round_up(w.width, facts.step_columns) + facts.padding_bytes)
     room = gpu.tier.shared_bytes - facts.fixed_bytes - teams * stages * facts.stage_bytes - staged
     most_strips = (room // (tokens * facts.team_consumers * facts.sums_bytes) - teams + 1) // matrices
-    if staged > _MOST_STAGED_BYTES or most_strips < 1:
+    widens_much = w.code != PLAIN and strips > gpu.sm_count
+    if staged > (_MOST_STAGED_BYTES_TO_WIDEN if widens_much else _MOST_STAGED_BYTES) or most_strips < 1:
         return None
     wave = max(gpu.sm_count // products, 1)
     tiles = min(round_up(ceil_div(strips, most_strips), wave), strips)
@@ -131,7 +133,7 @@ def spread(strips: int, tiles: int, products: int, place: Place, gpu: Gpu) -> tu
     """The tiles and the blocks. An SM that is empty, or soon becomes so, would get two blocks of the next kernel."""
     if not gpu.sm_count * 3 // 4 < products * tiles <= gpu.sm_count:
         return tiles, products * tiles
-    equal = ceil_div(strips, ceil_div(strips, tiles)) if place is Place.FIRST else tiles
+    equal = ceil_div(strips, ceil_div(strips, tiles)) if place is Place.FIRST or _EQUAL else tiles
     return equal, min(gpu.sm_count, 2 * products * equal)
 
 
