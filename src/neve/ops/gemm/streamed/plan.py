@@ -74,19 +74,19 @@ class Streamed(NamedTuple):
         if not sizes:
             return None
         # Only twos are sure to find an SM for each block, which those of many tokens need.
-        fitting = (
-            size for size in sizes if heads * size <= self.gpu.sm_count and tokens <= _FEW_TOKENS
-        )
+        fitting = (size for size in sizes if heads * size <= self.gpu.sm_count and tokens <= _FEW_TOKENS)
         tiles = heads * max(fitting, default=sizes[0])
         return self._replace(tiles=tiles, blocks=tiles)
 
     def arguments(self, w: Encoded[Array], steps: Steps) -> dict[str, Any]:
         """What every launcher takes of the weight and the plan."""
         teams, warps, stages = self.place.value
+        is_long = w.data.ndim == 2 and w.data.size * w.data.itemsize > _LONG
+        least = 115 << 10 if self.place is Place.SECOND and is_long else _LEAST_SHARED_BYTES
         return {
             **weight_arguments(weight_in_form(self.forms, w, steps), steps),
             "products": self.products, "tiles": self.tiles, "blocks": self.blocks,
-            "teams": teams, "warps": warps, "stages": stages, "least_shared_bytes": 115 << 10 if self.place is Place.SECOND and self.products == 1 and w.data.ndim == 2 and w.data.size * w.data.itemsize > _LONG else _LEAST_SHARED_BYTES,
+            "teams": teams, "warps": warps, "stages": stages, "least_shared_bytes": least,
             "steps_ahead": ceil_div(_PREFETCHED_BYTES, self.gpu.sm_count * teams * self.facts.stage_bytes),
         }  # fmt: skip
 
