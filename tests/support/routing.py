@@ -16,8 +16,9 @@ class RunKernelsOn(TorchDispatchMode):
         self.device = device
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        tensors = [x for x in args if isinstance(x, torch.Tensor)]
         # float64 is for references.
-        if op.namespace != "neve" or not args[0].is_cpu or args[0].dtype == torch.float64:
+        if op.namespace != "neve" or not tensors[0].is_cpu or any(x.dtype == torch.float64 for x in tensors):
             return op(*args, **(kwargs or {}))
         copies = {}
 

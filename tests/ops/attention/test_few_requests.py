@@ -83,7 +83,7 @@ def test_pages_out_of_range_are_masked_and_lengths_clamped(device, page):
 
 @pytest.mark.parametrize("value", [64, 2**20])
 def test_hugely_negative_logits_are_not_taken_for_masked(device, value):
-    batch = Batch.random(device, [2051])
+    batch = Batch.random(device, [2051], heads=(16, 4))
     batch.q[0].fill_(value), batch.k[0].fill_(-value)
     out, lse = attend(batch.paged())
     mean = batch.v[0].double().mean(0).repeat_interleave(4, dim=0)
@@ -92,7 +92,7 @@ def test_hugely_negative_logits_are_not_taken_for_masked(device, value):
 
 
 def test_a_leading_key_does_not_round_the_others_away_in_float16(device):
-    batch = Batch.random(device, [4000], heads=(1, 1), dtype=FP16)
+    batch = Batch.random(device, [4000], heads=(4, 4), dtype=FP16)
     batch.q[0].fill_(0)[..., 0], batch.k[0].fill_(0)[0, :, 0], batch.v[0].fill_(256)[0] = 1, 18, 0
     others = 3999 * math.exp(-18)
     out = neve.paged_attention(**batch.paged(), scale=1.0)

@@ -19,14 +19,14 @@ MOST_TOKENS = 16
 # More tokens take so much shared memory and so many registers that their blocks have an SM to themselves.
 _FEW_TOKENS = 4
 # Every block stages all of x, which takes 2.5 us at the first size. The dense kernel shares that work out by split-K,
-# but is slower to widen a large weight.
-_MOST_STAGED_BYTES, _MOST_STAGED_BYTES_TO_WIDEN = 72 << 10, 132 << 10
+# but is slower to start and to widen a large weight.
+_MOST_STAGED_BYTES, _MOST_STAGED_BYTES_IF_AHEAD = 72 << 10, 132 << 10
 # L2 must hold these until the previous kernel has ended.
 _PREFETCHED_BYTES = 12 << 20
 # Blocks take equal parts of the shared memory, so that each fits where another was.
 _LEAST_SHARED_BYTES = 94 << 10
-_EQUAL = False
-_LONG = 1 << 40
+# In the second place, the block of a weight this large takes over half, in case the first place is not taken.
+_LARGE_WEIGHT_BYTES, _OVER_HALF_SHARED_BYTES = 20 << 20, 115 << 10
 _CLUSTERS = (2, 4, 8)
 
 
@@ -81,8 +81,8 @@ class Streamed(NamedTuple):
     def arguments(self, w: Encoded[Array], steps: Steps) -> dict[str, Any]:
         """What every launcher takes of the weight and the plan."""
         teams, warps, stages = self.place.value
-        is_long = w.data.ndim == 2 and w.data.size * w.data.itemsize > _LONG
-        least = 115 << 10 if self.place is Place.SECOND and is_long else _LEAST_SHARED_BYTES
+        is_large = w.data.ndim == 2 and w.data.size * w.data.itemsize > _LARGE_WEIGHT_BYTES
+        least = _OVER_HALF_SHARED_BYTES if self.place is Place.SECOND and is_large else _LEAST_SHARED_BYTES
         return {
             **weight_arguments(weight_in_form(self.forms, w, steps), steps),
             "products": self.products, "tiles": self.tiles, "blocks": self.blocks,
@@ -118,8 +118,8 @@ def plan_stream(
     staged = tokens * matrices * (2 * round_up(w.width, facts.step_columns) + facts.padding_bytes)
     room = gpu.tier.shared_bytes - facts.fixed_bytes - teams * stages * facts.stage_bytes - staged
     most_strips = (room // (tokens * facts.team_consumers * facts.sums_bytes) - teams + 1) // matrices
-    widens_much = w.code != PLAIN and strips > gpu.sm_count
-    if staged > (_MOST_STAGED_BYTES_TO_WIDEN if widens_much else _MOST_STAGED_BYTES) or most_strips < 1:
+    is_ahead = tokens <= _FEW_TOKENS or (w.code != PLAIN and strips > gpu.sm_count)
+    if staged > (_MOST_STAGED_BYTES_IF_AHEAD if is_ahead else _MOST_STAGED_BYTES) or most_strips < 1:
         return None
     wave = max(gpu.sm_count // products, 1)
     tiles = min(round_up(ceil_div(strips, most_strips), wave), strips)
@@ -133,7 +133,7 @@ def spread(strips: int, tiles: int, products: int, place: Place, gpu: Gpu) -> tu
     """The tiles and the blocks. An SM that is empty, or soon becomes so, would get two blocks of the next kernel."""
     if not gpu.sm_count * 3 // 4 < products * tiles <= gpu.sm_count:
         return tiles, products * tiles
-    equal = ceil_div(strips, ceil_div(strips, tiles)) if place is Place.FIRST or _EQUAL else tiles
+    equal = ceil_div(strips, ceil_div(strips, tiles)) if place is Place.FIRST else tiles
     return equal, min(gpu.sm_count, 2 * products * equal)
 
 
