@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from html import escape
 from pathlib import Path
 
-from neve.bench.cases import SUITES
+from neve.bench.cases import RIVALS, SUITES
 from neve.bench.results import Results
 
 Ratios = Mapping[str, Mapping[str, float]]
@@ -16,10 +16,7 @@ Ratios = Mapping[str, Mapping[str, float]]
 
 WIN, LOSS, RULE = "#1b6ca8", "#d1495b", "#bbb"
 ROW, PLOT, TOP = 18, 460, 44
-UNTIMED = "This suite has not been timed."
-GENERATED = re.compile(
-    rf"^\n(\|.*\n|On an .*:\n|Geometric mean .*\n|Times of .* are missing, .*\n|{UNTIMED}\n)+", re.MULTILINE
-)
+GENERATED = re.compile(r"^\n(\|.*\n|On an .*:\n|Geometric mean .*\n|Times of .* are missing, .*\n)+", re.MULTILINE)
 
 
 def chart(title: str, rows: Mapping[str, list[float]], ticks: list[float]) -> str:
@@ -70,10 +67,13 @@ def generate(root: Path) -> dict[Path, str]:
         section = re.search(rf"^### {suite}\n((?:(?!#).*\n)*)", page, re.MULTILINE)
         if not section:
             sys.exit(f"docs/performance.md needs a heading `### {suite}`")
-        table = f"On an {found[0].gpu}:\n\n{found[0].table(suite)}" if found else UNTIMED
+        if not found:
+            sys.exit(f"there are no results for {suite}: run `neve bench {suite}`")
+        table = f"On an {found[0].gpu}:\n\n{found[0].table(suite)}"
         text = f"### {suite}\n\n{table}\n{GENERATED.sub('', section[1])}"
         page = page[: section.start()] + text + page[section.end() :]
-        if found and (own := found[0].ratios(suite)):
+        # The charts are of peers, and the floor is none.
+        if (own := found[0].ratios(suite)) and RIVALS.get(suite) != ("floor",):
             ratios[suite] = own
     return {
         root / "docs/performance.md": page,

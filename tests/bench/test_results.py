@@ -75,12 +75,12 @@ def test_the_readme_shows_only_suites_that_have_all_their_rivals():
 
 @pytest.mark.checkout
 def test_the_manual_shows_the_saved_results():
-    from scripts.performance_page import UNTIMED, generate
+    from scripts.performance_page import generate
 
     for path, text in generate(ROOT).items():
         assert path.read_text(encoding="utf-8") == text, "run `python scripts/performance_page.py`"
     page = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
-    assert page.count("\n| Case |") + page.count(UNTIMED) == len(SUITES)
+    assert page.count("\n| Case |") == len(SUITES)
     saved = [Results.read(path) for path in (ROOT / "benchmarks/results").glob("*.json")]
     for suite, cases in SUITES.items():
         assert all(list(own.times(suite)) in ([], [case.name for case in cases]) for own in saved)
