@@ -132,6 +132,9 @@ def test_the_normalised_rows_are_returned(device, tokens, features, weight_dtype
     assert_within_bound(normalized, exact, exact.bfloat16())
     plain = F.rms_norm(x, [1152], eps=1e-6) * (1 if weight is None else weight.to(BF16))
     assert_within_bound(result, exact[..., :features], plain[..., :features])
+    # Only a kernel that folds the norm in rounds x before the factor, and so multiplies other rows than it returns.
+    if device == "cpu" or tokens > plan.MOST_TOKENS or weight_dtype == FP32:
+        assert torch.equal(result, normalized[..., :features])
 
 
 @pytest.mark.gpu
@@ -216,7 +219,9 @@ def test_no_tokens_and_no_features(device, x, w):
 @pytest.mark.gpu
 @pytest.mark.no_memcheck
 @main_pairs
-@pytest.mark.parametrize("shape", [(1, 128256, 4096), (16, 28672, 4096), (3, 4096, 14336), (16, 4096, 4096)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(1, 128256, 4096), (16, 28672, 4096), (3, 4096, 14336), (16, 4096, 4096), (16, 4096, 14336)], ids=str
+)
 def test_a_models_sizes(x, w, shape):
     m, n, k = shape
     (rows, row_values), (weight, values) = (
