@@ -19,6 +19,28 @@ __device__ inline void spin_until(Done done) {
 #endif
 }
 
+__device__ inline void await_phase(uint64_t& barrier, uint32_t parity = 0) {
+  spin_until([&] { return mbarrier_try_wait(barrier, parity); });
+}
+
+__device__ inline void arrive_as_warp(uint64_t& barrier) {
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) mbarrier_arrive(barrier);
+}
+
+// A stage and the parity of the lap. They share a register, as pipelined warps have none to spare.
+class RingPlace {
+ public:
+  __device__ int stage() const { return bits_ & ~kOddLap; }
+  __device__ uint32_t full_parity() const { return bits_ / kOddLap; }
+  __device__ uint32_t empty_parity() const { return ~bits_ / kOddLap; }
+  __device__ void advance(int stages) { bits_ += stage() == stages - 1 ? kOddLap - (stages - 1) : 1; }
+
+ private:
+  static constexpr uint32_t kOddLap = 1u << 31;
+  uint32_t bits_ = 0;
+};
+
 template <int kStages>
 struct RingBarriers {
   uint64_t full[kStages], empty[kStages];
@@ -37,11 +59,11 @@ class Ring {
  public:
   __device__ explicit Ring(RingBarriers<kStages>& barriers) : barriers_(barriers) {}
 
-  __device__ int stage() const { return place_ & ~kOddLap; }
-  __device__ bool in_odd_lap() const { return place_ / kOddLap; }
-  __device__ void await_empty() { await(barriers_.empty[stage()], ~place_ / kOddLap); }
-  __device__ void await_full() { await(barriers_.full[stage()], place_ / kOddLap); }
-  __device__ bool try_full() { return mbarrier_try_wait(barriers_.full[stage()], place_ / kOddLap); }
+  __device__ int stage() const { return place_.stage(); }
+  __device__ bool in_odd_lap() const { return place_.full_parity(); }
+  __device__ void await_empty() { await_phase(barriers_.empty[stage()], place_.empty_parity()); }
+  __device__ void await_full() { await_phase(barriers_.full[stage()], place_.full_parity()); }
+  __device__ bool try_full() { return mbarrier_try_wait(barriers_.full[stage()], place_.full_parity()); }
   __device__ void commit() { arrive_and_advance(barriers_.full[stage()]); }
   __device__ void release() { arrive_and_advance(barriers_.empty[stage()]); }
 
@@ -68,23 +90,16 @@ class Ring {
   }
 
   // Moves on without a release, for a warp that holds several stages and releases them through a second Ring.
-  __device__ void advance() { place_ += stage() == kStages - 1 ? kOddLap - (kStages - 1) : 1; }
+  __device__ void advance() { place_.advance(kStages); }
 
  private:
-  __device__ static void await(uint64_t& barrier, uint32_t parity) {
-    spin_until([&] { return mbarrier_try_wait(barrier, parity); });
-  }
-
   __device__ void arrive_and_advance(uint64_t& barrier) {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) mbarrier_arrive(barrier);
+    arrive_as_warp(barrier);
     advance();
   }
 
   RingBarriers<kStages>& barriers_;
-  // The stage and the lap's parity share a register, as producers have few.
-  static constexpr uint32_t kOddLap = 1u << 31;
-  uint32_t place_ = 0;
+  RingPlace place_;
 };
 
 }  // namespace neve

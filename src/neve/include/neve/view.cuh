@@ -69,6 +69,20 @@ struct Indices {
   // Saturated, so that a value out of range stays out of range.
   __device__ int at(uint32_t row, uint32_t column) const { return cvt_sat_s32(exact(row, column)); }
   __device__ int operator[](uint32_t column) const { return at(0, column); }
+
+  // `at` for each i below `kCount` with `column(i)`, or -1 unless `wanted(i)`. All the loads are in flight at once.
+  template <int kCount, class Column, class Wanted>
+  __device__ void gather(int (&values)[kCount], uint32_t row, Column column, Wanted wanted) const {
+    const auto load_as = [&]<class Index>(Index) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        const void* element = data + row * row_bytes + static_cast<uint32_t>(column(i)) * column_bytes;
+        values[i] = cvt_sat_s32(int64_t{wanted(i) ? *static_cast<const Index*>(element) : -1});
+      }
+    };
+    if (wide) load_as(int64_t());
+    else load_as(int32_t());
+  }
 };
 
 // A number for each head, and perhaps for each request: from a float32, float16 or bfloat16 tensor, or else a constant.

@@ -26,7 +26,7 @@ from neve.runtime.records import A, Strided, Updated
 from neve.runtime.steps import Steps
 
 _PENALTIES = ("repetition", "frequency", "presence")
-_LONGEST_HISTORY = 2**30
+_LONGEST_HISTORY = 2**30 - 1
 
 
 def penalize_(

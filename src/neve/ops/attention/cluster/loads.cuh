@@ -31,18 +31,9 @@ struct OwnKeys {
 
   __device__ OwnKeys(const Problem& p, int index, const Share& share, int step_key)
       : first(step_key + threadIdx.x / 8 * kCount) {
-    // The loads come first and need no branch, so that all are in flight at once.
-    const auto load_as = [&]<class Index>(Index) {
-      const char* row = p.page_table.data + index * p.page_table.row_bytes;
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        const uint32_t column = share.first_page + p.page_size.divide(first + i).quotient;
-        const Index* entry = reinterpret_cast<const Index*>(row + column * p.page_table.column_bytes);
-        pages[i] = cvt_sat_s32(int64_t{first + i < share.end ? *entry : -1});
-      }
-    };
-    if (p.page_table.wide) load_as(int64_t());
-    else load_as(int32_t());
+    p.page_table.gather(
+        pages, index, [&](int i) { return share.first_page + p.page_size.divide(first + i).quotient; },
+        [&](int i) { return first + i < share.end; });
   }
 
   __device__ bool has(const Problem& p, int i) const { return static_cast<uint32_t>(pages[i]) < p.pages; }

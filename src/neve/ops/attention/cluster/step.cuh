@@ -2,7 +2,6 @@
 #pragma once
 
 #include <neve/pipeline.cuh>
-#include <neve/ptx/remote.cuh>
 
 #include "loads.cuh"
 
@@ -125,7 +124,7 @@ __device__ inline void finish_head(const Problem& p, Shared& shared, int index, 
   const int lane = threadIdx.x % 32, column = threadIdx.x / 16 * 16 + lane % 16 / 2 + lane % 2 * 8;
   const Finish finish(p, head);
   T* const to = p.out.row(index, head) + column;
-  spin_until([&] { return mbarrier_try_wait(shared.barrier, 0); });
+  await_phase(shared.barrier);
 
   const Vector<float, 4> two = load<4>(&shared.masses[lane / 4][lane % 4 * 2].x);
   Mass mass{warp_reduce(two[0], Max())};

@@ -51,7 +51,7 @@ class Consumer {
   }
 
   __device__ void multiply_all() {
-    if (kWeightBits == 4 || has_scale_words(p_)) multiply_all<kWidens>();
+    if (has_scale_words(p_)) multiply_all<kWidens>();
     else multiply_all<false>();
   }
 
@@ -88,7 +88,7 @@ class Consumer {
     for (; left_in_strip_ > 0; enter_strip()) {
       float sums[kFragments][4] = {};
 #pragma unroll 1
-      for (; left_in_strip_ > 0; --left_in_strip_, team_.advance(p_)) multiply_chunk<kScaled>(sums);
+      for (; left_in_strip_ > 0; --left_in_strip_, team_.advance(p_.stages)) multiply_chunk<kScaled>(sums);
       put_aside(sums);
       if (next_ == team_.first + team_.count) break;
     }
@@ -96,7 +96,7 @@ class Consumer {
 
   template <bool kScaled>
   __device__ void multiply_chunk(float (&sums)[kFragments][4]) {
-    await(team_.full(shared_), team_.lap());
+    await_phase(team_.full(shared_), team_.full_parity());
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       Runs runs;

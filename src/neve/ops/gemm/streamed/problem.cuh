@@ -49,6 +49,9 @@ struct Norm {
   Norm(bool applies, Tensor x, Tensor weight, double eps, double weight_offset, Tensor normalized)
       : applies(applies), weight(weight.data<const X>()), eps(eps), weight_offset(weight_offset),
         inverse_width(1.f / size_from_end(x, 0)), out(normalized ? Rows<X, 1>(normalized) : Rows<X, 1>{}) {}
+
+  // fusion.py never folds a norm of float16.
+  __device__ bool is_folded() const { return std::is_same_v<X, bfloat16> && applies; }
 };
 
 // What follows it has a size that depends on the call; see `Problem`.

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <neve/ptx/grid.cuh>
-#include <neve/ptx/timed_wait.cuh>
 
 #include "team.cuh"
 
@@ -23,9 +22,9 @@ class Producer {
       await_previous_kernel();
     }
 #pragma unroll 1
-    for (int step = 0; step < team_.count; ++step, team_.advance(p_)) {
+    for (int step = 0; step < team_.count; ++step, team_.advance(p_.stages)) {
       const Place place(p_, strips_, team_.first + step);
-      await(team_.empty(shared_), team_.lap() ^ 1);
+      await_phase(team_.empty(shared_), team_.empty_parity());
       if (elect_sync()) {
         Stage& stage = p_.ring(shared_, team_.index)[team_.stage()];
 #pragma unroll

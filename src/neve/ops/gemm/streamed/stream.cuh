@@ -130,7 +130,7 @@ class PendingPair {
     const float2 scales{scales_[0] * factor, scales_[1] * factor};
     const float2* parts = p.sums(shared, 0, 0)[0] + parts_;
     float2 sum{};
-    await(shared.summed);
+    await_phase(shared.summed);
 #pragma unroll 1
     for (int team = 0; team < teams_; ++team) {
 #pragma unroll

@@ -25,8 +25,7 @@ __global__ void __maxnreg__(registers(kFragments))
     if (exists) destination.write(accumulates ? float2{values.x + before.x, values.y + before.y} : values);
   });
 #pragma unroll 1
-  for (int token = p.warps - 1 - epilogue_rank(p); token < p.tokens && p.norm.out.data && !is_filler(p);
-       token += p.warps)
+  for (int token = threadIdx.x / 32; token < p.tokens && p.norm.out.data && !is_filler(p); token += p.warps)
     write_normalized(p, shared, tile, token, first_row + token);
 }
 

@@ -3,7 +3,6 @@
 //
 // A pair of rows is two columns of a head that turn together. Where heads are normalised, a block has a part of one
 // head and its cluster has the rest.
-#include <neve/ptx/remote.cuh>
 #include <neve/rows/angles.cuh>
 #include <neve/rows/cache_write.cuh>
 
@@ -31,7 +30,7 @@ __device__ inline float sum_over_head(const Heads& heads, Shared& shared, int to
   float* const of_blocks = shared.head_squares[token];
   if (threadIdx.x % 32 < heads.head_blocks)
     st_async(threadIdx.x % 32, of_blocks + (blockIdx.x & heads.head_blocks - 1), squares, shared.heads_summed);
-  await(shared.heads_summed);
+  await_phase(shared.heads_summed);
   squares = 0;
 #pragma unroll
   for (int block = 0; block < kLargestCluster; ++block) squares += block < heads.head_blocks ? of_blocks[block] : 0;

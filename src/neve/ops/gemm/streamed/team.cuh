@@ -8,36 +8,20 @@
 
 namespace neve::gemm::streamed {
 
-__device__ inline void await(uint64_t& barrier, int parity = 0) {
-  spin_until([&] { return mbarrier_try_wait(barrier, parity); });
-}
-
-__device__ inline void arrive_as_warp(uint64_t& barrier) {
-  __syncwarp();
-  if (elect_sync()) mbarrier_arrive(barrier);
-}
-
 // The block's steps, strip after strip, are cut into a range for each team.
 __device__ inline int share_of(const Problem& p, int strips) {
   return p.teams.divide(strips * p.steps.value + p.teams.value - 1).quotient;
 }
 
-struct Team {
+struct Team : RingPlace {
   int index, first, count;  // The last teams' count may be 0 or less.
-  // The stage and the lap's parity share a register, as consumers have none to spare.
-  static constexpr uint32_t kOddLap = 1u << 31;
-  uint32_t place = 0;
 
   __device__ Team(const Problem& p, int index, int strips)
       : index(index), first(index * share_of(p, strips)),
         count(min(strips * p.steps.value - first, share_of(p, strips))) {}
 
-  __device__ int stage() const { return place & ~kOddLap; }
-  __device__ int lap() const { return place / kOddLap; }
   __device__ uint64_t& full(Shared& shared) const { return shared.rings[index].full[stage()]; }
   __device__ uint64_t& empty(Shared& shared) const { return shared.rings[index].empty[stage()]; }
-
-  __device__ void advance(const Problem& p) { place = stage() + 1 < p.stages ? place + 1 : ~place & kOddLap; }
 };
 
 __device__ inline bool has_scale_words(const Problem& p) { return kWeightBits == 4 || (kWidens && p.w.block_scales); }

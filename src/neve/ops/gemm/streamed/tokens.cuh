@@ -29,10 +29,10 @@ class TokenStager {
   // Returns once all rows are staged. A thread has so many loads in flight.
   template <int kVectors>
   __device__ void stage() {
-    if (p_.norm.applies) stage<true, kVectors / 2>();
+    if (p_.norm.is_folded()) stage<true, kVectors / 2>();
     else stage<false, kVectors>();
     arrive_as_warp(shared_.staged);
-    await(shared_.staged);
+    await_phase(shared_.staged);
   }
 
  private:
@@ -81,9 +81,9 @@ class TokenStager {
 
 // What the norm multiplies a token by. A whole warp calls it, for one token.
 __device__ inline float norm_factor(const Problem& p, Shared& shared, int token) {
-  if (!p.norm.applies) return 1;
+  if (!p.norm.is_folded()) return 1;
   const int halves = 1 << p.log_row_threads - 4, lane = threadIdx.x % 32;
-  await(shared.staged);
+  await_phase(shared.staged);
   const float squares = warp_reduce(lane < halves ? shared.squares[token * halves + lane] : 0, Sum());
   return rows::inverse_rms<X>(squares, p.norm.inverse_width, p.norm.eps);
 }
