@@ -34,7 +34,11 @@ if TYPE_CHECKING:
     from neve.ops.quant.pack_weight import pack_weight as pack_weight
     from neve.ops.quant.quantize import quantize as quantize
     from neve.ops.quant.quantized import Quantized as Quantized
+    from neve.ops.recurrent.causal_conv import causal_conv_ as causal_conv_
+    from neve.ops.recurrent.gated_delta_rule import gated_delta_rule_ as gated_delta_rule_
+    from neve.ops.recurrent.gated_rms_norm import gated_rms_norm as gated_rms_norm
     from neve.ops.recurrent.lightning_attention import lightning_attention_ as lightning_attention_
+    from neve.ops.recurrent.selective_scan import selective_scan_ as selective_scan_
     from neve.ops.rows.activation import activation as activation
     from neve.ops.rows.rms_norm import add_rms_norm_ as add_rms_norm_
     from neve.ops.rows.rms_norm import rms_norm as rms_norm
@@ -53,6 +57,10 @@ _HOMES = {
     "UnsupportedError": "neve.build.errors",
     "append_kv_": "neve.ops.kv_cache.append_kv",
     "attention": "neve.ops.attention.dense",
+    "causal_conv_": "neve.ops.recurrent.causal_conv",
+    "gated_delta_rule_": "neve.ops.recurrent.gated_delta_rule",
+    "gated_rms_norm": "neve.ops.recurrent.gated_rms_norm",
+    "selective_scan_": "neve.ops.recurrent.selective_scan",
     "lightning_attention_": "neve.ops.recurrent.lightning_attention",
     "merge_attention": "neve.ops.attention.merge",
     "mla_attention": "neve.ops.attention.mla",

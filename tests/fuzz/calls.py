@@ -21,6 +21,8 @@ class Call(NamedTuple):
     function: Callable | None = None
     judge: Callable | None = None
     """Takes the results, in place of a comparison with the reference."""
+    precision: torch.dtype | None = None
+    """That of the products which a wider result is a sum of."""
 
 
 def _attention_options(d, heads):
@@ -138,6 +140,65 @@ def lightning_attention_(d):
     size, heads, width, v_width = d.size(9), d.size(5), d.size(200), d.size(200)
     rows = {name: d.values(size, heads, own) for name, own in (("q", width), ("k", width), ("v", v_width))}
     return Call(rows | {"state": d.values(size, heads, width, v_width, dtype=FP32), "slope": torch.rand(heads)}, 4)
+
+
+def _requests(d, most):
+    """The tokens, the size of the pool, and the arguments that say whose they are."""
+    lengths, kept = d.lengths(d.size(6), most), d.one(1, 1, 3)
+    lengths = d.one(lengths, lengths, [1] * len(lengths))
+    pool = len(lengths) * kept + 1
+    slots = (torch.randperm(pool + 1)[: pool - 1] - 1).view(-1, kept)
+    arguments = {"slots": slots if kept > 1 else slots[:, 0], "fresh": d.maybe(torch.rand(len(lengths)) < 0.5)}
+    arguments["initial_slots"] = d.maybe(slots[:, -1].clone())
+    if set(lengths) == {1}:
+        return len(lengths), pool, arguments
+    return sum(lengths) + d.one(0, 2), pool, arguments | {"q_offsets": offsets(lengths, "cpu")}
+
+
+def _recurrence(d):
+    """q, k and v, the states with their keys first, and the other arguments."""
+    (tokens, pool, arguments), key_heads = _requests(d, 150), d.size(3)
+    heads, key_dim, value_dim = key_heads * d.size(3), d.one(128, d.size(256, 8)), d.one(128, d.size(200, 8))
+    q, k = (d.values(tokens, key_heads, key_dim, spread=key_dim**-0.5) for _ in "qk")
+    arguments |= {"max_q_len": d.maybe(d.size(150)), "batch_invariant": d.flag()}
+    return q, k, d.values(tokens, heads, value_dim), d.values(pool, heads, key_dim, value_dim), arguments
+
+
+def gated_delta_rule_(d):
+    q, k, v, states, arguments = _recurrence(d)
+    decays = d.one(v.shape[1:2], (v.shape[1], k.shape[2]))
+    g, beta = d.values(len(v), *decays, dtype=d.one(d.half, FP32)), torch.rand(v.shape[:2])
+    if d.flag():
+        arguments |= {"a_log": d.values(v.shape[1]) - 2, "dt_bias": d.maybe(d.values(*decays), 0.7)}
+    else:
+        g = -g.abs() / 8
+    arguments |= {"q": q, "k": k, "v": v, "g": g, "beta": beta, "states": states}
+    return Call(arguments | {"normalize": d.flag(), "scale": d.maybe(0.5)}, 8, precision=d.float)
+
+
+def selective_scan_(d):
+    c, b, x, states, arguments = _recurrence(d)
+    arguments |= {"x": x, "dt": d.values(*x.shape[:2]), "b": b, "c": c, "states": states.mT.contiguous()}
+    arguments |= {name: d.maybe(d.values(x.shape[1]), 0.7) for name in ("d", "dt_bias")}
+    arguments |= {"a_log": d.values(x.shape[1]) - 2, "dt_min": d.one(0.0, 0.3), "dt_max": d.maybe(1.5)}
+    return Call(arguments, 8, precision=d.float)
+
+
+def causal_conv_(d):
+    (tokens, pool, arguments), channels, taps = _requests(d, 80), d.size(2000), d.one(1, 2, 3, 4, 4)
+    arguments |= {"x": d.values(tokens, channels), "weight": d.values(channels, taps, dtype=d.one(d.float, FP32))}
+    arguments |= {"states": d.values(pool, d.one(max(taps - 1, 1), 4), channels), "bias": d.maybe(d.values(channels))}
+    return Call(arguments | {"activation": d.maybe("silu", 0.6)}, 4)
+
+
+def gated_rms_norm(d):
+    leading, groups, size = d.leading(60), d.size(9), d.size(3000)
+    arguments = {
+        "x": d.values(*leading, groups * size),
+        "z": d.values(*leading, *d.one([groups * size], [groups, size])),
+    }
+    arguments |= {"weight": d.maybe(d.values(d.one(size, groups * size)), 0.8), "kind": d.one("silu", "sigmoid")}
+    return Call(arguments | {"group_size": size, "gate_first": d.flag(), "normalize": d.one(True, True, False)}, 4)
 
 
 def append_kv_(d):

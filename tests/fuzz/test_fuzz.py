@@ -65,7 +65,7 @@ def test_a_random_call(device, seed, operator):
     if device == "cpu" and seed % 4 != 0:
         pytest.skip("the CPU takes every fourth seed")
     draw = Draw(f"{operator} {seed}")
-    arguments, units, function, judge = getattr(calls, operator)(draw)
+    arguments, units, function, judge, precision = getattr(calls, operator)(draw)
     function, guards = function or getattr(neve, operator), []
 
     def lay_out(name, value):
@@ -73,7 +73,7 @@ def test_a_random_call(device, seed, operator):
             return dataclasses.replace(on(device, value), data=lay_out(name, value.data))
         if not isinstance(value, torch.Tensor):
             return on(device, value)
-        view, guarded = draw.lay_out(value, device, aligned=name.endswith("_cache"))
+        view, guarded = draw.lay_out(value, device, aligned=name.endswith(("_cache", "states")))
         guards.extend([guarded] * (guarded is not None))
         return view
 
@@ -89,8 +89,9 @@ def test_a_random_call(device, seed, operator):
             judge(*results)
         elif units:
             exact = everything_after(function, in_float64(copy.deepcopy(arguments)))
-            for three in zip(results, exact, everything_after(function, arguments), strict=True):
-                assert_within_float64s_bound(*three, units)
+            for actual, of_exact, plain in zip(results, exact, everything_after(function, arguments), strict=True):
+                actual, plain = (x.to(precision or x.dtype) for x in (actual, plain))
+                assert_within_float64s_bound(actual, of_exact, plain, units)
         else:
             for actual, expected in zip(results, everything_after(function, arguments), strict=True):
                 assert_same_values(actual, expected)

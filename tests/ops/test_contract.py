@@ -30,6 +30,8 @@ def assert_agrees_with_the_cpu(sample, arguments):
     for actual, reference in zip(results, expected, strict=True):
         # Two roundings of the same value; accuracy has its own tests.
         unit = 0 if is_index(actual) else torch.finfo(actual.dtype).eps
+        if "states" in sample.written:  # A state in float32 is a sum of products in the tokens' precision.
+            unit = torch.finfo(results[0].dtype).eps
         torch.testing.assert_close(actual.cpu().double(), reference.double(), rtol=4 * unit, atol=4 * unit)
 
 

@@ -106,8 +106,8 @@ def test_a_value_that_is_not_finite_stays_in_its_row(sample, device, poison):
         arguments = sample.arguments(device, TOKENS)
         arguments[name][11:12] = poison
         for actual, wanted in zip(sample.run(arguments), expected, strict=True):
-            # A cache has a row for each slot.
-            count = TOKENS if len(actual) == TOKENS else actual.shape[0] * actual.shape[1]
+            # A cache has a row for each slot of each page, and a pool of states one for each slot.
+            count = len(actual) * (1 if len(actual) == TOKENS or "states" in sample.written else actual.shape[1])
             changed = (as_bytes(actual).view(count, -1) != as_bytes(wanted).view(count, -1)).any(1)
             assert changed.sum() <= 1 and (count != TOKENS or changed.sum() == changed[11]), name
 

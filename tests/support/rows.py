@@ -80,7 +80,7 @@ FUSED_FORMATS = [
 ]
 
 
-def assert_quantizes(operator, exact, *, quant, quant_block=None, quant_scale=None):
+def assert_quantizes(operator, exact, *, quant, quant_block=None, quant_scale=None, is_rounded=False):
     """`operator(**options)` is within one code of the quantised float64 result, under nearly the same scales."""
     with poisoned_allocations():
         ours = operator(quant=quant, quant_block=quant_block, quant_scale=quant_scale)
@@ -88,6 +88,7 @@ def assert_quantizes(operator, exact, *, quant, quant_block=None, quant_scale=No
     assert (ours.format, ours.block, ours.shape) == (expected.format, expected.block, exact.shape)
     # Otherwise the result is rounded first.
     is_fused = quant_block is None if quant_scale else quant_block is not None and quant_block[0] == 1
+    is_fused = is_fused and not is_rounded
     torch.testing.assert_close(
         ours.scale.cpu().float(), expected.scale.float(), atol=0, rtol=1e-5 if is_fused else 2**-8
     )

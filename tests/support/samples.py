@@ -117,6 +117,44 @@ def _lightning_attention(tokens):
     }
 
 
+def _requests(tokens):
+    """Token 11 is a request of its own. The one before it is short, and the one after it takes all the rest."""
+    first = int(torch.randint(1, 3, ()))
+    offsets = torch.tensor([first, 5, 11, 12, tokens - 1], dtype=torch.int32).clamp(0, tokens).sort().values
+    return {"slots": torch.randperm(6, dtype=torch.int32)[:4].clone(), "q_offsets": offsets}
+
+
+def _gated_delta_rule(tokens):
+    rows = {"q": randn(tokens, 3, 32), "k": randn(tokens, 3, 32), "v": randn(tokens, 9, 96)}
+    gates = {"g": randn(tokens, 9), "beta": randn(tokens, 9), "a_log": torch.randn(9), "dt_bias": torch.randn(9)}
+    return {**rows, **gates, "states": torch.randn(6, 9, 32, 96) / 4, **_requests(tokens)}
+
+
+def _selective_scan(tokens):
+    rows = {
+        "x": randn(tokens, 9, 96) / 2,
+        "dt": randn(tokens, 9),
+        "b": randn(tokens, 3, 32) / 4,
+        "c": randn(tokens, 3, 32) / 4,
+    }
+    heads = {name: torch.randn(9) for name in ("a_log", "d", "dt_bias")}
+    return {**rows, **heads, "states": torch.randn(6, 9, 96, 32) / 4, **_requests(tokens)}
+
+
+def _causal_conv(tokens):
+    return {
+        **_rows(tokens),
+        "weight": randn(640, 4),
+        "bias": randn(640),
+        "states": randn(6, 3, 640),
+        **_requests(tokens),
+    }
+
+
+def _gated_rms_norm(tokens):
+    return {**_rows(tokens), "z": randn(tokens, 640), "weight": randn(128)}
+
+
 def _append_kv(tokens):
     return {
         "k_cache": randn(41, 16, 2, 128),
@@ -325,6 +363,10 @@ SAMPLES = [
     Sample("paged_attention", _paged_attention),
     Sample("mla_attention", _mla_attention, constants={"scale": 0.05}),
     Sample("lightning_attention_", _lightning_attention, written=("state",)),
+    Sample("gated_delta_rule_", _gated_delta_rule, written=("states",)),
+    Sample("selective_scan_", _selective_scan, written=("states",)),
+    Sample("causal_conv_", _causal_conv, written=("states",), constants={"activation": "silu"}),
+    Sample("gated_rms_norm", _gated_rms_norm, constants={"group_size": 128}, vectors=("weight",), any_rank=True),
     Sample("append_kv_", _append_kv, written=("k_cache", "v_cache")),
     Sample("merge_attention", _merge_attention),
     Sample("rms_norm", _rms_norm, vectors=("weight",), any_rank=True),

@@ -9,6 +9,7 @@ from neve.bench import (
     gemm_cases,
     model_cases,
     moe_cases,
+    recurrent_cases,
     row_cases,
     sampling_cases,
 )
@@ -19,6 +20,7 @@ Case = (
     | sampling_cases.SamplingCase
     | gemm_cases.GemmCase
     | moe_cases.MoeCase
+    | recurrent_cases.RecurrentCase
     | fused_cases.FusedCase
     | model_cases.ModelCase
     | engine_cases.EngineCase
@@ -30,6 +32,7 @@ SUITES: dict[str, Sequence[Case]] = {
     **sampling_cases.SUITES,
     **gemm_cases.SUITES,
     **moe_cases.SUITES,
+    **recurrent_cases.SUITES,
     **fused_cases.SUITES,
     **model_cases.SUITES,
     "engines": engine_cases.CASES,
@@ -53,6 +56,8 @@ RIVALS = {
     "moe-fp8": ("triton", "humming"),
     "moe-w4": ("humming",),
     "moe-w4a8": ("humming",),
+    "delta-rule": ("flashinfer", "fla"),
+    "mamba": ("triton",),
     "model": ("cublas+flashinfer",),
     "step": ("floor",),
     "engines": ("stock",),

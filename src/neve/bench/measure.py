@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from neve.bench import attention, fused, gemm, model, moe, rows, sampling
+from neve.bench import attention, fused, gemm, model, moe, recurrent, rows, sampling
 from neve.bench.attention_cases import AttentionCase
 from neve.bench.cases import Case
 from neve.bench.engine_cases import EngineCase
@@ -16,6 +16,7 @@ from neve.bench.gemm_cases import GemmCase
 from neve.bench.model_cases import ModelCase
 from neve.bench.moe_cases import MoeCase
 from neve.bench.peers import Adapter, Peer
+from neve.bench.recurrent_cases import RecurrentCase
 from neve.bench.row_cases import RowCase
 from neve.bench.sampling_cases import SamplingCase
 from neve.bench.timing import Call, Timer, input_sets, read_bandwidth
@@ -26,6 +27,7 @@ _FAMILIES = {
     SamplingCase: sampling,
     GemmCase: gemm,
     MoeCase: moe,
+    RecurrentCase: recurrent,
     FusedCase: fused,
     ModelCase: model,
 }
@@ -49,7 +51,9 @@ def measure(case: Case, peers: Mapping[str, Peer], left_out: Callable[[str, str]
     sets = [family.draw_inputs(case) for _ in range(case.input_sets or input_sets(case.bytes))]
     # Only the tensor cores draw enough power to need a long rest.
     is_prompt = isinstance(case, ModelCase) or (isinstance(case, AttentionCase) and case.kind != "decode")
-    rest_seconds = 0.15 if is_prompt or (isinstance(case, GemmCase | MoeCase) and case.tokens >= 128) else 0.02
+    rest_seconds = (
+        0.15 if is_prompt or (isinstance(case, GemmCase | MoeCase | RecurrentCase) and case.tokens >= 128) else 0.02
+    )
 
     def agreeing_timer(adapter: Adapter) -> Timer:
         difference = (result_of(adapter) - ours).norm() / ours.norm()

@@ -7,13 +7,26 @@ from typing import Any, NamedTuple
 
 from torch.nn.attention import SDPBackend
 
-from neve.bench import attention, attention_peers, fused, gemm, gemm_peers, model, moe, moe_peers, row_peers, sampling
+from neve.bench import (
+    attention,
+    attention_peers,
+    fused,
+    gemm,
+    gemm_peers,
+    model,
+    moe,
+    moe_peers,
+    recurrent_peers,
+    row_peers,
+    sampling,
+)
 from neve.bench.attention_cases import AttentionCase
 from neve.bench.cases import Case
 from neve.bench.fused_cases import FusedCase
 from neve.bench.gemm_cases import GemmCase, Side
 from neve.bench.model_cases import ModelCase
 from neve.bench.moe_cases import MoeCase
+from neve.bench.recurrent_cases import RecurrentCase
 from neve.bench.row_cases import RowCase
 from neve.bench.sampling_cases import SamplingCase
 from neve.bench.timing import Call
@@ -60,6 +73,10 @@ def _has_experts(*formats: str | None, operator: str = "moe") -> Serves:
 
 def _samples(*operators: str) -> Serves:
     return lambda case: isinstance(case, SamplingCase) and case.operator in operators
+
+
+def _recurs(*kinds: str) -> Serves:
+    return lambda case: isinstance(case, RecurrentCase) and case.kind in kinds
 
 
 def _flashinfer(adapter: Adapter, kind: str, *, sinks: bool = False, **options: Any) -> Peer:
@@ -134,6 +151,16 @@ PEERS = {
         [{"tuned_for": card} for card in (None, "NVIDIA_H100_80GB_HBM3", "NVIDIA_H200")],
     ),
     "humming-moe": Peer(_HUMMING, moe_peers.humming, _has_experts("fp8", "int4", "mxfp4")),
+    "flashinfer-gdn": Peer(
+        _FLASHINFER,
+        recurrent_peers.flashinfer,
+        _recurs("delta"),
+        [{"backend": name} for name in ("flashinfer", "auto")],
+    ),
+    "fla": Peer("fla-core", recurrent_peers.fla, _recurs("delta", "kda")),
+    "triton-scan": Peer("vllm", recurrent_peers.vllm_scan, _recurs("scan")),
+    "triton-conv": Peer("vllm", recurrent_peers.vllm_conv, _recurs("conv")),
+    "torch-norm": Peer("torch", recurrent_peers.compiled_norm, _recurs("norm")),
     "neve-parts": Peer(None, functools.partial(fused.neve_call, apart=True), lambda case: isinstance(case, FusedCase)),
     "neve-fp8": _neve_with(_FP8_BLOCKS),
     "neve-bf16": _neve_with(Side()),

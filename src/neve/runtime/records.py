@@ -32,6 +32,7 @@ Strided = Annotated[A, Role(is_strided=True)]
 """An input with any strides."""
 Updated = Annotated[A, Role(is_written=True)]
 """Rows that the call changes in place."""
+StridedUpdated = Annotated[A, Role(is_strided=True, is_written=True)]
 Output = Annotated[A | Any, Role(is_written=True, is_output=True)]
 """A result. Where the caller leaves it None, it is allocated before the reference or the steps see it."""
 StridedOutput = Annotated[A | Any, Role(is_strided=True, is_written=True, is_output=True)]

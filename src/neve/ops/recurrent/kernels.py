@@ -3,10 +3,38 @@
 from pathlib import Path
 
 from neve.build.kernel import Kernel, Variant
-from neve.build.own import SERVED_FLOATS, own_kernel
+from neve.build.own import HALF, SERVED_FLOATS, own_kernel
 
-LIGHTNING_ATTENTION = own_kernel(
-    Path(__file__).parent / "lightning_attention.cu", [{"dtype": dtype} for dtype in SERVED_FLOATS]
+_HERE = Path(__file__).parent
+_DTYPES: list[Variant] = [{"dtype": dtype} for dtype in SERVED_FLOATS]
+KEY_DIMS = (128, 256)
+
+
+def recurrence_variant(dtype: str, rule: str, key_dim: int) -> Variant:
+    """The tensor cores take 16 bits, and a delta rule's consumers have no registers for wider keys."""
+    chunked = dtype in HALF and (key_dim == KEY_DIMS[0] or rule == "scan")
+    return {"dtype": dtype, "rule": rule, "key_dim": key_dim, "chunked": int(chunked)}
+
+
+RECURRENCE = own_kernel(
+    _HERE / "recurrence.cu",
+    [
+        recurrence_variant(dtype, rule, key_dim)
+        for dtype in SERVED_FLOATS
+        for rule in ("delta", "channel_delta", "scan")
+        for key_dim in KEY_DIMS
+    ],
 )
+CAUSAL_CONV = own_kernel(_HERE / "causal_conv.cu", _DTYPES)
+GATED_RMS_NORM = own_kernel(
+    _HERE / "gated_rms_norm.cu", [{**dtype, "quantized": quantized} for dtype in _DTYPES for quantized in (0, 1)]
+)
+LIGHTNING_ATTENTION = own_kernel(_HERE / "lightning_attention.cu", _DTYPES)
 
-SAMPLES: tuple[tuple[Kernel, Variant], ...] = ((LIGHTNING_ATTENTION, {"dtype": "bfloat16"}),)
+SAMPLES: tuple[tuple[Kernel, Variant], ...] = (
+    (RECURRENCE, recurrence_variant("bfloat16", "delta", 128)),
+    (RECURRENCE, recurrence_variant("bfloat16", "channel_delta", 128)),
+    (CAUSAL_CONV, {"dtype": "bfloat16"}),
+    (GATED_RMS_NORM, {"dtype": "bfloat16", "quantized": 0}),
+    (LIGHTNING_ATTENTION, {"dtype": "bfloat16"}),
+)

@@ -60,7 +60,7 @@ def launch_rows(
     kernel: Kernel, variant: Variant, out: Result[Array], shape: Sequence[int], steps: Steps, x: Array, **source: Any
 ) -> None:
     """Launches a source for the row loop, whose values have `shape`. A result that it cannot write takes two steps."""
-    fused = out.format is not None and _fuses(out, shape)
+    fused = out.format is not None and fuses(out, shape)
     first = out if fused or out.format is None else Result(steps.empty(shape, x.dtype))
     variant = {"dtype": x.dtype, **variant, "quantized": int(fused)}
     steps.launch(kernel, variant, x=x, **source, **result.stage_arguments(first, shape, steps))
@@ -68,7 +68,7 @@ def launch_rows(
         result.quantize_into(out, first.data, steps)
 
 
-def _fuses(out: Result[Array], shape: Sequence[int]) -> bool:
+def fuses(out: Result[Array], shape: Sequence[int]) -> bool:
     """The launcher refuses any other result (`fits_bytes` in rows/output.cuh)."""
     format = FORMATS[str(out.format)]
     if CODES[format.code].bits != 8 or format.scale_dtype != "float32":

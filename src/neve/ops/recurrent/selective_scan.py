@@ -1,0 +1,128 @@
+"""Mamba-2's selective scan."""
+
+import math
+from collections.abc import Iterator
+from typing import Generic, NamedTuple
+
+import torch
+from torch import Tensor
+
+from neve.ops.recurrent.recurrence import add_recurrence, check_gate, check_recurrence
+from neve.ops.recurrent.requests import REQUEST_NAMES, Requests, request_ranges, run_token_by_token
+from neve.runtime.arrays import Array
+from neve.runtime.checks import Outputs, as_count
+from neve.runtime.operator import Operator
+from neve.runtime.ranges import Range
+from neve.runtime.records import A, Hint, Output, Rows, Strided, StridedUpdated
+from neve.runtime.steps import Steps
+
+
+def selective_scan_(
+    x: Tensor,
+    dt: Tensor,
+    a_log: Tensor,
+    b: Tensor,
+    c: Tensor,
+    states: Tensor,
+    slots: Tensor,
+    *,
+    d: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    dt_min: float = 0.0,
+    dt_max: float | None = None,
+    q_offsets: Tensor | None = None,
+    fresh: Tensor | None = None,
+    initial_slots: Tensor | None = None,
+    max_q_len: int | None = None,
+    batch_invariant: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """For each token, `S = exp(-exp(a_log) * step) * S + step * outer(x, b)`. The result is `S @ c + d * x`.
+
+    Args:
+        x: `[tokens, heads, P]`.
+        dt: `[tokens, heads]`. The step is `softplus(dt + dt_bias)`.
+        a_log, d, dt_bias: `[heads]`.
+        b, c: `[tokens, groups, N]`. Head h uses group `h // (heads / groups)`.
+        states: the pool, `[slots, heads, P, N]`, in float32 or x's dtype. Either of its last two dimensions may be the
+            contiguous one.
+        dt_min, dt_max: clamp the step. None or infinity is no limit.
+        slots, q_offsets, fresh, initial_slots, max_q_len, batch_invariant: as in `gated_delta_rule_`.
+        out: where to write, shaped like x.
+
+    Returns:
+        `[tokens, heads, P]`.
+
+    Raises:
+        ValueError, TypeError: if the tensors do not fit each other.
+        UnsupportedError: on a GPU, for float64, a P or N that is no multiple of 8, or N over 256.
+    """
+    requests = Requests(slots, q_offsets, fresh, initial_slots)
+    options = dt_min, None if dt_max == math.inf else dt_max, max_q_len, batch_invariant
+    result: Tensor = _OPERATOR(SelectiveScan(requests, x, dt, a_log, b, c, d, dt_bias, states, out, *options))[0]
+    return result
+
+
+class SelectiveScan(NamedTuple, Generic[A]):
+    requests: Requests[A]
+    x: Rows[A]
+    dt: Strided[A]
+    a_log: Strided[A]
+    b: Rows[A]
+    c: Rows[A]
+    d: Strided[A] | None
+    dt_bias: Strided[A] | None
+    states: StridedUpdated[A]
+    out: Output[A]
+    dt_min: float
+    dt_max: float | None
+    max_q_len: Hint[int] | None
+    batch_invariant: bool
+
+
+def _check(call: SelectiveScan[Array], on_gpu: bool) -> Outputs:
+    outputs = check_recurrence(call.requests, call.c, call.b, call.x, call.states, keys_last=True, on_gpu=on_gpu)
+    tokens, heads, _ = call.x.shape
+    check_gate(call.dt, [tokens, heads], "x's tokens and heads", on_gpu)
+    for array in (call.a_log, call.d, call.dt_bias):
+        check_gate(array, [heads], "one for each head of x", on_gpu)
+    if call.dt_max is not None and call.dt_max < call.dt_min:
+        raise ValueError(f"dt_max must be at least dt_min, {call.dt_min}, not {call.dt_max}")
+    if call.max_q_len is not None:
+        as_count("max_q_len", call.max_q_len)
+    return outputs
+
+
+def _reference(call: SelectiveScan[Tensor]) -> None:
+    dtype = torch.promote_types(call.x.dtype, torch.float32)
+    x, dt = (own.to(dtype).contiguous() for own in (call.x, call.dt))
+    b, c = (own.to(dtype).repeat_interleave(x.shape[1] // own.shape[1], 1)[:, :, None] for own in (call.b, call.c))
+    step = torch.nn.functional.softplus(dt if call.dt_bias is None else dt + call.dt_bias.to(dtype))
+    step = step.clamp(call.dt_min, call.dt_max)
+    decays, written = (-call.a_log.to(dtype).exp() * step).exp(), step[..., None] * x
+    skipped = torch.zeros_like(x) if call.d is None else call.d.to(dtype)[:, None] * x
+
+    def take(state: Tensor, token: int) -> tuple[Tensor, Tensor]:
+        state = state.to(dtype).contiguous() * decays[token, :, None, None] + written[token, :, :, None] * b[token]
+        return state, (state * c[token]).sum(2) + skipped[token]
+
+    run_token_by_token(call.requests, call.states, call.out, take)
+
+
+def _steps(call: SelectiveScan[Array], steps: Steps) -> None:
+    add_recurrence(
+        "scan", call.requests, {"q": call.c, "k": call.b, "v": call.x}, call.out, steps, max_q_len=call.max_q_len,
+        batch_invariant=call.batch_invariant, g=call.dt, beta=None, a_log=call.a_log, dt_bias=call.dt_bias, skip=call.d,
+        states=call.states, scale=1.0, normalize=False, shortest_step=call.dt_min,
+        longest_step=math.inf if call.dt_max is None else call.dt_max,
+    )  # fmt: skip
+
+
+def _ranges(call: SelectiveScan[Tensor]) -> Iterator[Range]:
+    return request_ranges(call.requests, len(call.x), len(call.states))
+
+
+_OPERATOR = Operator(
+    "selective_scan", SelectiveScan, check=_check, reference=_reference, steps=_steps, names=REQUEST_NAMES,
+    ranges=_ranges,
+)  # fmt: skip
