@@ -29,7 +29,6 @@ class Inputs:
 
     @property
     def is_prompt(self) -> bool:
-        """A prompt's q, k and gates come ready, as the peers' kernels for prompts want them."""
         return self.case.length > 16
 
     def gates(self) -> tuple[Tensor, Tensor]:
@@ -85,7 +84,7 @@ def neve_call(inputs: Inputs | RowInputs) -> Call:
             v, a, a_log, k, q, inputs.states, slots, d=skip, dt_bias=dt_bias, q_offsets=offsets
         )
     states = inputs.states.mT
-    if inputs.is_prompt:
+    if inputs.is_prompt and not case.raw:
         g, beta = inputs.gates()
         return lambda: neve.gated_delta_rule_(q, k, v, g, beta, states, slots, normalize=False, q_offsets=offsets)
     return lambda: neve.gated_delta_rule_(

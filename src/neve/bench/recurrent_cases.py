@@ -15,6 +15,8 @@ class RecurrentCase:
     key_heads: int
     value_dim: int = 128
     key_dim: int = 128
+    raw: bool = False
+    """Whether a prompt's q, k and gates come as a model has them, and not ready as the peers' kernels want them."""
     input_sets: int | None = None
     after_plain_kernel: bool = False
 
@@ -52,6 +54,7 @@ SUITES = {
     "delta-rule": tuple(_cases("Qwen3-Next", "delta", _SIZES, **_QWEN)),
     "delta-rule-shapes": (
         *_cases("Qwen3-Next", "delta", ((1, 512), (64, 128), (32, 4)), **_QWEN),
+        *_cases("Qwen3-Next, raw", "delta", _SIZES[:2], **_QWEN, raw=True),
         *_cases("Qwen3-Next, 16 heads", "delta", ((1, 8192),), heads=16, key_heads=8),
         *_cases("Qwen3-Next, 4 heads", "delta", ((1, 8192), (1, 131072)), heads=4, key_heads=2),
         *_cases("Kimi Linear", "kda", _SIZES, **_KIMI),

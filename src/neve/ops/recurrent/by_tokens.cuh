@@ -2,10 +2,8 @@
 // padding.
 //
 // Roofline  Memory: a state is read once, and written once for each token whose state is kept.
-// Blocks    One holds 32 values of every key of a head's state in registers. A thread has patches of 4 keys by 4
-// values,
-//           which move in vectors whichever of the two is contiguous.
-// Warps     Each stages one of the next four tokens, normalised and gated. All then take those tokens in order.
+// Warps     Each holds 8 values of every key of a head's state in registers, and needs no other warp. A lane has patches
+//           of 4 keys by 4 values, which move in vectors whichever of the two is contiguous.
 #pragma once
 
 #include <neve/launch.cuh>
@@ -16,218 +14,214 @@
 
 namespace neve::recurrent::by_tokens {
 
-constexpr int kWarps = 4, kValues = 32, kKeyLanes = 16, kSide = 4, kPatches = kKeyDim / (kKeyLanes * kSide);
-
-struct Token {
-  alignas(16) float q[kKeyDim], k[kKeyDim], v[kValues], decays[kChannelDecays ? kKeyDim : 1];
-  float beta, skip;
-  int slot;  // It takes the state after this token, unless it is -1.
-};
-
-__device__ inline int own_key(int patch) { return (patch * kKeyLanes + threadIdx.x % kKeyLanes) * kSide; }
-__device__ inline int own_value() { return threadIdx.x / kKeyLanes * kSide; }
+constexpr int kThreads = 128, kKeyLanes = 16, kSide = 4, kPatches = kKeyDim / (kKeyLanes * kSide);
+constexpr int kBlockValues = kThreads / kKeyLanes * kSide;
+using Four = Vector<float, kSide>;
+using Run = Words<kSide * sizeof(T)>;
 
 struct Place {
-  int head, first_value;
+  int head, key_head, value;
+
+  __device__ static int key(int patch) { return (patch * kKeyLanes + threadIdx.x % kKeyLanes) * kSide; }
 };
 
-// A warp calls it.
-__device__ inline void stage(const Problem& p, const Request& request, Place place, int token, Token& staged) {
-  constexpr int kHeld = kKeyDim / 32;
-  const int lane = threadIdx.x % 32, key_head = p.key_head(place.head), value = place.first_value + lane;
-  T q[kHeld] = {}, k[kHeld] = {}, v{};
-  uint32_t g[kHeld], biases[kHeld];
-#pragma unroll
-  for (int i = 0, key = lane; i < kHeld; ++i, key += 32) {
-    if (key < p.k.width) q[i] = p.q.row(token, key_head)[key];
-    if (key < p.k.width) k[i] = p.k.row(token, key_head)[key];
-    g[i] = p.gates.g.load(kChannelDecays && key < p.k.width, token, place.head, key);
-    biases[i] = p.gates.dt_bias.load(kChannelDecays && key < p.k.width, place.head, key);
-  }
-  if (value < p.v.width) v = p.v.row(token, place.head)[value];
-  const Gates::Loaded loaded = p.gates.load(true, token, place.head);
-  const uint32_t skip = p.skip.load(!kCorrects, place.head);
-  staged.slot = p.requests.kept_slot(request.index, token - p.requests.first_kept(request));
+// A lane's part of a token, whose loads stay in flight until it is used.
+struct Token {
+  Run q[kPatches], k[kPatches], v;
+  Words<kSide * sizeof(float)> g[kPatches];
+  Gates::Loaded gates;
+  int slot;  // It takes the state after this token, unless it is out of range.
 
-  float2 squares{};
+  __device__ Token(const Problem& p, const Request& request, Place place, int token) {
 #pragma unroll
-  for (int i = 0; i < kHeld; ++i) squares = {fmaf(q[i], q[i], squares.x), fmaf(k[i], k[i], squares.y)};
-  const float q_factor = p.scale * p.inverse_norm(warp_reduce(squares.x, Sum()));
-  const float k_factor = p.inverse_norm(warp_reduce(squares.y, Sum()));
-#pragma unroll
-  for (int i = 0, key = lane; i < kHeld; ++i, key += 32) {
-    staged.q[key] = float(q[i]) * q_factor;
-    staged.k[key] = float(k[i]) * k_factor;
-    if constexpr (kChannelDecays) {
-      const float bias = p.gates.dt_bias.value(biases[i]);
-      staged.decays[key] = expf(p.gates.log_decay(p.gates.g.value(g[i]), bias, p.gates.rate(loaded)));
+    for (int patch = 0; patch < kPatches; ++patch) {
+      const int key = Place::key(patch), count = p.k.width - key;
+      k[patch] = load_run<kSide, true>(p.k.row(token, place.key_head) + key, count);
+      q[patch] = load_run<kSide, true>(p.q.row(token, place.key_head) + key, count);
+      if constexpr (kChannelDecays) g[patch] = p.gates.g.load_four(count > 0, token, place.head, key);
     }
+    v = load_run<kSide, true>(p.v.row(token, place.head) + place.value, p.v.width - place.value);
+    gates = p.gates.load(true, token, place.head);
+    slot = p.requests.kept_slot(request.index, token - p.requests.first_kept(request));
   }
-  const Gate gate = p.gates(loaded);
-  if constexpr (!kChannelDecays) staged.decays[0] = expf(gate.log_decay);
-  staged.v[lane] = v;
-  staged.beta = gate.beta;
-  staged.skip = p.skip.value(skip);
+};
+
+// Gives lane i the sum of `values[i / 4 % 4]` over its 16 lanes.
+__device__ inline float sum_each(const Four& values) {
+  const bool is_high = threadIdx.x & 8, is_odd = threadIdx.x & 4;
+  const auto trade = [](bool keeps_second, float first, float second, int distance) {
+    return (keeps_second ? second : first) + __shfl_xor_sync(kAllLanes, keeps_second ? first : second, distance);
+  };
+  const float even = trade(is_high, values[0], values[2], 8), odd = trade(is_high, values[1], values[3], 8);
+  return quad_reduce(trade(is_odd, even, odd, 4), Sum());
 }
 
-// A thread's part of a state.
+// A lane's part of a state, which the pool holds as `Element`.
+template <class Element, bool kAdjacentKeys>
 class Patches {
  public:
   __device__ Patches(const Problem& p, Place place)
-      : p_(p), head_(place.head), value_(place.first_value + own_value()) {}
+      : p_(p), place_(place), first_(p.states.at(0, place.head).template at<Element>(Place::key(0), place.value)) {}
 
-  // The loads stay in flight until `convert`.
-  __device__ void request(int slot) {
-    const State state = p_.states.at(slot, head_);
-    for_each_vector(state, [&](int patch, int line, auto* at) {
-      const auto words = load_run<kSide, true>(at);
-      memcpy(&loaded_[patch][line], &words, sizeof words);
-    });
+  __device__ void prefetch(int slot) const {
+    for_each_line(slot, [](int, int, const Element* at) { prefetch_l2(at); });
   }
 
-  __device__ void convert() {
-    const State& layout = p_.states.first;
+  __device__ void read(int slot) {
+    Words<kSide * sizeof(Element)> lines[kPatches][kSide] = {};
+    for_each_line(slot, [&](int patch, int line, const Element* at) { lines[patch][line] = load_run<kSide, true>(at); });
 #pragma unroll
-    for (int patch = 0; patch < kPatches; ++patch) {
-      Vector<float, kSide> lines[kSide];
-#pragma unroll
-      for (int line = 0; line < kSide; ++line) {
-        const Words<16>& words = loaded_[patch][line];
-        if (sizeof(T) == 4 || layout.is_wide) lines[line] = to_floats<float>(words);
-        else if constexpr (sizeof(T) == 2) lines[line] = to_floats<T>(Words<8>{words.words[0], words.words[1]});
-      }
-#pragma unroll
-      for (int i = 0; i < kSide * kSide; ++i) {
-        const int key = i / kSide, value = i % kSide;
-        state_[patch][key][value] = layout.has_adjacent_keys() ? lines[value][key] : lines[key][value];
-      }
-    }
+    for (int i = 0; i < kPatches * kSide; ++i) lines_[i / kSide][i % kSide] = to_floats<Element>(lines[i / kSide][i % kSide]);
   }
 
   __device__ void take(const Token& token, T* out) {
-    const Vector<float, kSide> v = load<kSide>(token.v + own_value());
-    Vector<float, kSide> added{}, read{};
-    for_each_element([&](float& element, int key, int value) {
-      element *= token.decays[kChannelDecays ? key : 0];
-      if constexpr (kCorrects) added[value] = fmaf(token.k[key], element, added[value]);
-    });
+    const Gate gate = p_.gates(token.gates);
+    const Four v = to_floats<T>(token.v);
+    Four k[kPatches], q[kPatches], decays[kPatches], added{}, read{};
+    float2 squares{};
 #pragma unroll
-    for (int value = 0; value < kSide; ++value)
-      added[value] = token.beta * (v[value] - (kCorrects ? lanes_reduce(added[value], kKeyLanes, Sum()) : 0));
-    for_each_element([&](float& element, int key, int value) {
-      element = fmaf(token.k[key], added[value], element);
-      read[value] = fmaf(token.q[key], element, read[value]);
-    });
-    if (token.slot >= 0) write(token.slot);
+    for (int patch = 0; patch < kPatches; ++patch) {
+      k[patch] = to_floats<T>(token.k[patch]);
+      q[patch] = to_floats<T>(token.q[patch]);
+      decays[patch] = find_decays(token, gate, patch);
 #pragma unroll
-    for (int value = 0; value < kSide; ++value) {
-      const float sum = lanes_reduce(read[value], kKeyLanes, Sum());
-      if (threadIdx.x % kKeyLanes == value && value_ < p_.v.width)
-        out[value_ + value] = kCorrects ? sum : fmaf(token.skip, v[value], sum);
+      for (int i = 0; i < kSide; ++i)
+        squares = {fmaf(k[patch][i], k[patch][i], squares.x), fmaf(q[patch][i], q[patch][i], squares.y)};
     }
+    const float k_factor = p_.inverse_norm(lanes_reduce(squares.x, kKeyLanes, Sum()));
+    const float q_factor = p_.inverse_norm(lanes_reduce(squares.y, kKeyLanes, Sum())) * p_.scale;
+
+    for_each_element([&](float& element, int patch, int key, int value) {
+      element *= decays[patch][key];
+      added[value] = fmaf(k[patch][key], element, added[value]);
+    });
+#pragma unroll
+    for (int i = 0; i < kSide; ++i) {
+      const float missing = kCorrects ? fmaf(-k_factor, lanes_reduce(added[i], kKeyLanes, Sum()), v[i]) : v[i];
+      added[i] = gate.beta * k_factor * missing;
+    }
+    for_each_element([&](float& element, int patch, int key, int value) {
+      element = fmaf(k[patch][key], added[value], element);
+      read[value] = fmaf(q[patch][key], element, read[value]);
+    });
+    for_each_line(token.slot, [&](int patch, int line, Element* at) {
+      store_run<true>(at, from_floats<Element>(lines_[patch][line]));
+    });
+
+    const int own = threadIdx.x / 4 % kSide;
+    float result = sum_each(read) * q_factor;
+    if constexpr (!kCorrects)
+      result = fmaf(p_.gates.skip.value(token.gates.skip), own < 2 ? own ? v[1] : v[0] : own > 2 ? v[3] : v[2], result);
+    if (threadIdx.x % 4 == 0 && place_.value < p_.v.width) out[place_.value + own] = result;
   }
 
  private:
+  // The warp's two halves have the same keys, so each finds half of a patch's decays.
+  __device__ Four find_decays(const Token& token, Gate gate, int patch) const {
+    if (const float decay = exponential(gate.log_decay); !kChannelDecays) return {decay, decay, decay, decay};
+    const Gates& gates = p_.gates;
+    const Four g = gates.g.template four_values<T>(token.g[patch]);
+    const bool is_upper = threadIdx.x & kKeyLanes;
+    Four decays;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int key = Place::key(patch) + 2 * is_upper + i;
+      const float bias = gates.dt_bias.value(gates.dt_bias.load(key < p_.k.width, place_.head, key));
+      const float own = exponential(gates.log_decay(is_upper ? g[2 + i] : g[i], bias, gates.rate(token.gates)));
+      const float other = __shfl_xor_sync(kAllLanes, own, kKeyLanes);
+      decays[i] = is_upper ? other : own;
+      decays[2 + i] = is_upper ? own : other;
+    }
+    return decays;
+  }
+
   template <class Visit>
   __device__ void for_each_element(Visit visit) {
 #pragma unroll
     for (int i = 0; i < kPatches * kSide * kSide; ++i) {
-      const int patch = i / (kSide * kSide), key = i / kSide % kSide;
-      visit(state_[patch][key][i % kSide], own_key(patch) + key, i % kSide);
+      const int patch = i / (kSide * kSide), key = i / kSide % kSide, value = i % kSide;
+      visit(kAdjacentKeys ? lines_[patch][value][key] : lines_[patch][key][value], patch, key, value);
     }
   }
 
-  // A patch's lines run along whichever side is contiguous.
   template <class Visit>
-  __device__ void for_each_vector(const State& state, Visit visit) const {
-    const int64_t stride = state.has_adjacent_keys() ? state.value_stride : state.key_stride;
-    const auto as = [&]<class Element>(Element) {
+  __device__ void for_each_line(int slot, Visit visit) const {
+    const int64_t stride = kAdjacentKeys ? p_.states.first.value_stride : p_.states.first.key_stride;
+    Element* const first = reinterpret_cast<Element*>(reinterpret_cast<char*>(first_) + slot * p_.states.slot_bytes);
 #pragma unroll
-      for (int patch = 0; patch < kPatches; ++patch) {
-        if (own_key(patch) >= p_.k.width || value_ >= p_.v.width) continue;
-#pragma unroll
-        for (int line = 0; line < kSide; ++line)
-          visit(patch, line, state.at<Element>(own_key(patch), value_) + line * stride);
-      }
-    };
-    if (sizeof(T) == 4 || state.is_wide) as(float());
-    else as(T());
-  }
-
-  __device__ void write(int slot) const {
-    const State state = p_.states.at(slot, head_);
-    for_each_vector(state, [&]<class Element>(int patch, int line, Element* at) {
-      Vector<float, kSide> values;
-#pragma unroll
-      for (int i = 0; i < kSide; ++i)
-        values[i] = state.has_adjacent_keys() ? state_[patch][i][line] : state_[patch][line][i];
-      store_run<true>(at, from_floats<Element>(values));
-    });
+    for (int i = 0; i < kPatches * kSide; ++i) {
+      const int patch = i / kSide, line = i % kSide, keys = patch * kKeyLanes * kSide;
+      if (slot >= 0 && Place::key(patch) < p_.k.width && place_.value < p_.v.width)
+        visit(patch, line, kAdjacentKeys ? first + line * stride + keys : first + (keys + line) * stride);
+    }
   }
 
   const Problem& p_;
-  int head_, value_;
-  Words<16> loaded_[kPatches][kSide] = {};
-  float state_[kPatches][kSide][kSide];
+  Place place_;
+  Element* first_;
+  Four lines_[kPatches][kSide];
 };
 
 __device__ inline void zero_rows(const Problem& p, Place place, int first, int end) {
-  const int value = place.first_value + threadIdx.x % 32;
 #pragma unroll 1
-  for (int token = first + threadIdx.x / 32; token < end && value < p.v.width; token += kWarps)
-    p.out.row(token, place.head)[value] = 0.f;
+  for (int token = first + threadIdx.x % kKeyLanes; token < end && place.value < p.v.width; token += kKeyLanes)
+    store_run<true>(p.out.row(token, place.head) + place.value, Run{});
 }
 
-// The blocks after the last request's zero the rows that no request owns.
-__global__ void __launch_bounds__(32 * kWarps, kKeyDim == 128 ? 5 : 3)
-    tokens_kernel(const __grid_constant__ Problem p, const Divisor strips, bool prefetches) {
-  __shared__ Token staged[kWarps];
+enum class Start {
+  kAfterPrevious,
+  kWithPrefetch,
+  // The previous kernel goes by chunks, has seen the inputs, and touches other requests. Only the last block
+  // waits for it, so that it has ended when this kernel has.
+  kBesideChunks
+};
+
+// With `kPacked` there are offsets, and the blocks after the last request's zero the rows that no request owns.
+template <class Element, bool kAdjacentKeys, bool kPacked>
+__global__ void __launch_bounds__(kThreads, kKeyDim > 128 ? 3 : kChannelDecays || kPacked || sizeof(T) == 4 || sizeof(Element) == 2 ? 5 : 6)
+    tokens_kernel(const __grid_constant__ Problem p, const Divisor strips, Start start) {
   const auto [item, strip] = strips.divide(blockIdx.x);
   const auto [index, head] = p.heads.divide(item);
-  const Place place{head, strip * kValues};
+  const Place place{head, p.key_head(head), int(strip * kBlockValues + threadIdx.x / kKeyLanes * kSide)};
+  Patches<Element, kAdjacentKeys> patches(p, place);
   admit_next_kernel();
   // The previous kernel may still change the slot, which would only waste the prefetch.
-  if (const int slot = prefetches && index < p.requests.count ? p.requests.initial_slot(index) : -1; slot >= 0) {
-    const int end = min(place.first_value + kValues, p.v.width);
-    p.states.at(slot, head).prefetch(p.k.width, place.first_value, end, threadIdx.x, 32 * kWarps);
-  }
-  await_previous_kernel();
-  if (prefetches) fence_acquire_gpu();
+  if (start == Start::kWithPrefetch && index < p.requests.count) patches.prefetch(p.requests.initial_slot(index));
+  if (!kPacked || start != Start::kBesideChunks || blockIdx.x + 1 == gridDim.x) await_previous_kernel();
+  if (start != Start::kAfterPrevious) fence_acquire_gpu();
 
-  if (index == p.requests.count) {
+  if (kPacked && index == p.requests.count) {
     zero_rows(p, place, 0, p.requests.offset(0));
     return zero_rows(p, place, p.requests.start_of(index), p.requests.tokens);
   }
-  const Request request = p.requests[index];
+  const Request request = kPacked ? p.requests[index] : p.requests.of_one_token(index);
+  if (request.length() == 0) return;
+  Token token(p, request, place, request.first);
   if (request.initial_slot < 0) return zero_rows(p, place, request.first, request.end);
-  if (request.length() == 0 || request.length() > p.longest_by_tokens) return;
+  if (kPacked && request.length() > p.longest_by_tokens) return;
 
-  Patches patches(p, place);
-  if (!request.is_fresh) patches.request(request.initial_slot);
-  const auto stage_from = [&](int first) {
-    const int warp = threadIdx.x / 32;
-    if (first + warp < request.end) stage(p, request, place, first + warp, staged[warp]);
-    __syncthreads();
-  };
-  stage_from(request.first);
-  patches.convert();
+  patches.read(request.is_fresh ? -1 : request.initial_slot);
 #pragma unroll 1
-  for (int token = request.first, turn = 0; token < request.end; ++token, ++turn) {
-    if (turn == kWarps) {
-      __syncthreads();
-      stage_from(token);
-      turn = 0;
-    }
-    patches.take(staged[turn], p.out.row(token, head));
+  for (int at = request.first;; token = Token(p, request, place, at)) {
+    patches.take(token, p.out.row(at, head));
+    if (!kPacked || ++at == request.end) return;
   }
 }
 
-inline void launch(const Launcher& launcher, const Problem& p, int sm_count) {
-  const Divisor strips(ceil_div(p.v.width, kValues));
+inline void launch(const Launcher& launcher, const Problem& p, int sm_count, bool follows_chunks) {
+  const Divisor strips(ceil_div(p.v.width, kBlockValues));
   const int64_t blocks = (int64_t{p.requests.count} + bool(p.requests.offsets)) * p.heads.value * strips.value;
   // Only blocks that start while the previous kernel runs gain by it, and L2 drops prefetches past about 5 MB.
-  const bool prefetches = NEVE_ARCH >= 90 && blocks <= 3 * sm_count;
-  launcher.launch<tokens_kernel>(blocks, 32 * kWarps, p, strips, prefetches);
+  const Start alone = NEVE_ARCH >= 90 && blocks <= 3 * sm_count ? Start::kWithPrefetch : Start::kAfterPrevious;
+  const Start start = follows_chunks ? Start::kBesideChunks : alone;
+  const auto as = [&]<class Element>(Element) {
+    const auto with = [&]<bool kAdjacentKeys>() {
+      if (p.requests.offsets) launcher.launch<tokens_kernel<Element, kAdjacentKeys, true>>(blocks, kThreads, p, strips, start);
+      else launcher.launch<tokens_kernel<Element, kAdjacentKeys, false>>(blocks, kThreads, p, strips, start);
+    };
+    p.states.first.has_adjacent_keys() ? with.template operator()<true>() : with.template operator()<false>();
+  };
+  p.states.first.is_wide ? as(float()) : as(T());
 }
 
 }  // namespace neve::recurrent::by_tokens

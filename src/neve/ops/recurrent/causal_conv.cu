@@ -44,14 +44,14 @@ class Channels {
 
   // Fewer taps are the last of four.
   __device__ void load_weights() {
-    uint32_t biases[kHeld];
+    Bits biases[kHeld];
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) biases[i] = p_.bias.load(i < count_, first_ + i);
     if (kAligned && p_.has_dense_weights) {
       const T* dense = reinterpret_cast<const T*>(p_.weight.data) + int64_t{first_} * kTaps;
       weights_ = to_floats<T>(load_run<kHeld * kTaps, true>(dense, count_));
     } else {
-      uint32_t bits[kHeld * kTaps];
+      Bits bits[kHeld * kTaps];
 #pragma unroll
       for (int i = 0; i < kHeld * kTaps; ++i) {
         const int tap = i % kTaps - kTaps + p_.taps;

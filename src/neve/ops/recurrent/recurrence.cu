@@ -38,8 +38,7 @@ void recurrence(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor a_lo
       Rows<const T, 2>(k),
       Rows<const T, 2>(v),
       Rows<T, 2>(out),
-      {Numbers(g), Numbers(beta), Numbers(a_log), Numbers(dt_bias), float(shortest_step), float(longest_step)},
-      Numbers(skip),
+      {Numbers(g), Numbers(beta), Numbers(a_log), Numbers(dt_bias), Numbers(skip), float(shortest_step), float(longest_step)},
       Requests(q_offsets, slots, initial_slots, fresh, v.size(0), states.size(0)),
       States(states, !kCorrects),
       Divisor(v.size(1)),
@@ -48,15 +47,16 @@ void recurrence(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor a_lo
       normalize,
       plan ? int(longest_by_tokens) : INT32_MAX};
   const Launcher launcher(out);
-  by_tokens::launch(launcher, p, sm_count);
 #if CHUNKED
-  if (!plan) return;
+  if (plan) {
   const int most_parts = summaries ? summaries.size(0) : 0;
   expect_at_least("the plan's row", plan.size(1) * sizeof(int), sizeof(chunked::Segment));
   const chunked::Work work{plan.data<chunked::Plan>(), summaries ? States(summaries, true) : States(), most_parts,
                            int(least_gain), int(sm_count)};
   chunked::launch(launcher, p, work, plan.size(0) - 1);
+  }
 #endif
+  by_tokens::launch(launcher, p, sm_count, bool(plan));
 }
 
 }  // namespace neve::recurrent

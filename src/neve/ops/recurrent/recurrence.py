@@ -72,7 +72,7 @@ def add_recurrence(
     rule: str, requests: Requests[Array], inputs: dict[str, Array], out: Array, steps: Steps,
     *, max_q_len: int | None, batch_invariant: bool, **arguments: Any,
 ) -> None:  # fmt: skip
-    """`inputs` are q, k, v and any other tensor whose rows the chunks read in vectors."""
+    """`inputs` are q, k, v and any other tensor whose rows the kernels read in vectors."""
     (tokens, heads, value_dim), slots = out.shape, requests.slots
     if out.size == 0:
         return
@@ -83,10 +83,9 @@ def add_recurrence(
     if max_q_len is not None and not batch_invariant:
         longest = min(longest, max_q_len)
 
-    written, plan, summaries = out, None, None
+    inputs = {name: steps.in_vectors(x) for name, x in inputs.items()}
+    written, plan, summaries = out if out.is_in_vectors() else steps.empty(out.shape, out.dtype), None, None
     if variant["chunked"] and longest > by_tokens and slots.size > 0:
-        inputs = {name: steps.in_vectors(x) for name, x in inputs.items()}
-        written = out if out.is_in_vectors() else steps.empty(out.shape, out.dtype)
         segments = min(slots.shape[0], tokens // (by_tokens + 1))
         parts = steps.gpu.sm_count // (heads * ceil_div(value_dim, 128))
         if longest >= _SHORTEST_CUT and parts >= _LEAST_GAIN[rule] and not batch_invariant:

@@ -52,9 +52,9 @@ struct Requests {
   template <class FindStart>
   __device__ Request read(int index, FindStart find_start) const {
     const int slot = initial_slot(index), end = offset(index + 1);
-    const bool is_fresh = fresh && fresh[index * fresh_stride];
+    const bool from_zeros = is_fresh(index);
     const int first = find_start();
-    return {index, first, max(first, end), slot, is_fresh};
+    return {index, first, max(first, end), slot, from_zeros};
   }
 
   // A whole warp calls it.
@@ -62,11 +62,15 @@ struct Requests {
     return read(index, [&] { return start_of(index); });
   }
 
+  // Where there are no offsets.
+  __device__ Request of_one_token(int index) const { return {index, index, index + 1, initial_slot(index), is_fresh(index)}; }
+
   // The first token whose state is kept.
   __device__ int first_kept(const Request& request) const { return max(request.first, request.end - kept); }
   __device__ int kept_slot(int index, int column) const { return column < 0 ? -1 : in_pool(slots.at(index, column)); }
 
  private:
+  __device__ bool is_fresh(int index) const { return fresh && fresh[index * fresh_stride]; }
   __device__ int in_pool(int slot) const { return static_cast<uint32_t>(slot) < pool ? slot : -1; }
 
   static Indices by_request(Tensor tensor) {

@@ -1,13 +1,22 @@
 // The kernel that goes by chunks, and the launches around it.
 #pragma once
 
-#include <neve/launch.cuh>
+#include <neve/tensor_map.cuh>
 
 #include "consumer.cuh"
 #include "join.cuh"
-#include "producer.cuh"
+#if CHANNEL_DECAYS
+#include "channel_producer.cuh"
+#else
+#include "head_producers.cuh"
+#endif
 
 namespace neve::recurrent::chunked {
+
+constexpr int kThreads = 32 * (kConsumers + kProducers);
+// Where registers can move, they go to the consumers.
+constexpr int kConsumerRegisters = kGroups == 1 ? 256 : kChannelDecays ? 152 : 168;
+constexpr int kProducerRegisters = kGroups == 1 ? 120 : 256 - kConsumerRegisters;
 
 template <bool kOutputs>
 __global__ void __launch_bounds__(kThreads, 1)
@@ -17,26 +26,38 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int warp = uniform(threadIdx.x / 32);
   await_previous_kernel();
   admit_next_kernel();
-  if (blockIdx.x >= Item<kOutputs>::count(p, *work.plan)) return;
-  const int consumers = 4 * Item<kOutputs>::groups(p, *work.plan);
-  shared.barriers.init(1, consumers);
+  const Items<kOutputs> items(p, *work.plan);
+  if (blockIdx.x >= items.count) return;
+  const Roles roles(uniform(items.groups));
+  shared.item_barriers.init(1, roles.consumers + roles.producers());
+  shared.barriers.init(kCorrects ? 1 : kScorers, roles.consumers);
+  if (threadIdx.x < kStages) {
+    mbarrier_init(shared.loaded[threadIdx.x], 1);
+    mbarrier_init(shared.scored[threadIdx.x], kScorers);
+  }
   __syncthreads();
+  if (warp == 0) deal<kOutputs>(p, *work.plan, shared, ItemRing(shared.item_barriers), true);
 
-  if (warp < kConsumerWarps) {
-    if constexpr (kGroups > 1) setmaxnreg_inc<168>();
-    if (warp < consumers) consume<kOutputs>(p, work, shared);
+  if (warp < roles.consumers) {
+    setmaxnreg_inc<kConsumerRegisters>();
+    consume<kOutputs>(p, work, shared);
   } else {
-    if constexpr (kGroups > 1) setmaxnreg_dec<88>();
-    if (warp < kConsumerWarps + kStages) produce<kOutputs>(p, *work.plan, shared, warp - kConsumerWarps);
+    setmaxnreg_dec<kProducerRegisters>();
+    const int producer = warp < kConsumers ? kProducers + warp - roles.consumers : warp - kConsumers;
+    if (producer < roles.producers()) produce<kOutputs>(p, work, shared, roles, producer);
   }
 }
 
-// Blocks past the first wave let the GPU deal unequal items out as SMs come free. Any further items are taken in turns.
-constexpr int kWaves = 4;
-
-inline void launch(const Launcher& launcher, const Problem& p, const Work& work, int64_t most_segments) {
+inline void launch(const Launcher& launcher, const Problem& p, Work work, int64_t most_segments) {
+  if constexpr (tier::kTma) {
+    const auto map_of = [&](const auto& x, int heads) {
+      return slab_map(x.data, {x.width, p.requests.tokens, heads, 1}, {x.strides[0], x.strides[1], 0}, kChunk);
+    };
+    const int heads = p.heads.value, key_heads = heads / p.group.value;
+    work.maps = {map_of(p.q, key_heads), map_of(p.k, key_heads), map_of(p.v, heads), map_of(p.out, heads)};
+  }
   const auto blocks_for = [&](int64_t segments, int values) {
-    return std::min<int64_t>(segments * p.heads.value * ceil_div(values, kGroupValues), kWaves * work.sm_count);
+    return std::min<int64_t>(segments * p.heads.value * ceil_div(values, kGroupValues), work.sm_count);
   };
   launcher.launch<plan_kernel>(1, 32 * kPlanWarps, p, work);
   if (work.most_parts > 0) {

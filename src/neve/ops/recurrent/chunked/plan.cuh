@@ -1,25 +1,18 @@
 // Lists the work of the requests that go by chunks. One block does it, as only the device knows their lengths.
 #pragma once
 
+#include <cuda.h>
 #include <neve/ptx/grid.cuh>
 
 #include "stage.cuh"
 
 namespace neve::recurrent::chunked {
 
-// A request, or a part of one that is cut.
-struct alignas(16) Segment {
-  int request, first, end;
-  int initial_slot;  // -1 to start from zeros.
-  int part, parts;
-
-  __device__ bool is_last() const { return part + 1 == parts; }
-};
-
 // The parts of cut requests come first and in order. Whole requests follow, roughly from the longest down.
 struct alignas(sizeof(Segment)) Plan {
   int count, cut_count;
   int groups;  // Those of a block that work. With fewer, a head has more blocks and each chunk takes less time.
+  int tickets[2];  // The items that have been dealt out after each block's first: for the summaries, and for the results.
 
   __device__ Segment* segments() const { return reinterpret_cast<Segment*>(const_cast<Plan*>(this) + 1); }
 };
@@ -29,6 +22,9 @@ struct Work {
   // Each part has a state here. A delta rule's is followed by its transition matrix, and a scan's by its decay.
   States summaries;
   int most_parts, least_gain, sm_count;
+  struct {
+    CUtensorMap q, k, v, out;
+  } maps;
 };
 
 constexpr int kPlanWarps = 8, kLeastCutChunks = 2048 / kChunk;
@@ -55,7 +51,7 @@ __device__ inline void for_each_long_request(const Problem& p, Visit visit) {
 constexpr int kBuckets = 128;
 __device__ inline int bucket_of(int chunks) { return kBuckets - 1 - ((__float_as_int(chunks) >> 21) - 4 * 127); }
 
-__global__ void __launch_bounds__(32 * kPlanWarps) plan_kernel(const __grid_constant__ Problem p, const Work work) {
+__global__ void __launch_bounds__(32 * kPlanWarps) plan_kernel(const __grid_constant__ Problem p, const __grid_constant__ Work work) {
   __shared__ int total, longest, cut_count, buckets[kBuckets], of_warps[kPlanWarps];
   if (threadIdx.x < kBuckets) buckets[threadIdx.x] = 0;
   if (threadIdx.x == 0) total = longest = cut_count = 0;
@@ -97,44 +93,7 @@ __global__ void __launch_bounds__(32 * kPlanWarps) plan_kernel(const __grid_cons
   // Halving the blocks pays while the longest request, and not the sum of all, decides the time.
   const int64_t sum = int64_t{total} * p.heads.value * ceil_div(p.v.width, kGroups * kGroupValues);
   const bool halves = p.v.width <= kGroupValues || (!cuts && 2 * int64_t{longest} * work.sm_count > 3 * sum);
-  if (threadIdx.x == 0) *work.plan = {cut_count + places.total, cut_count, halves ? 1 : kGroups};
+  if (threadIdx.x == 0) *work.plan = {cut_count + places.total, cut_count, halves ? 1 : kGroups, {}};
 }
-
-// What a block does at one time: some values of one head, through one segment. With `kOutputs` it gives the results.
-// Otherwise it summarises a part, and the values past v's are the rows of the transition matrix.
-template <bool kOutputs>
-struct Item : Segment {
-  int index, head, first_value;
-  int whole_chunks;  // After these come the kept tokens, as chunks of one.
-  int chunks;
-
-  __device__ static int groups(const Problem& p, const Plan& plan) {
-    return kOutputs ? plan.groups : kCorrects || p.v.width > kGroupValues ? kGroups : 1;
-  }
-  __device__ static int tiles(const Problem& p, int groups) {
-    return ceil_div(p.v.width + (kOutputs || !kCorrects ? 0 : kKeyDim), groups * kGroupValues);
-  }
-  __device__ static int count(const Problem& p, const Plan& plan) {
-    return (kOutputs ? plan.count : plan.cut_count) * p.heads.value * tiles(p, groups(p, plan));
-  }
-
-  __device__ Item(const Problem& p, const Plan& plan, int item) {
-    const int values = groups(p, plan) * kGroupValues, count = tiles(p, groups(p, plan));
-    const Divisor::Result place = p.heads.divide(item / count);
-    index = place.quotient;
-    head = place.remainder;
-    first_value = item % count * values;
-    static_cast<Segment&>(*this) = plan.segments()[index];
-    const int singles = is_last() ? p.requests.kept - 1 : 0;
-    end -= singles;
-    whole_chunks = ceil_div(end - first, kChunk);
-    chunks = !kOutputs && is_last() ? 0 : whole_chunks + singles;
-  }
-
-  __device__ int first_token(int chunk) const {
-    return chunk < whole_chunks ? first + chunk * kChunk : end + chunk - whole_chunks;
-  }
-  __device__ int tokens(int chunk) const { return chunk < whole_chunks ? min(end - first_token(chunk), kChunk) : 1; }
-};
 
 }  // namespace neve::recurrent::chunked

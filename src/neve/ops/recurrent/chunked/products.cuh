@@ -1,4 +1,4 @@
-// A consumer's products of its registers with a tile, in either tier. With wgmma they run until they are awaited.
+// Four warps' products of their registers with a tile, in either tier. With wgmma they run until they are awaited.
 #pragma once
 
 #include <neve/attention/tile_products.cuh>
@@ -7,16 +7,26 @@
 
 namespace neve::recurrent::chunked {
 
-// sums = left tile^T, or += with `adds`, over the tile's columns from `column`.
+// Visits each pair of neighbouring columns of some sums, with its register in a left operand and its first column.
+template <int kFragments, class Visit>
+__device__ inline void for_each_pair(float (&sums)[kFragments][4], unsigned lane, Visit visit) {
+#pragma unroll
+  for (int i = 0; i < 2 * kFragments; ++i)
+    visit(sums[i / 2][i % 2 * 2], sums[i / 2][i % 2 * 2 + 1], i / 4, i % 4, i / 2 * 8 + lane % 4 * 2);
+}
+
+__device__ inline float2 pair_at(const float* values) { return *reinterpret_cast<const float2*>(values); }
+
+// sums = left tile^T, or += with `adds`, over runs of 16 of the tile's columns, `stride` apart.
 template <int kFragments, int kSteps, class Tile>
 __device__ inline void start_by_rows(float (&sums)[kFragments][4], const uint32_t (&left)[kSteps][4], const Tile& tile,
-                                     int column, bool adds) {
+                                     int column, int stride, bool adds) {
 #pragma unroll
   for (int i = 0; i < 4 * kFragments && !tier::kWgmma && !adds; ++i) sums[i / 4][i % 4] = 0;
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
-    if constexpr (tier::kWgmma) wgmma<T>(sums, left[step], tile.rows_from(0, column + 16 * step), adds || step > 0);
-    else attention::add_by_rows<T>(sums, left[step], tile, column + 16 * step);
+    if constexpr (tier::kWgmma) wgmma<T>(sums, left[step], tile.rows_from(0, column + stride * step), adds || step > 0);
+    else attention::add_by_rows<T>(sums, left[step], tile, column + stride * step);
   }
 }
 

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <neve/pipeline.cuh>
+#include <neve/ptx/registers.cuh>
 #include <neve/swizzled_tile.cuh>
 #include <neve/tier.cuh>
 
@@ -10,7 +11,7 @@
 
 namespace neve::recurrent::chunked {
 
-// One warp prepares a whole chunk, which is why it is so short.
+// One warp solves a whole chunk, which is why it is so short.
 constexpr int kChunk = kChannelDecays ? 16 : 32;
 // A group of four consumer warps holds 64 values of every key.
 constexpr int kGroupValues = 64, kGroups = tier::kMovesRegisters && kKeyDim == 128 ? 2 : 1;
@@ -19,14 +20,19 @@ constexpr float kLeastLog2Decay = -64;
 
 using KeyTile = SwizzledTile<kChunk, kKeyDim>;
 
-// It first holds L and P in float32. The solve replaces them by W and P', each as a rounded part and the rest.
+// It first holds L and P in float32. The solve replaces each run of 16 numbers by those of W or P' rounded to T, and then
+// by what that left over.
 using Matrices = SwizzledTile<kChunk, 4 * kChunk>;
 constexpr int kLower = 0, kScores = 2 * kChunk;
-constexpr int kWrites = 0, kWritesRest = kChunk, kReads = 2 * kChunk;
+constexpr int kWrites = kLower, kReads = kScores, kRest = 16;
+
+__device__ inline float* element_of(Matrices& matrices, int first, unsigned row, unsigned column) {
+  return &matrices.at<float>(row, first + 2 * column);
+}
 
 struct HeadStage {
   KeyTile k, q;
-  SwizzledTile<kChunk, kGroups * kGroupValues> v;  // Consumers later pass their results through it.
+  SwizzledTile<kChunk, kGroups * kGroupValues> v;  // Consumers replace it by their results.
   Matrices matrices;
 
   __device__ const KeyTile& written_keys() const { return k; }
@@ -42,26 +48,71 @@ struct ChannelStage : HeadStage {
 
 using Stage = std::conditional_t<kChannelDecays, ChannelStage, HeadStage>;
 
+// Where a chunk lies in v, and its results in out.
+struct Place {
+  int first, tokens, head, first_value, slabs;
+};
+
 struct alignas(16) Factors {
   // Of each token's product with the state. A scan has no such product of its keys, and this multiplies its values.
   float keys[kChunk];
   float queries[kChunk];
   float decays[kChannelDecays ? kKeyDim : 1];  // Over the whole chunk.
+  Place place;
 };
 
-// Each stage has a producer warp of its own.
-constexpr int kStages = std::min<int>(4 * kGroups, (tier::kSharedBytes - 128) / (sizeof(Stage) + sizeof(Factors)));
-constexpr int kConsumerWarps = 4 * kGroups, kThreads = 32 * (kConsumerWarps + (kGroups > 1 ? 8 : kStages));
+constexpr int kStages = std::min<int>(8, (tier::kSharedBytes - 1024) / (sizeof(Stage) + sizeof(Factors)));
+constexpr int kScorers = 4;
+constexpr int kConsumers = 4 * kGroups, kProducers = kChannelDecays ? kStages : kScorers + (kCorrects ? 4 : std::min(4, kStages));
+
+// With a decay for each channel, each stage has a producer warp of its own. Otherwise four warps find the scores, and
+// the others load or solve.
+struct Roles {
+  int consumers, loaders, solvers;
+
+  // Where a group of consumers has no values, its warps solve.
+  __device__ explicit Roles(int groups)
+      : consumers(4 * groups), loaders(!kCorrects ? kProducers - kScorers : tier::kTma && groups == kGroups ? 1 : 2),
+        solvers(kCorrects && !kChannelDecays ? 4 - loaders + kConsumers - consumers : 0) {}
+
+  __device__ int producers() const { return kChannelDecays ? kProducers : kScorers + loaders + solvers; }
+};
+
+// A request, or a part of one that is cut.
+struct alignas(16) Segment {
+  int request, first, end;
+  int initial_slot;  // -1 to start from zeros.
+  int part, parts;
+
+  __device__ bool is_last() const { return part + 1 == parts; }
+};
+
+// What a block does at one time: some values of one head, through one segment. In a summary, the values past v's are the
+// rows of the transition matrix.
+struct Item : Segment {
+  int index, head, first_value, values;
+  int whole_chunks;  // These end at `end`. The kept tokens follow, as chunks of one.
+  int chunks;        // -1 if there are no more items.
+
+  __device__ int first_token(int chunk) const {
+    return chunk < whole_chunks ? first + chunk * kChunk : end + chunk - whole_chunks;
+  }
+  __device__ int tokens(int chunk) const { return chunk < whole_chunks ? min(end - first_token(chunk), kChunk) : 1; }
+};
+
+constexpr int kItemsAhead = 4;
 
 struct Shared {
   Stage stages[kStages];
   Factors factors[kStages];
   RingBarriers<kStages> barriers;
+  uint64_t loaded[kStages], scored[kStages];  // A head's chunk passes these on its way from empty to full.
+  Item items[kItemsAhead];
+  RingBarriers<kItemsAhead> item_barriers;
 };
 
-// A lane's row, and the first of its two columns, in each 8 x 8 block of a tensor core's fragments.
-__device__ inline int own_row() { return threadIdx.x % 32 / 4; }
-__device__ inline int own_column() { return threadIdx.x % 4 * 2; }
+// What follows from it is worked out for each chunk anew, as no warp has the registers to keep all its addresses.
+__device__ inline unsigned fresh_lane() { return fresh_thread_index() % 32; }
 
 // Two numbers rounded to T, and what that left over.
 __device__ inline void split(float low, float high, uint32_t& rounded, uint32_t& rest) {
