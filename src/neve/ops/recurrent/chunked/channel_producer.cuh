@@ -53,7 +53,7 @@ struct Channels {
 #pragma unroll
     for (int i = 0; i < 4; i += 2) {
       const float2 keys = unpack<T>(stage.k.at<uint32_t>(token, column(first, i)));
-      const float2 queries = unpack<T>(stage.q.at<uint32_t>(token, column(first, i)));
+      const float2 queries = unpack<T>(stage.q().at<uint32_t>(token, column(first, i)));
       const float2 decays = stage.decays.at<float2>(token, 2 * column(first, i));
       k[i] = keys.x;
       k[i + 1] = keys.y;
@@ -94,7 +94,7 @@ struct Channels {
 #pragma unroll
     for (int i = 0; i < 4; i += 2) {
       stage.k.at<uint32_t>(token, column(first, i)) = times(k, since_start, i);
-      stage.q.at<uint32_t>(token, column(first, i)) = times(q, since_start, i);
+      stage.q().at<uint32_t>(token, column(first, i)) = times(q, since_start, i);
       stage.later_k.at<uint32_t>(token, column(first, i)) = times(k, until_end, i);
     }
   }
@@ -154,7 +154,7 @@ __device__ inline void write_scores(const Problem& p, ChannelStage& stage, Facto
 }
 
 template <bool kOutputs>
-__device__ inline void produce(const Problem& p, const Work& work, Shared& shared, Roles, int warp) {
+__device__ inline void produce(const Problem& p, const Work& work, Shared& shared, int warp, int) {
   ChannelStage& stage = shared.stages[warp];
   Factors& factors = shared.factors[warp];
   const auto prepare = [&](const Item& item, int chunk, Turn turn) {

@@ -15,6 +15,22 @@ namespace neve::recurrent::chunked {
 using ByToken = float[kChunk / 8][4];
 using TokenOperand = uint32_t[kChunk / 16][4];
 
+// A lane's two of so many eight numbers, one for each column.
+__device__ inline float2 own_pair(const float* numbers, int eight) {
+  return reinterpret_cast<const float2*>(numbers)[4 * eight + threadIdx.x % 4];
+}
+
+// A factor for each token, which is loaded before the sums that it multiplies are awaited.
+struct TokenFactors {
+  float2 pairs[kChunk / 8];
+
+  __device__ explicit TokenFactors(const float* factors) {
+#pragma unroll
+    for (int eight = 0; eight < kChunk / 8; ++eight) pairs[eight] = own_pair(factors, eight);
+  }
+  __device__ float2 operator()(int step, int word) const { return pairs[2 * step + word / 2]; }
+};
+
 template <bool kOutputs>
 class Consumer {
  public:
@@ -51,7 +67,8 @@ class Consumer {
   // A summary starts from zeros, and its transition matrix from the identity.
   __device__ void start() {
     const unsigned thread = fresh_thread_index();
-    for_each_pair(state_, thread, [&](float& low, float& high, int, int word, int key) {
+    for_each_pair(state_, [&](float& low, float& high, int step, int word) {
+      const int key = 16 * step + word / 2 * 8 + thread % 4 * 2;
       const int diagonal = first_value(thread) + word % 2 * 8 - p_.v.width;
       low = !kOutputs && kCorrects && diagonal == key;
       high = !kOutputs && kCorrects && diagonal == key + 1;
@@ -99,26 +116,30 @@ class Consumer {
     return stage.v.address(lane / 16 * 8 + lane % 8, threadIdx.x / 32 * 16 + lane / 8 % 2 * 8) + step * 16 * kLineBytes;
   }
 
+  // A warp stalls until its wgmma has read its registers. So each batch is followed by work that does not need it, which
+  // the compiler spreads between the batch's instructions.
   __device__ void take(Stage& stage, const Factors& factors, float skip) {
     uint32_t rounded[kKeyDim / 16][4];
     ByToken recalled, result, written;
     TokenOperand values, high, low;
-    for_each_pair(state_, threadIdx.x, [&](float a, float b, int step, int word, int) { rounded[step][word] = pack<T>(a, b); });
+    for_each_pair(state_, [&](float a, float b, int step, int word) { rounded[step][word] = pack<T>(a, b); });
+    const auto ask = [&] { start_by_rows(result, rounded, stage.q(), 0, 16, false); };
     if constexpr (kCorrects) as_batch([&] { start_by_rows(recalled, rounded, stage.k, 0, 16, false); }, rounded);
-    if constexpr (kOutputs) as_batch([&] { start_by_rows(result, rounded, stage.q, 0, 16, false); });
+    else if constexpr (kOutputs) as_batch(ask, rounded);
 #pragma unroll
     for (int step = 0; step < kChunk / 16; ++step) ldmatrix_trans(values[step], values_address(stage, step));
-    for_each_pair(state_, threadIdx.x, [&](float& a, float& b, int, int, int key) {
-      const float2 decays =
-          kChannelDecays ? pair_at(factors.decays + key) : float2{factors.decays[0], factors.decays[0]};
-      a *= decays.x;
-      b *= decays.y;
-    });
+    const TokenFactors of_keys(factors.keys);
+    decay(factors);
+    if constexpr (tier::kWgmma) {
+      pin(state_);
+      scheduling_barrier();
+    }
 
     if constexpr (kCorrects) {
-      await_batch<kOutputs>(recalled);
-      for_each_pair(recalled, threadIdx.x, [&](float a, float b, int step, int word, int token) {
-        const float2 given = unpack<T>(values[step][word]), factor = pair_at(factors.keys + token);
+      await_batch<0>(recalled);
+      if constexpr (kOutputs) as_batch(ask);
+      for_each_pair(recalled, [&](float a, float b, int step, int word) {
+        const float2 given = unpack<T>(values[step][word]), factor = of_keys(step, word);
         values[step][word] = pack<T>(fmaf(-a, factor.x, given.x), fmaf(-b, factor.y, given.y));
       });
       const auto multiply_by_w = [&] {
@@ -126,35 +147,46 @@ class Consumer {
         start_by_rows(written, values, stage.matrices, kWrites + kRest, 32, true);
       };
       as_batch(multiply_by_w, values);
+    } else {
+      for_each_pair(written, [&](float, float, int step, int word) {
+        const float2 given = unpack<T>(values[step][word]), factor = of_keys(step, word);
+        high[step][word] = pack<T>(given.x * factor.x, given.y * factor.y);
+      });
+      as_batch([&] { start_by_columns(state_, high, stage.k); }, state_, high);
     }
+
     if constexpr (kOutputs) {
-      await_batch<kCorrects>(result);
-      for_each_pair(result, threadIdx.x, [&](float& a, float& b, int step, int word, int token) {
-        const float2 given = unpack<T>(values[step][word]), factor = pair_at(factors.queries + token);
+      const TokenFactors of_queries(factors.queries);
+      await_batch<1>(result);
+      for_each_pair(result, [&](float& a, float& b, int step, int word) {
+        const float2 given = unpack<T>(values[step][word]), factor = of_queries(step, word);
         a = kCorrects ? a * factor.x : fmaf(a, factor.x, skip * given.x);
         b = kCorrects ? b * factor.y : fmaf(b, factor.y, skip * given.y);
       });
+      as_batch([&] { start_by_rows(result, values, stage.matrices, kReads, 32, true); }, result);
     }
-    if constexpr (kCorrects) await_batch<0>(written);
-    for_each_pair(written, threadIdx.x, [&](float& a, float& b, int step, int word, int token) {
-      if constexpr (kCorrects) return split(a, b, high[step][word], low[step][word]);
-      const float2 given = unpack<T>(values[step][word]), factor = pair_at(factors.keys + token);
-      high[step][word] = pack<T>(given.x * factor.x, given.y * factor.y);
-    });
-    if constexpr (kOutputs) as_batch([&] { start_by_rows(result, values, stage.matrices, kReads, 32, true); }, result);
-    const auto update = [&] {
-      start_by_columns(state_, high, stage.written_keys());
-      if constexpr (kCorrects) start_by_columns(state_, low, stage.written_keys());
-    };
-    if constexpr (kCorrects) as_batch(update, state_, high, low);
-    else as_batch(update, state_, high);
+    if constexpr (kCorrects) {
+      await_batch<kOutputs>(written);
+      for_each_pair(written, [&](float a, float b, int step, int word) { high[step][word] = pack<T>(a, b); });
+      as_batch([&] { start_by_columns(state_, high, stage.written_keys()); }, state_, high);
+      for_each_pair(written, [&](float a, float b, int step, int word) { low[step][word] = rest_of(a, b, high[step][word]); });
+      as_batch([&] { start_by_columns(state_, low, stage.written_keys()); }, low);
+    }
     if constexpr (kOutputs) {
-      await_batch<1>(result);
-      for_each_pair(result, threadIdx.x, [&](float a, float b, int step, int word, int) { values[step][word] = pack<T>(a, b); });
+      await_batch<2 * kCorrects>(result);
+      for_each_pair(result, [&](float a, float b, int step, int word) { values[step][word] = pack<T>(a, b); });
 #pragma unroll
       for (int step = 0; step < kChunk / 16; ++step) stmatrix_trans(values_address(stage, step), values[step]);
     }
     await_batch<0>(state_);
+  }
+
+  __device__ void decay(const Factors& factors) {
+    for_each_pair(state_, [&](float& a, float& b, int step, int word) {
+      const float2 decays = kChannelDecays ? own_pair(factors.decays, 2 * step + word / 2) : float2{factors.decays[0], factors.decays[0]};
+      a *= decays.x;
+      b *= decays.y;
+    });
   }
 
   const Problem& p_;

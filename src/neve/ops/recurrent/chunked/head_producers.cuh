@@ -20,30 +20,30 @@ __device__ inline TokenPair& token_pair(Matrices& matrices, unsigned eight, unsi
 }
 
 template <bool kOutputs>
-__device__ inline void load_chunks(const Problem& p, const Work& work, Shared& shared, int loader, int loaders) {
+__device__ inline void load_chunks(const Problem& p, const Work& work, Shared& shared, int loader) {
   Gates::Loaded loaded;
   const auto load = [&](const Item& item, int chunk, Turn turn) {
     const unsigned lane = fresh_lane();
-    // A chunk's gates are loaded while the one before it is.
+    // A chunk's gates are loaded while this warp's previous chunk is.
     const auto load_gates = [&](int of) {
       p.gates.load_token(loaded, of < item.chunks && lane < item.tokens(of), item.first_token(of) + lane, item.head);
     };
-    if (chunk < loaders) {
+    if (chunk < kLoaders) {
       loaded = p.gates.load(false, 0, item.head);
       load_gates(chunk);
     }
-    const bool exists = lane < item.tokens(chunk);
-    const Gate gate = p.gates(loaded);
-    load_gates(chunk + loaders);
     refill<kOutputs>(p, work, item, chunk, shared, turn, lane, [&] {
+      const bool exists = lane < item.tokens(chunk);
+      const Gate gate = p.gates(loaded);
+      load_gates(chunk + kLoaders);
       const float log2_decay = exists ? max_nan(gate.log_decay * kLog2E, kLeastLog2Decay) : 0;
       TokenPair& pair = token_pair(shared.stages[turn.stage()].matrices, lane / 8, lane / 2 % 4);
       pair.log2_since_start[lane % 2] = warp_scan(log2_decay, Sum());
       pair.weights[lane % 2] = exists ? gate.beta : 0;
     });
   };
-  const LastTurns turns = for_each_chunk<kOutputs>(p, *work.plan, shared, loader, loaders, loader == 0, load);
-  write_last_results<kOutputs>(p, work, shared, turns, loaders);
+  const LastTurns turns = for_each_chunk<kOutputs>(p, *work.plan, shared, loader, kLoaders, loader == 0, load);
+  write_last_results<kOutputs>(p, work, shared, turns, kLoaders);
 }
 
 // Of the lane's two rows of a left operand.
@@ -64,11 +64,25 @@ __device__ inline void score(const Problem& p, HeadStage& stage, Factors& factor
   const bool has_keys = warp < 2;
   const unsigned lane = fresh_lane(), own = lane / 4, first_row = warp % 2 * 16 + own;
   Matrices& matrices = stage.matrices;
+  const bool normalizes = kCorrects && p.normalizes;
   uint32_t rows[kKeyDim / 16][4];
-  const uint32_t first = (has_keys || !kOutputs ? stage.k : stage.q).address(warp % 2 * 16 + lane % 16, lane / 16 * 8);
+  const auto load_rows = [&] {
+    const uint32_t first = stage.k.address(16 * warp + lane % 16, lane / 16 * 8);
 #pragma unroll
-  for (int step = 0; step < kKeyDim / 16; ++step)
-    ldmatrix(rows[step], (first ^ step % 4 * 32) + step / 4 * KeyTile::kSlabBytes);
+    for (int step = 0; step < kKeyDim / 16; ++step)
+      ldmatrix(rows[step], (first ^ step % 4 * 32) + step / 4 * KeyTile::kSlabBytes);
+  };
+  float sums[kChunk / 8][4];
+  as_batch([&] {
+    if constexpr (tier::kWgmma) {
+#pragma unroll
+      for (int column = 0; column < kKeyDim; column += 16)
+        wgmma<T>(sums, stage.k.rows_from(0, column), stage.k.rows_from(0, column), column > 0);
+    } else {
+      load_rows();
+      start_by_rows(sums, rows, stage.k, 0, 16, false);
+    }
+  });
 
   float since_start[2], weights[2], norms[2] = {1, 1};
   const auto own_pair = [&](int half) -> TokenPair& { return token_pair(matrices, warp % 2 * 2 + half, own / 2); };
@@ -78,7 +92,8 @@ __device__ inline void score(const Problem& p, HeadStage& stage, Factors& factor
     weights[half] = has_keys ? own_pair(half).weights[own % 2] : 0;
   }
   const float whole = token_pair(matrices, 3, 3).log2_since_start[1];
-  if (kCorrects && p.normalizes) {
+  if (normalizes) {
+    if constexpr (tier::kWgmma) load_rows();
     find_inverse_norms(p, rows, norms);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -87,9 +102,10 @@ __device__ inline void score(const Problem& p, HeadStage& stage, Factors& factor
     }
     bar_sync<1, 32 * kScorers>();
   }
-  float sums[kChunk / 8][4], written[2];
-  as_batch([&] { start_by_rows(sums, rows, stage.k, 0, 16, false); }, rows);
-
+  TokenPair columns[kChunk / 8];
+#pragma unroll
+  for (int eight = 0; eight < kChunk / 8; ++eight) columns[eight] = token_pair(matrices, eight, lane % 4);
+  float written[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     written[half] = weights[half] * ex2(whole - since_start[half]);
@@ -98,29 +114,28 @@ __device__ inline void score(const Problem& p, HeadStage& stage, Factors& factor
     (has_keys ? factors.keys : factors.queries)[first_row + 8 * half] = has_keys && !kCorrects ? written[half] : recalled;
   }
   factors.decays[0] = ex2(whole);
+  float scales[kChunk / 8][4];
+  const int past_diagonal = first_row - lane % 4 * 2;
+#pragma unroll
+  for (int i = 0; i < kChunk / 2; ++i) {
+    const int eight = i / 4, half = i / 2 % 2;
+    const float between = ex2(since_start[half] - columns[eight].log2_since_start[i % 2]) * columns[eight].weights[i % 2];
+    scales[eight][i % 4] = past_diagonal >= 8 * (eight - half) + i % 2 ? norms[half] * between : 0;
+  }
+  if constexpr (tier::kWgmma) pin(scales);
   await_batch<0>(sums);
   if (!kCorrects && has_keys) return;
 
   // A delta rule's numbers are in float32, and a scan's are final and in T.
   char* const row = matrices.bytes + !has_keys * Matrices::offset(0, kScores) + first_row * kLineBytes;
   const uint32_t swizzled = own * 16 ^ lane % 4 * (kCorrects ? 8 : 4);
-  const int past_diagonal = first_row - lane % 4 * 2;
 #pragma unroll
-  for (int eight = 0; eight < kChunk / 8; ++eight) {
-    if (kCorrects && eight >= 2 && warp % 2 == 0) break;
-    const TokenPair columns = token_pair(matrices, eight, lane % 4);
-    char* const at = row + (swizzled ^ (kCorrects ? eight * 32 : eight / 2 * 64 + eight % 2 * 16));
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      Vector<float, 2> two;
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const float between = ex2(since_start[half] - columns.log2_since_start[i]) * columns.weights[i];
-        two[i] = past_diagonal >= 8 * (eight - half) + i ? sums[eight][2 * half + i] * norms[half] * between : 0;
-      }
-      if constexpr (kCorrects) store(reinterpret_cast<float*>(at + half * 8 * kLineBytes), two);
-      else *reinterpret_cast<uint32_t*>(at + half * 8 * kLineBytes) = pack<T>(two[0], two[1]);
-    }
+  for (int i = 0; i < kChunk / 2; i += 2) {
+    const int eight = i / 4, half = i / 2 % 2;
+    const Vector<float, 2> two{sums[eight][i % 4] * scales[eight][i % 4], sums[eight][i % 4 + 1] * scales[eight][i % 4 + 1]};
+    char* const at = row + (swizzled ^ (kCorrects ? eight * 32 : eight / 2 * 64 + eight % 2 * 16)) + half * 8 * kLineBytes;
+    if constexpr (!kCorrects) *reinterpret_cast<uint32_t*>(at) = pack<T>(two[0], two[1]);
+    else if (eight < 2 || warp % 2) store(reinterpret_cast<float*>(at), two);
   }
   if (!has_keys) return;
   __syncwarp();
@@ -130,7 +145,7 @@ __device__ inline void score(const Problem& p, HeadStage& stage, Factors& factor
 }
 
 template <bool kOutputs>
-__device__ inline void produce(const Problem& p, const Work& work, Shared& shared, Roles roles, int warp) {
+__device__ inline void produce(const Problem& p, const Work& work, Shared& shared, int warp, int warps) {
   Plan& plan = *work.plan;
   if (warp < kScorers) {
     for_each_chunk<kOutputs>(p, plan, shared, 0, 1, false, [&](const Item&, int, Turn turn) {
@@ -140,10 +155,10 @@ __device__ inline void produce(const Problem& p, const Work& work, Shared& share
       if constexpr (!kCorrects) fence_proxy_async();
       arrive_as_warp(kCorrects ? shared.scored[turn.stage()] : shared.barriers.full[turn.stage()]);
     });
-  } else if (warp < kScorers + roles.loaders) {
-    load_chunks<kOutputs>(p, work, shared, warp - kScorers, roles.loaders);
+  } else if (warp < kScorers + kLoaders) {
+    load_chunks<kOutputs>(p, work, shared, warp - kScorers);
   } else if constexpr (kCorrects) {
-    for_each_chunk<kOutputs>(p, plan, shared, warp - kScorers - roles.loaders, roles.solvers, false, [&](const Item&, int, Turn turn) {
+    for_each_chunk<kOutputs>(p, plan, shared, warp - kScorers - kLoaders, warps - kScorers - kLoaders, false, [&](const Item&, int, Turn turn) {
       await_phase(shared.scored[turn.stage()], turn.parity());
       solve(shared.stages[turn.stage()].matrices, fresh_lane());
       arrive_as_warp(shared.barriers.full[turn.stage()]);

@@ -72,8 +72,7 @@ struct LastTurns {
 template <bool kOutputs, class Visit>
 __device__ inline LastTurns for_each_chunk(const Problem& p, Plan& plan, Shared& shared, int first, int stride, bool deals, Visit visit) {
   LastTurns turns{uint32_t(first), 0};
-  for_each_item(shared, [&](const Item& in_shared, int chunks, ItemRing ring) {
-    const std::conditional_t<kChannelDecays, const Item&, Item> item = in_shared;
+  for_each_item(shared, [&](const Item& item, int chunks, ItemRing ring) {
     int chunk = turns.next - turns.total;
     ring.advance();
 #pragma unroll 1

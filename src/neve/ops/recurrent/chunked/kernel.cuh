@@ -28,9 +28,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   admit_next_kernel();
   const Items<kOutputs> items(p, *work.plan);
   if (blockIdx.x >= items.count) return;
-  const Roles roles(uniform(items.groups));
-  shared.item_barriers.init(1, roles.consumers + roles.producers());
-  shared.barriers.init(kCorrects ? 1 : kScorers, roles.consumers);
+  const int consumers = 4 * uniform(items.groups), producers = producers_beside(consumers);
+  shared.item_barriers.init(1, consumers + producers);
+  shared.barriers.init(kCorrects ? 1 : kScorers, consumers);
   if (threadIdx.x < kStages) {
     mbarrier_init(shared.loaded[threadIdx.x], 1);
     mbarrier_init(shared.scored[threadIdx.x], kScorers);
@@ -38,13 +38,13 @@ __global__ void __launch_bounds__(kThreads, 1)
   __syncthreads();
   if (warp == 0) deal<kOutputs>(p, *work.plan, shared, ItemRing(shared.item_barriers), true);
 
-  if (warp < roles.consumers) {
+  if (warp < consumers) {
     setmaxnreg_inc<kConsumerRegisters>();
     consume<kOutputs>(p, work, shared);
   } else {
     setmaxnreg_dec<kProducerRegisters>();
-    const int producer = warp < kConsumers ? kProducers + warp - roles.consumers : warp - kConsumers;
-    if (producer < roles.producers()) produce<kOutputs>(p, work, shared, roles, producer);
+    const int producer = warp < kConsumers ? kProducers + warp - consumers : warp - kConsumers;
+    if (producer < producers) produce<kOutputs>(p, work, shared, producer, producers);
   }
 }
 

@@ -7,15 +7,12 @@
 
 namespace neve::recurrent::chunked {
 
-// Visits each pair of neighbouring columns of some sums, with its register in a left operand and its first column.
+// Visits each pair of neighbouring columns of some sums, with the step and the word that it has in a left operand.
 template <int kFragments, class Visit>
-__device__ inline void for_each_pair(float (&sums)[kFragments][4], unsigned lane, Visit visit) {
+__device__ inline void for_each_pair(float (&sums)[kFragments][4], Visit visit) {
 #pragma unroll
-  for (int i = 0; i < 2 * kFragments; ++i)
-    visit(sums[i / 2][i % 2 * 2], sums[i / 2][i % 2 * 2 + 1], i / 4, i % 4, i / 2 * 8 + lane % 4 * 2);
+  for (int i = 0; i < 2 * kFragments; ++i) visit(sums[i / 2][i % 2 * 2], sums[i / 2][i % 2 * 2 + 1], i / 4, i % 4);
 }
-
-__device__ inline float2 pair_at(const float* values) { return *reinterpret_cast<const float2*>(values); }
 
 // sums = left tile^T, or += with `adds`, over runs of 16 of the tile's columns, `stride` apart.
 template <int kFragments, int kSteps, class Tile>

@@ -69,7 +69,8 @@ __device__ inline void solve(Matrices& matrices, unsigned lane) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const Vector<float, 4>& four = right[2 * vector + i / 2] = x[2 * vector + i / 2];
-        split(four[i % 2 * 2], four[i % 2 * 2 + 1], rounded[i], rest[i]);
+        rounded[i] = pack<T>(four[i % 2 * 2], four[i % 2 * 2 + 1]);
+        rest[i] = rest_of(four[i % 2 * 2], four[i % 2 * 2 + 1], rounded[i]);
       }
       store(reinterpret_cast<uint32_t*>(vector_at(own, vector)), rounded);
       store(reinterpret_cast<uint32_t*>(vector_at(own, 2 + vector)), rest);

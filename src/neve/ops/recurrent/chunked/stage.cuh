@@ -18,7 +18,9 @@ constexpr int kGroupValues = 64, kGroups = tier::kMovesRegisters && kKeyDim == 1
 // A decay below 2^-64 counts as that, which keeps a chunk's sums of logs precise.
 constexpr float kLeastLog2Decay = -64;
 
-using KeyTile = SwizzledTile<kChunk, kKeyDim>;
+// Its keys are followed by its queries, so that one wgmma multiplies both.
+using KeyTile = SwizzledTile<2 * kChunk, kKeyDim>;
+constexpr int kChunkSlabBytes = kChunk * kLineBytes;
 
 // It first holds L and P in float32. The solve replaces each run of 16 numbers by those of W or P' rounded to T, and then
 // by what that left over.
@@ -31,19 +33,20 @@ __device__ inline float* element_of(Matrices& matrices, int first, unsigned row,
 }
 
 struct HeadStage {
-  KeyTile k, q;
+  KeyTile k;
   SwizzledTile<kChunk, kGroups * kGroupValues> v;  // Consumers replace it by their results.
   Matrices matrices;
 
-  __device__ const KeyTile& written_keys() const { return k; }
+  __device__ KeyTile& q() { return *reinterpret_cast<KeyTile*>(k.bytes + kChunkSlabBytes); }
+  __device__ const auto& written_keys() const { return k; }
 };
 
 // Here k and q are multiplied by their decays since the chunk's start, and `later_k` by that until its end.
 struct ChannelStage : HeadStage {
-  KeyTile later_k;
+  SwizzledTile<kChunk, kKeyDim> later_k;
   SwizzledTile<kChunk, 2 * kKeyDim> decays;  // In float32.
 
-  __device__ const KeyTile& written_keys() const { return later_k; }
+  __device__ const auto& written_keys() const { return later_k; }
 };
 
 using Stage = std::conditional_t<kChannelDecays, ChannelStage, HeadStage>;
@@ -62,21 +65,15 @@ struct alignas(16) Factors {
 };
 
 constexpr int kStages = std::min<int>(8, (tier::kSharedBytes - 1024) / (sizeof(Stage) + sizeof(Factors)));
-constexpr int kScorers = 4;
-constexpr int kConsumers = 4 * kGroups, kProducers = kChannelDecays ? kStages : kScorers + (kCorrects ? 4 : std::min(4, kStages));
-
 // With a decay for each channel, each stage has a producer warp of its own. Otherwise four warps find the scores, and
 // the others load or solve.
-struct Roles {
-  int consumers, loaders, solvers;
+constexpr int kScorers = 4, kLoaders = kCorrects ? 2 : std::min(4, kStages), kSolvers = kCorrects ? 2 : 0;
+constexpr int kConsumers = 4 * kGroups, kProducers = kChannelDecays ? kStages : kScorers + kLoaders + kSolvers;
 
-  // Where a group of consumers has no values, its warps solve.
-  __device__ explicit Roles(int groups)
-      : consumers(4 * groups), loaders(!kCorrects ? kProducers - kScorers : tier::kTma && groups == kGroups ? 1 : 2),
-        solvers(kCorrects && !kChannelDecays ? 4 - loaders + kConsumers - consumers : 0) {}
-
-  __device__ int producers() const { return kChannelDecays ? kProducers : kScorers + loaders + solvers; }
-};
+// Where a group of consumers has no values, its warps solve.
+__device__ inline int producers_beside(int consumers) {
+  return kProducers + (kCorrects && !kChannelDecays ? kConsumers - consumers : 0);
+}
 
 // A request, or a part of one that is cut.
 struct alignas(16) Segment {
@@ -114,10 +111,9 @@ struct Shared {
 // What follows from it is worked out for each chunk anew, as no warp has the registers to keep all its addresses.
 __device__ inline unsigned fresh_lane() { return fresh_thread_index() % 32; }
 
-// Two numbers rounded to T, and what that left over.
-__device__ inline void split(float low, float high, uint32_t& rounded, uint32_t& rest) {
-  rounded = pack<T>(low, high);
-  rest = pack<T>(low - unpack<T>(rounded).x, high - unpack<T>(rounded).y);
+// What is left of two numbers that were rounded to T.
+__device__ inline uint32_t rest_of(float low, float high, uint32_t rounded) {
+  return pack<T>(low - unpack<T>(rounded).x, high - unpack<T>(rounded).y);
 }
 
 }  // namespace neve::recurrent::chunked

@@ -98,7 +98,7 @@ __device__ inline void refill(const Problem& p, const Work& work, const Item& it
     }
   };
   request(stage.k, p.k, work.maps.k, p.key_head(place.head), 0, KeyTile::kSlabs);
-  if constexpr (kOutputs) request(stage.q, p.q, work.maps.q, p.key_head(place.head), 0, KeyTile::kSlabs);
+  if constexpr (kOutputs) request(stage.q(), p.q, work.maps.q, p.key_head(place.head), 0, KeyTile::kSlabs);
   shared.factors[turn.stage()].place = place;
   meanwhile();
   if constexpr (kOutputs) await_results();
@@ -106,7 +106,7 @@ __device__ inline void refill(const Problem& p, const Work& work, const Item& it
 
   if (kChannelDecays || !by_tma(place.tokens)) cp_async_mbarrier_arrive(loaded);
   if constexpr (tier::kTma) {
-    const int bytes = (1 + kOutputs) * sizeof(KeyTile) + place.slabs * KeyTile::kSlabBytes;
+    const int bytes = ((1 + kOutputs) * KeyTile::kSlabs + place.slabs) * kChunkSlabBytes;
     __syncwarp();
     if (lane == 0) mbarrier_arrive_expect_tx(loaded, by_tma(place.tokens) ? bytes : 0);
   } else {
