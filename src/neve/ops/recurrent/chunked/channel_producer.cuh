@@ -173,7 +173,7 @@ __device__ inline void produce(const Problem& p, const Work& work, Shared& share
                 {dt_bias.value(biases[0]), dt_bias.value(biases[1]), dt_bias.value(biases[2]), dt_bias.value(biases[3])},
                 p.gates.rate(loaded), lane);
     write_scores(p, stage, factors, beta, fresh_lane());
-    solve(stage.matrices, fresh_lane());
+    solve<kOutputs>(stage.matrices, fresh_lane());
     arrive_as_warp(shared.barriers.full[warp]);
   };
   const LastTurns turns = for_each_chunk<kOutputs>(p, *work.plan, shared, warp, kStages, warp == 0, prepare);

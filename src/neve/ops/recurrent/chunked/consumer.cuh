@@ -28,6 +28,10 @@ struct TokenFactors {
 #pragma unroll
     for (int eight = 0; eight < kChunk / 8; ++eight) pairs[eight] = own_pair(factors, eight);
   }
+  __device__ explicit TokenFactors(Matrices& matrices) {
+#pragma unroll
+    for (int eight = 0; eight < kChunk / 8; ++eight) pairs[eight] = own_pair(written_factors(matrices, eight), 0);
+  }
   __device__ float2 operator()(int step, int word) const { return pairs[2 * step + word / 2]; }
 };
 
@@ -142,11 +146,11 @@ class Consumer {
         const float2 given = unpack<T>(values[step][word]), factor = of_keys(step, word);
         values[step][word] = pack<T>(fmaf(-a, factor.x, given.x), fmaf(-b, factor.y, given.y));
       });
-      const auto multiply_by_w = [&] {
-        start_by_rows(written, values, stage.matrices, kWrites, 32, false);
-        start_by_rows(written, values, stage.matrices, kWrites + kRest, 32, true);
+      const auto multiply_by_inverse = [&] {
+        start_by_rows(written, values, stage.matrices, kLower, 32, false);
+        start_by_rows(written, values, stage.matrices, kLower + kRest, 32, true);
       };
-      as_batch(multiply_by_w, values);
+      as_batch(multiply_by_inverse, values);
     } else {
       for_each_pair(written, [&](float, float, int step, int word) {
         const float2 given = unpack<T>(values[step][word]), factor = of_keys(step, word);
@@ -155,6 +159,7 @@ class Consumer {
       as_batch([&] { start_by_columns(state_, high, stage.k); }, state_, high);
     }
 
+    const TokenFactors of_written(stage.matrices);
     if constexpr (kOutputs) {
       const TokenFactors of_queries(factors.queries);
       await_batch<1>(result);
@@ -163,11 +168,15 @@ class Consumer {
         a = kCorrects ? a * factor.x : fmaf(a, factor.x, skip * given.x);
         b = kCorrects ? b * factor.y : fmaf(b, factor.y, skip * given.y);
       });
-      as_batch([&] { start_by_rows(result, values, stage.matrices, kReads, 32, true); }, result);
+      as_batch([&] { start_by_rows(result, values, stage.matrices, kScores, 32, true); }, result);
     }
     if constexpr (kCorrects) {
       await_batch<kOutputs>(written);
-      for_each_pair(written, [&](float a, float b, int step, int word) { high[step][word] = pack<T>(a, b); });
+      for_each_pair(written, [&](float& a, float& b, int step, int word) {
+        a *= of_written(step, word).x;
+        b *= of_written(step, word).y;
+        high[step][word] = pack<T>(a, b);
+      });
       as_batch([&] { start_by_columns(state_, high, stage.written_keys()); }, state_, high);
       for_each_pair(written, [&](float a, float b, int step, int word) { low[step][word] = rest_of(a, b, high[step][word]); });
       as_batch([&] { start_by_columns(state_, low, stage.written_keys()); }, low);

@@ -160,7 +160,7 @@ __device__ inline void produce(const Problem& p, const Work& work, Shared& share
   } else if constexpr (kCorrects) {
     for_each_chunk<kOutputs>(p, plan, shared, warp - kScorers - kLoaders, warps - kScorers - kLoaders, false, [&](const Item&, int, Turn turn) {
       await_phase(shared.scored[turn.stage()], turn.parity());
-      solve(shared.stages[turn.stage()].matrices, fresh_lane());
+      solve<kOutputs>(shared.stages[turn.stage()].matrices, fresh_lane());
       arrive_as_warp(shared.barriers.full[turn.stage()]);
     });
   }

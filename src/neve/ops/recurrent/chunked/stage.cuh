@@ -22,14 +22,19 @@ constexpr float kLeastLog2Decay = -64;
 using KeyTile = SwizzledTile<2 * kChunk, kKeyDim>;
 constexpr int kChunkSlabBytes = kChunk * kLineBytes;
 
-// It first holds L and P in float32. The solve replaces each run of 16 numbers by those of W or P' rounded to T, and then
-// by what that left over.
+// It first holds L and P in float32. The solve replaces each run of 16 numbers by those of T or P', rounded, and then for T
+// by the rest that this left.
 using Matrices = SwizzledTile<kChunk, 4 * kChunk>;
 constexpr int kLower = 0, kScores = 2 * kChunk;
-constexpr int kWrites = kLower, kReads = kScores, kRest = 16;
+constexpr int kRest = 16;
 
 __device__ inline float* element_of(Matrices& matrices, int first, unsigned row, unsigned column) {
   return &matrices.at<float>(row, first + 2 * column);
+}
+
+// After the solve, what multiplies the rows of T R lies where the rest of P' would. These rows keep eight numbers in order.
+__device__ inline float* written_factors(Matrices& matrices, unsigned eight) {
+  return &matrices.at<float>(eight % 2 * 2 + eight / 2 * 8, kScores + kRest);
 }
 
 struct HeadStage {
