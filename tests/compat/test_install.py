@@ -144,7 +144,7 @@ print("outlived")
 
 
 @pytest.mark.checkout
-@pytest.mark.parametrize("peer", [*PEERS, "flash_attn_jax"])
+@pytest.mark.parametrize("peer", [*PEERS, "flash_attn_jax", "fla", "causal_conv1d", "mamba_ssm"])
 def test_the_manual_lists_every_name(peer):
     manual = (Path(__file__).parents[2] / "docs/compat.md").read_text(encoding="utf-8")
     listed = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", manual))))

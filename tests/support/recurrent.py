@@ -83,14 +83,16 @@ class Layer:
         return (out[:, :, 0] + skipped).to(dtype), torch.stack(states)
 
     def assert_matches(self, out, last_states, initial_state):
-        """Each head is judged alone, as their decays, and so their sizes, differ."""
+        """Each head is judged alone, as their decays, and so their sizes, differ. `out` may be None."""
         dtype = self.v.dtype
         exact, plain = (self.recur(initial_state, each, len(last_states)) for each in (FP64, dtype))
-        for actual, of_exact, of_plain in zip((out.cpu(), last_states.cpu()), exact, plain, strict=True):
-            for head in range(self.v.shape[1]):
+        for actual, of_exact, of_plain in zip((out, last_states), exact, plain, strict=True):
+            for head in range(self.v.shape[1]) if actual is not None else ():
                 # Sums in another order, and a GPU's exp, may cost float32 a few more units in the last place.
                 slack = 8 * torch.finfo(FP32).eps * of_exact[:, head].abs().max()
-                assert_within_bound(actual[:, head].to(dtype), of_exact[:, head], of_plain[:, head].to(dtype), slack)
+                assert_within_bound(
+                    actual[:, head].to("cpu", dtype), of_exact[:, head], of_plain[:, head].to(dtype), slack
+                )
 
 
 def draw_layer(rule, tokens, *, heads=4, key_heads=2, key_dim=128, value_dim=128, dtype=BF16):

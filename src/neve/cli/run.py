@@ -18,10 +18,13 @@ _PR_SET_PDEATHSIG = 1
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
+@click.option(
+    "--recurrent", is_flag=True, help="Also stand in for fla, causal-conv1d and mamba-ssm, without gradients."
+)
 @click.argument("command", metavar="[--] COMMAND [ARGUMENT]...", nargs=-1, required=True)
-def run(command: tuple[str, ...]) -> None:
+def run(command: tuple[str, ...], recurrent: bool) -> None:
     """Run a program in which importing FlashInfer, sgl-kernel, flash-attn, DeepGEMM or ltx-kernels gives neve."""
-    install()
+    install(recurrent=recurrent)
     with tempfile.TemporaryDirectory(prefix="neve-run-", ignore_cleanup_errors=True) as folder:
         os.environ[tally.FOLDER_VARIABLE] = folder
         status = _supervise(command)

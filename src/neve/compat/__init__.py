@@ -13,22 +13,27 @@ __all__ = ["install"]
 _SITE = Path(__file__).with_name("site")
 
 
-def install() -> None:
+def install(*, recurrent: bool = False) -> None:
     """Makes the other libraries' names import neve's adapters, here and in the processes that this one starts.
 
     They are `flashinfer`, `sgl_kernel`, `sgl_fa3`, `flash_attn`, `flash_attn_3`, `flash_attn_interface`,
     `flash_attn_jax`, `deep_gemm` and `ltx_kernels`.
 
+    Args:
+        recurrent: whether `fla`, `causal_conv1d` and `mamba_ssm` join them. Programs also train with those, which
+            neve's adapters cannot.
+
     Raises:
         RuntimeError: if one of the real libraries has been imported already.
         ValueError: if neve is installed under a path that PYTHONPATH cannot hold.
     """
-    for name in sorted(path.stem for path in _SITE.glob("[!_]*.py")):
+    folders = [_SITE, _SITE.with_name("site_recurrent")] if recurrent else [_SITE]
+    for name in sorted(path.stem for folder in folders for path in folder.glob("[!_]*.py")):
         if sys.modules.get(name) is not None and sys.modules[name].__name__ != f"{__name__}.{name}":
             raise RuntimeError(f"{name} is imported already: call neve.compat.install() before that, or use `neve run`")
-    site = str(_SITE)
-    if os.pathsep in site:
-        raise ValueError(f"PYTHONPATH cannot hold {site}, as its name has a {os.pathsep!r}: install neve elsewhere")
+    sites = [str(folder) for folder in folders]
+    if os.pathsep in sites[0]:
+        raise ValueError(f"PYTHONPATH cannot hold {_SITE}, as its name has a {os.pathsep!r}: install neve elsewhere")
     inherited = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
-    os.environ["PYTHONPATH"] = os.pathsep.join([site, *(entry for entry in inherited if entry != site)])
-    sys.path[:] = [site, *(entry for entry in sys.path if entry != site)]
+    os.environ["PYTHONPATH"] = os.pathsep.join([*sites, *(entry for entry in inherited if entry not in sites)])
+    sys.path[:] = [*sites, *(entry for entry in sys.path if entry not in sites)]

@@ -152,6 +152,23 @@ def test_the_states_after_the_last_tokens_are_kept(device, rule, kept):
 
 
 @every_rule
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+def test_snapshots_for_a_prefix_cache(device, rule, dtype):
+    lengths = [5, 130, 64, 2200 if device != "cpu" else 200]
+    layer = draw_layer(rule, sum(lengths), heads=2, dtype=dtype, **small_on_the_cpu(device))
+    before, offsets, snapshots = layer.draw_states(20), offsets_of(lengths), torch.full((4, 20), -1)
+    wanted = {(1, 0): 12, (1, 1): 13, (2, 0): 14, (3, 2): 15, **({(3, 19): 16} if device != "cpu" else {})}
+    for place, slot in (wanted | {(0, 0): 17, (1, 2): 18, (3, 0): 20}).items():
+        snapshots[place] = slot
+    states, slots = before.to(device, copy=True), torch.arange(12).view(4, 3)
+    layer.run(states, slots, q_offsets=offsets, snapshot_slots=snapshots)
+    for (request, column), slot in wanted.items():
+        prefix = layer.tokens(offsets[request], offsets[request] + 64 * (column + 1))
+        prefix.assert_matches(None, states[slot, None], before[3 * request])
+    assert_same_bits(states[17:], before[17:])
+
+
+@every_rule
 def test_requests_may_start_from_one_state_and_leave_it_alone(device, rule):
     layer = draw_layer(rule, 43, **small_on_the_cpu(device))
     before = layer.draw_states(1)
@@ -246,6 +263,7 @@ def arguments_on(device, **changes):
         ({"slots": torch.zeros(2, dtype=torch.int32)}, "slots has 2 requests and v 5 tokens, so q_offsets must say"),
         ({"slots": torch.zeros(5, 0, dtype=torch.int32)}, "slots must have at least one column"),
         ({"fresh": torch.zeros(4, dtype=torch.bool)}, r"fresh must have shape \[5\]"),
+        ({"snapshot_interval": 48}, "snapshot_interval must be a positive multiple of 32, not 48"),
         ({"max_q_len": -1}, "max_q_len must be at least 0"),
     ],
 )

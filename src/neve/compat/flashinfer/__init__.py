@@ -1,6 +1,6 @@
 """FlashInfer's interface, as of 0.7.8."""
 
-from neve.compat.flashinfer import jit, utils
+from neve.compat.flashinfer import gdn_decode, jit, utils
 from neve.compat.flashinfer.activation import gelu_and_mul, gelu_tanh_and_mul, silu_and_mul
 from neve.compat.flashinfer.cascade import (
     BatchDecodeWithSharedPrefixPagedKVCacheWrapper,
@@ -22,6 +22,7 @@ from neve.compat.flashinfer.fp4_quantization import (
     fp4_quantize,
     nvfp4_block_scale_interleave,
 )
+from neve.compat.flashinfer.gdn_prefill import chunk_gated_delta_rule
 from neve.compat.flashinfer.gemm import (
     SegmentGEMMWrapper,
     bmm_bf16,

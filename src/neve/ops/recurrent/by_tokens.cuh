@@ -2,7 +2,8 @@
 // padding.
 //
 // Roofline  Memory: a state is read once, and written once for each token whose state is kept.
-// Warps     Each holds 8 values of every key of a head's state in registers, and needs no other warp. A lane has patches
+// Warps     Each holds 8 values of every key of a head's state in registers, and needs no other warp. A lane has
+// patches
 //           of 4 keys by 4 values, which move in vectors whichever of the two is contiguous.
 #pragma once
 
@@ -69,9 +70,17 @@ class Patches {
 
   __device__ void read(int slot) {
     Words<kSide * sizeof(Element)> lines[kPatches][kSide] = {};
-    for_each_line(slot, [&](int patch, int line, const Element* at) { lines[patch][line] = load_run<kSide, true>(at); });
+    for_each_line(slot,
+                  [&](int patch, int line, const Element* at) { lines[patch][line] = load_run<kSide, true>(at); });
 #pragma unroll
-    for (int i = 0; i < kPatches * kSide; ++i) lines_[i / kSide][i % kSide] = to_floats<Element>(lines[i / kSide][i % kSide]);
+    for (int i = 0; i < kPatches * kSide; ++i)
+      lines_[i / kSide][i % kSide] = to_floats<Element>(lines[i / kSide][i % kSide]);
+  }
+
+  __device__ void write(int slot) const {
+    for_each_line(slot, [&](int patch, int line, Element* at) {
+      store_run<true>(at, from_floats<Element>(lines_[patch][line]));
+    });
   }
 
   __device__ void take(const Token& token, T* out) {
@@ -104,9 +113,7 @@ class Patches {
       element = fmaf(k[patch][key], added[value], element);
       read[value] = fmaf(q[patch][key], element, read[value]);
     });
-    for_each_line(token.slot, [&](int patch, int line, Element* at) {
-      store_run<true>(at, from_floats<Element>(lines_[patch][line]));
-    });
+    write(token.slot);
 
     const int own = threadIdx.x / 4 % kSide;
     float result = sum_each(read) * q_factor;
@@ -178,7 +185,9 @@ enum class Start {
 
 // With `kPacked` there are offsets, and the blocks after the last request's zero the rows that no request owns.
 template <class Element, bool kAdjacentKeys, bool kPacked>
-__global__ void __launch_bounds__(kThreads, kKeyDim > 128 ? 3 : kChannelDecays || kPacked || sizeof(T) == 4 || sizeof(Element) == 2 ? 5 : 6)
+__global__ void __launch_bounds__(kThreads, kKeyDim > 128                                                         ? 3
+                                            : kChannelDecays || kPacked || sizeof(T) == 4 || sizeof(Element) == 2 ? 5
+                                                                                                                  : 6)
     tokens_kernel(const __grid_constant__ Problem p, const Divisor strips, Start start) {
   const auto [item, strip] = strips.divide(blockIdx.x);
   const auto [index, head] = p.heads.divide(item);
@@ -204,7 +213,10 @@ __global__ void __launch_bounds__(kThreads, kKeyDim > 128 ? 3 : kChannelDecays |
 #pragma unroll 1
   for (int at = request.first;; token = Token(p, request, place, at)) {
     patches.take(token, p.out.row(at, head));
-    if (!kPacked || ++at == request.end) return;
+    if (!kPacked) return;
+    if (const int slot = p.snapshots.slot_after(index, ++at - request.first, p.requests.pool); slot >= 0)
+      patches.write(slot);
+    if (at == request.end) return;
   }
 }
 
@@ -216,7 +228,8 @@ inline void launch(const Launcher& launcher, const Problem& p, int sm_count, boo
   const Start start = follows_chunks ? Start::kBesideChunks : alone;
   const auto as = [&]<class Element>(Element) {
     const auto with = [&]<bool kAdjacentKeys>() {
-      if (p.requests.offsets) launcher.launch<tokens_kernel<Element, kAdjacentKeys, true>>(blocks, kThreads, p, strips, start);
+      if (p.requests.offsets)
+        launcher.launch<tokens_kernel<Element, kAdjacentKeys, true>>(blocks, kThreads, p, strips, start);
       else launcher.launch<tokens_kernel<Element, kAdjacentKeys, false>>(blocks, kThreads, p, strips, start);
     };
     p.states.first.has_adjacent_keys() ? with.template operator()<true>() : with.template operator()<false>();

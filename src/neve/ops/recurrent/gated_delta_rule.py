@@ -6,11 +6,11 @@ from typing import Generic, NamedTuple
 import torch
 from torch import Tensor
 
-from neve.ops.recurrent.recurrence import add_recurrence, check_gate, check_recurrence
-from neve.ops.recurrent.requests import REQUEST_NAMES, Requests, request_ranges, run_token_by_token
+from neve.ops.recurrent.recurrence import add_recurrence, check_gate, check_options, check_recurrence
+from neve.ops.recurrent.requests import REQUEST_NAMES, Requests, Snapshots, request_ranges, run_token_by_token
 from neve.ops.rows.output_stage import beside
 from neve.runtime.arrays import Array
-from neve.runtime.checks import Outputs, as_count
+from neve.runtime.checks import Outputs
 from neve.runtime.operator import Operator
 from neve.runtime.ranges import Range
 from neve.runtime.records import A, Hint, Output, Rows, Strided, StridedUpdated
@@ -33,6 +33,8 @@ def gated_delta_rule_(
     q_offsets: Tensor | None = None,
     fresh: Tensor | None = None,
     initial_slots: Tensor | None = None,
+    snapshot_slots: Tensor | None = None,
+    snapshot_interval: int = 64,
     max_q_len: int | None = None,
     batch_invariant: bool = False,
     out: Tensor | None = None,
@@ -57,6 +59,8 @@ def gated_delta_rule_(
         fresh: bool `[requests]`. These start from zeros, whatever their slots hold.
         initial_slots: `[requests]`, where the states are read, if not in the first column of `slots`. It then marks the
             padding, and a slot out of range in `slots` only keeps that state from being written.
+        snapshot_slots, snapshot_interval: `[requests, m]`, and a multiple of 32. For a prefix cache: the state after
+            `(j + 1) * snapshot_interval` of a request's tokens in this call goes to column j's slot, if that is in range.
         max_q_len: a hint of the most tokens in a request. A small one spares two launches.
         batch_invariant: whether a request's bits must not depend on the others. A long one is then not cut into parts.
         out: where to write, shaped like v.
@@ -68,14 +72,15 @@ def gated_delta_rule_(
         ValueError, TypeError: if the tensors do not fit each other.
         UnsupportedError: on a GPU, for float64, a head dim that is no multiple of 8, or Dk over 256.
     """
-    requests = Requests(slots, q_offsets, fresh, initial_slots)
+    requests = Requests(slots, q_offsets, fresh, initial_slots), Snapshots(snapshot_slots, snapshot_interval)
     options = normalize, scale, max_q_len, batch_invariant
-    result: Tensor = _OPERATOR(GatedDeltaRule(requests, q, k, v, g, beta, a_log, dt_bias, states, out, *options))[0]
+    result: Tensor = _OPERATOR(GatedDeltaRule(*requests, q, k, v, g, beta, a_log, dt_bias, states, out, *options))[0]
     return result
 
 
 class GatedDeltaRule(NamedTuple, Generic[A]):
     requests: Requests[A]
+    snapshots: Snapshots[A]
     q: Rows[A]
     k: Rows[A]
     v: Rows[A]
@@ -101,8 +106,7 @@ def _check(call: GatedDeltaRule[Array], on_gpu: bool) -> Outputs:
     check_gate(call.dt_bias, decays, "that of g for one token", on_gpu)
     if call.dt_bias is not None and call.a_log is None:
         raise ValueError("dt_bias is added to a raw g, so it needs a_log")
-    if call.max_q_len is not None:
-        as_count("max_q_len", call.max_q_len)
+    check_options(call.requests, call.snapshots, call.max_q_len, on_gpu)
     return outputs
 
 
@@ -127,7 +131,7 @@ def _reference(call: GatedDeltaRule[Tensor]) -> None:
         state = state + k[token] * (beta[token, :, None] * (v[token] - (k[token] * state).sum(1)))[:, None]
         return state, (q[token] * state).sum(1)
 
-    run_token_by_token(call.requests, call.states, call.out, take)
+    run_token_by_token(call.requests, call.states, call.out, take, call.snapshots)
 
 
 def _steps(call: GatedDeltaRule[Array], steps: Steps) -> None:
@@ -137,14 +141,14 @@ def _steps(call: GatedDeltaRule[Array], steps: Steps) -> None:
         assert g is not None
         rule, inputs["g"], gates = "channel_delta", g if g.strides[2] == 1 else steps.copied(g), {}
     add_recurrence(
-        rule, call.requests, inputs, call.out, steps, max_q_len=call.max_q_len, batch_invariant=call.batch_invariant,
+        rule, call.requests, call.snapshots, inputs, call.out, steps, max_q_len=call.max_q_len, batch_invariant=call.batch_invariant,
         **gates, beta=call.beta, a_log=call.a_log, dt_bias=call.dt_bias, skip=None, states=call.states,
         scale=_scale(call), normalize=call.normalize, shortest_step=0.0, longest_step=0.0,
     )  # fmt: skip
 
 
 def _ranges(call: GatedDeltaRule[Tensor]) -> Iterator[Range]:
-    return request_ranges(call.requests, len(call.v), len(call.states))
+    return request_ranges(call.requests, len(call.v), len(call.states), call.snapshots.slots)
 
 
 _OPERATOR = Operator(

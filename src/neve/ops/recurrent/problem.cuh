@@ -99,9 +99,25 @@ struct Gates {
 
   __device__ Gate operator()(const Loaded& loaded) const {
     const float given = g.value(loaded.g), bias = dt_bias.value(loaded.dt_bias), b = beta.value(loaded.beta);
-    if constexpr (kCorrects) return {log_decay(given, bias, rate(loaded)), a_log ? times_sigmoid<T>(1, -kLog2E * b) : b};
+    if constexpr (kCorrects)
+      return {log_decay(given, bias, rate(loaded)), a_log ? times_sigmoid<T>(1, -kLog2E * b) : b};
     const float step = min_nan(max_nan(softplus(given + bias), shortest_step), longest_step);
     return {rate(loaded) * step, step};
+  }
+};
+
+// The states after each `interval` tokens of a request, which is a whole number of chunks.
+struct Snapshots {
+  Indices slots;
+  int columns;
+  Divisor interval;
+
+  // The slot for the state after so many of a request's tokens, or a negative one.
+  __device__ int slot_after(int request, int tokens, int pool) const {
+    if (!slots) return -1;
+    const auto [count, past] = interval.divide(tokens);
+    const int slot = past == 0 && count <= columns ? slots.at(request, count - 1) : -1;
+    return slot < pool ? slot : -1;
   }
 };
 
@@ -110,6 +126,7 @@ struct Problem {
   Rows<T, 2> out;
   Gates gates;
   Requests requests;
+  Snapshots snapshots;
   States states;
   Divisor heads, group;  // The heads of v, and so many of them to each head of k.
   float scale;

@@ -30,16 +30,19 @@ namespace neve::recurrent {
 // With `plan`, requests of more than `longest_by_tokens` go by chunks. With `summaries`, one is cut if it is
 // `least_gain` times as long as an SM's share.
 void recurrence(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor a_log, Tensor dt_bias, Tensor skip,
-                Tensor q_offsets, Tensor slots, Tensor initial_slots, Tensor fresh, Tensor states_before, Tensor states,
-                Tensor out, Tensor plan, Tensor summaries, double scale, bool normalize, double shortest_step,
-                double longest_step, int64_t longest_by_tokens, int64_t least_gain, int64_t sm_count) {
+                Tensor q_offsets, Tensor slots, Tensor initial_slots, Tensor fresh, Tensor snapshot_slots,
+                Tensor states_before, Tensor states, Tensor out, Tensor plan, Tensor summaries, double scale,
+                bool normalize, double shortest_step, double longest_step, int64_t snapshot_interval,
+                int64_t longest_by_tokens, int64_t least_gain, int64_t sm_count) {
   const Problem p{
       Rows<const T, 2>(q),
       Rows<const T, 2>(k),
       Rows<const T, 2>(v),
       Rows<T, 2>(out),
-      {Numbers(g), Numbers(beta), Numbers(a_log), Numbers(dt_bias), Numbers(skip), float(shortest_step), float(longest_step)},
+      {Numbers(g), Numbers(beta), Numbers(a_log), Numbers(dt_bias), Numbers(skip), float(shortest_step),
+       float(longest_step)},
       Requests(q_offsets, slots, initial_slots, fresh, v.size(0), states.size(0)),
+      {Indices(snapshot_slots), snapshot_slots ? int(snapshot_slots.size(1)) : 0, Divisor(snapshot_interval)},
       States(states, !kCorrects),
       Divisor(v.size(1)),
       Divisor(v.size(1) / k.size(1)),
@@ -49,11 +52,11 @@ void recurrence(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor a_lo
   const Launcher launcher(out);
 #if CHUNKED
   if (plan) {
-  const int most_parts = summaries ? summaries.size(0) : 0;
-  expect_at_least("the plan's row", plan.size(1) * sizeof(int), sizeof(chunked::Segment));
-  const chunked::Work work{plan.data<chunked::Plan>(), summaries ? States(summaries, true) : States(), most_parts,
-                           int(least_gain), int(sm_count)};
-  chunked::launch(launcher, p, work, plan.size(0) - 1);
+    const int most_parts = summaries ? summaries.size(0) : 0;
+    expect_at_least("the plan's row", plan.size(1) * sizeof(int), sizeof(chunked::Segment));
+    const chunked::Work work{plan.data<chunked::Plan>(), summaries ? States(summaries, true) : States(), most_parts,
+                             int(least_gain), int(sm_count)};
+    chunked::launch(launcher, p, work, plan.size(0) - 1);
   }
 #endif
   by_tokens::launch(launcher, p, sm_count, bool(plan));

@@ -5,13 +5,24 @@ from typing import Any
 
 from neve.build.errors import UnsupportedError
 from neve.ops.recurrent.kernels import KEY_DIMS, RECURRENCE, recurrence_variant
-from neve.ops.recurrent.requests import Requests, check_requests
+from neve.ops.recurrent.requests import Requests, Snapshots, check_requests
 from neve.runtime.arrays import VECTOR, Allocation, Array, ceil_div
-from neve.runtime.checks import Outputs, check_axes, check_dtype, check_float, check_served_count, check_shape
+from neve.runtime.checks import (
+    INDICES,
+    INT32_MAX,
+    Outputs,
+    as_count,
+    check_axes,
+    check_dtype,
+    check_float,
+    check_served_count,
+    check_shape,
+)
 from neve.runtime.steps import Steps
 
 # So many tokens take less time one by one than their state takes to move.
 _LONGEST_BY_TOKENS = 16
+_CHUNK = 32
 _SHORTEST_CUT = 2048
 # Cutting a request repeats its work once for the summary, and for a delta rule once more for the transition matrix.
 _LEAST_GAIN = {"delta": 5, "channel_delta": 4, "scan": 3}
@@ -47,6 +58,19 @@ def check_recurrence(
     return {"out": Allocation(v.shape, v.dtype)}
 
 
+def check_options(requests: Requests[Array], snapshots: Snapshots[Array], max_q_len: int | None, on_gpu: bool) -> None:
+    if max_q_len is not None:
+        as_count("max_q_len", max_q_len)
+    if snapshots.interval <= 0 or snapshots.interval % _CHUNK != 0:
+        raise ValueError(f"snapshot_interval must be a positive multiple of {_CHUNK}, not {snapshots.interval}")
+    if (slots := snapshots.slots) is not None:
+        check_dtype(slots, INDICES)
+        check_axes(slots, "requests", "snapshots")
+        check_shape(slots, [requests.slots.shape[0], slots.shape[1]], "a row for each request of slots")
+        if on_gpu:
+            check_served_count("the size of snapshot_slots", slots.size)
+
+
 def check_gate(gate: Array | None, shape: list[int], reason: str, on_gpu: bool) -> None:
     if gate is not None:
         check_float(gate, on_gpu)
@@ -69,7 +93,7 @@ def _check_served(k: Array, v: Array, states: Array) -> None:
 
 
 def add_recurrence(
-    rule: str, requests: Requests[Array], inputs: dict[str, Array], out: Array, steps: Steps,
+    rule: str, requests: Requests[Array], snapshots: Snapshots[Array], inputs: dict[str, Array], out: Array, steps: Steps,
     *, max_q_len: int | None, batch_invariant: bool, **arguments: Any,
 ) -> None:  # fmt: skip
     """`inputs` are q, k, v and any other tensor whose rows the kernels read in vectors."""
@@ -94,6 +118,7 @@ def add_recurrence(
         plan = steps.empty((1 + segments, _PLAN_ROW), "int32")
     steps.launch(
         RECURRENCE, variant, **inputs, **requests._asdict(), **arguments, out=written, plan=plan, summaries=summaries,
+        snapshot_slots=snapshots.slots, snapshot_interval=min(snapshots.interval, INT32_MAX),
         longest_by_tokens=by_tokens, least_gain=_LEAST_GAIN[rule], sm_count=steps.gpu.sm_count,
     )  # fmt: skip
     steps.copy(out, written)

@@ -63,7 +63,9 @@ struct Requests {
   }
 
   // Where there are no offsets.
-  __device__ Request of_one_token(int index) const { return {index, index, index + 1, initial_slot(index), is_fresh(index)}; }
+  __device__ Request of_one_token(int index) const {
+    return {index, index, index + 1, initial_slot(index), is_fresh(index)};
+  }
 
   // The first token whose state is kept.
   __device__ int first_kept(const Request& request) const { return max(request.first, request.end - kept); }

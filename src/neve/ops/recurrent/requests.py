@@ -24,7 +24,15 @@ class Requests(NamedTuple, Generic[A]):
     initial_slots: Strided[A] | None
 
 
+class Snapshots(NamedTuple, Generic[A]):
+    """The field `snapshots` of a record."""
+
+    slots: Strided[A] | None
+    interval: int
+
+
 REQUEST_NAMES = {f"requests.{name}": name for name in Requests._fields}
+REQUEST_NAMES |= {f"snapshots.{name}": f"snapshot_{name}" for name in Snapshots._fields}
 
 
 def check_requests(requests: Requests[Array], rows: Array, states: Array, on_gpu: bool) -> None:
@@ -55,14 +63,21 @@ def check_requests(requests: Requests[Array], rows: Array, states: Array, on_gpu
         check_served_count("the number of slots in states", states.shape[0])
 
 
-def request_ranges(requests: Requests[Tensor], tokens: int, pool: int) -> Iterator[Range]:
+def request_ranges(
+    requests: Requests[Tensor], tokens: int, pool: int, snapshot_slots: Tensor | None = None
+) -> Iterator[Range]:
     yield from offset_ranges("q_offsets", requests.q_offsets, tokens)
     yield Range("slots", requests.slots, PADDING, pool - 1)
     yield Range("initial_slots", requests.initial_slots, PADDING, pool - 1)
+    yield Range("snapshot_slots", snapshot_slots, PADDING, pool - 1)
 
 
 def run_token_by_token(
-    requests: Requests[Tensor], states: Tensor, out: Tensor, take: Callable[[Tensor, int], tuple[Tensor, Tensor]]
+    requests: Requests[Tensor],
+    states: Tensor,
+    out: Tensor,
+    take: Callable[[Tensor, int], tuple[Tensor, Tensor]],
+    snapshots: Snapshots[Tensor] | None = None,
 ) -> None:
     """The references' loop. `take(state, token)` gives the next state and the token's result."""
     tokens, pool = len(out), range(len(states))
@@ -71,13 +86,17 @@ def run_token_by_token(
     fresh = [False] * len(kept) if requests.fresh is None else requests.fresh.tolist()
     offsets = range(tokens + 1) if requests.q_offsets is None else requests.q_offsets.clamp(0, tokens).tolist()
     spans = itertools.pairwise(itertools.accumulate(offsets, max))
+    interval, taken = (
+        (snapshots.interval, snapshots.slots.tolist()) if snapshots and snapshots.slots is not None else (1, None)
+    )
     out.zero_()
-    for (first, end), slots, initial_slot, is_fresh in zip(spans, kept, initial, fresh, strict=True):
-        if initial_slot not in pool:
+    for request, (first, end) in enumerate(spans):
+        if initial[request] not in pool:
             continue
-        state = torch.zeros_like(states[0]) if is_fresh else states[initial_slot]
-        first_kept = max(first, end - len(slots))
+        state = torch.zeros_like(states[0]) if fresh[request] else states[initial[request]]
+        wanted = [*zip(range(max(first, end - len(kept[request])), end), kept[request], strict=False)]
+        wanted += zip(range(first + interval - 1, end, interval), taken[request] if taken else (), strict=False)
         for token in range(first, end):
             state, out[token] = take(state, token)
-            if token >= first_kept and slots[token - first_kept] in pool:
-                states[slots[token - first_kept]] = state
+            for slot in (slot for after, slot in wanted if after == token and slot in pool):
+                states[slot] = state

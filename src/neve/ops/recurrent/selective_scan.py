@@ -7,10 +7,10 @@ from typing import Generic, NamedTuple
 import torch
 from torch import Tensor
 
-from neve.ops.recurrent.recurrence import add_recurrence, check_gate, check_recurrence
-from neve.ops.recurrent.requests import REQUEST_NAMES, Requests, request_ranges, run_token_by_token
+from neve.ops.recurrent.recurrence import add_recurrence, check_gate, check_options, check_recurrence
+from neve.ops.recurrent.requests import REQUEST_NAMES, Requests, Snapshots, request_ranges, run_token_by_token
 from neve.runtime.arrays import Array
-from neve.runtime.checks import Outputs, as_count
+from neve.runtime.checks import Outputs
 from neve.runtime.operator import Operator
 from neve.runtime.ranges import Range
 from neve.runtime.records import A, Hint, Output, Rows, Strided, StridedUpdated
@@ -33,6 +33,8 @@ def selective_scan_(
     q_offsets: Tensor | None = None,
     fresh: Tensor | None = None,
     initial_slots: Tensor | None = None,
+    snapshot_slots: Tensor | None = None,
+    snapshot_interval: int = 64,
     max_q_len: int | None = None,
     batch_invariant: bool = False,
     out: Tensor | None = None,
@@ -47,7 +49,8 @@ def selective_scan_(
         states: the pool, `[slots, heads, P, N]`, in float32 or x's dtype. Either of its last two dimensions may be the
             contiguous one.
         dt_min, dt_max: clamp the step. None or infinity is no limit.
-        slots, q_offsets, fresh, initial_slots, max_q_len, batch_invariant: as in `gated_delta_rule_`.
+        slots, q_offsets, fresh, initial_slots, snapshot_slots, snapshot_interval, max_q_len, batch_invariant: as in
+            `gated_delta_rule_`.
         out: where to write, shaped like x.
 
     Returns:
@@ -57,14 +60,15 @@ def selective_scan_(
         ValueError, TypeError: if the tensors do not fit each other.
         UnsupportedError: on a GPU, for float64, a P or N that is no multiple of 8, or N over 256.
     """
-    requests = Requests(slots, q_offsets, fresh, initial_slots)
+    requests = Requests(slots, q_offsets, fresh, initial_slots), Snapshots(snapshot_slots, snapshot_interval)
     options = dt_min, None if dt_max == math.inf else dt_max, max_q_len, batch_invariant
-    result: Tensor = _OPERATOR(SelectiveScan(requests, x, dt, a_log, b, c, d, dt_bias, states, out, *options))[0]
+    result: Tensor = _OPERATOR(SelectiveScan(*requests, x, dt, a_log, b, c, d, dt_bias, states, out, *options))[0]
     return result
 
 
 class SelectiveScan(NamedTuple, Generic[A]):
     requests: Requests[A]
+    snapshots: Snapshots[A]
     x: Rows[A]
     dt: Strided[A]
     a_log: Strided[A]
@@ -88,8 +92,7 @@ def _check(call: SelectiveScan[Array], on_gpu: bool) -> Outputs:
         check_gate(array, [heads], "one for each head of x", on_gpu)
     if call.dt_max is not None and call.dt_max < call.dt_min:
         raise ValueError(f"dt_max must be at least dt_min, {call.dt_min}, not {call.dt_max}")
-    if call.max_q_len is not None:
-        as_count("max_q_len", call.max_q_len)
+    check_options(call.requests, call.snapshots, call.max_q_len, on_gpu)
     return outputs
 
 
@@ -106,12 +109,12 @@ def _reference(call: SelectiveScan[Tensor]) -> None:
         state = state.to(dtype).contiguous() * decays[token, :, None, None] + written[token, :, :, None] * b[token]
         return state, (state * c[token]).sum(2) + skipped[token]
 
-    run_token_by_token(call.requests, call.states, call.out, take)
+    run_token_by_token(call.requests, call.states, call.out, take, call.snapshots)
 
 
 def _steps(call: SelectiveScan[Array], steps: Steps) -> None:
     add_recurrence(
-        "scan", call.requests, {"q": call.c, "k": call.b, "v": call.x}, call.out, steps, max_q_len=call.max_q_len,
+        "scan", call.requests, call.snapshots, {"q": call.c, "k": call.b, "v": call.x}, call.out, steps, max_q_len=call.max_q_len,
         batch_invariant=call.batch_invariant, g=call.dt, beta=None, a_log=call.a_log, dt_bias=call.dt_bias, skip=call.d,
         states=call.states, scale=1.0, normalize=False, shortest_step=call.dt_min,
         longest_step=math.inf if call.dt_max is None else call.dt_max,
@@ -119,7 +122,7 @@ def _steps(call: SelectiveScan[Array], steps: Steps) -> None:
 
 
 def _ranges(call: SelectiveScan[Tensor]) -> Iterator[Range]:
-    return request_ranges(call.requests, len(call.x), len(call.states))
+    return request_ranges(call.requests, len(call.x), len(call.states), call.snapshots.slots)
 
 
 _OPERATOR = Operator(

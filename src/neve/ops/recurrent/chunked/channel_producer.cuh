@@ -12,7 +12,7 @@ namespace neve::recurrent::chunked {
 
 // Replaces the rows of g by their decays. A lane takes four channels.
 __device__ inline void find_decays(const Gates& gates, ChannelStage& stage, Factors& factors,
-                                   const Vector<float, 4>& biases, float rate, int lane) {
+                                   const Vector<float, 4>& biases, float rate, unsigned lane) {
   Vector<float, 4> sums{};
 #pragma unroll 1
   for (int first = 0; first < kChunk; first += 4) {
@@ -47,9 +47,9 @@ struct Channels {
   float k[4], q[4];
   float since_start[4], until_end[4] = {1, 1, 1, 1}, whole[4];
 
-  __device__ static int column(int first, int i) { return first + i / 2 * 8; }
+  __device__ static unsigned column(unsigned first, int i) { return first + i / 2 * 8; }
 
-  __device__ Channels(ChannelStage& stage, int token, int first) {
+  __device__ Channels(ChannelStage& stage, unsigned token, unsigned first) {
 #pragma unroll
     for (int i = 0; i < 4; i += 2) {
       const float2 keys = unpack<T>(stage.k.at<uint32_t>(token, column(first, i)));
@@ -90,26 +90,24 @@ struct Channels {
     multiply(sums, factors, *this, factors);
   }
 
-  __device__ void write(ChannelStage& stage, int token, int first) const {
+  template <class Tile>
+  __device__ static void write(Tile& tile, unsigned token, unsigned first, const float (&values)[4],
+                               const float (&factors)[4]) {
 #pragma unroll
-    for (int i = 0; i < 4; i += 2) {
-      stage.k.at<uint32_t>(token, column(first, i)) = times(k, since_start, i);
-      stage.q().at<uint32_t>(token, column(first, i)) = times(q, since_start, i);
-      stage.later_k.at<uint32_t>(token, column(first, i)) = times(k, until_end, i);
-    }
+    for (int i = 0; i < 4; i += 2) tile.template at<uint32_t>(token, column(first, i)) = times(values, factors, i);
   }
 };
 
 // Writes L and P for the solve, and multiplies the stage's keys and queries by their decays. Lane i has beta[i].
-__device__ inline void write_scores(const Problem& p, ChannelStage& stage, Factors& factors, float beta, int lane) {
-  const int own = lane / 4, own_columns = lane % 4 * 2;
+__device__ inline void write_scores(const Problem& p, ChannelStage& stage, Factors& factors, float beta,
+                                    unsigned lane) {
+  const unsigned own = lane / 4, own_columns = lane % 4 * 2;
   float within[2][3][4] = {}, across[4] = {}, kk[2] = {}, qk[2] = {}, qq[2] = {};
 #pragma unroll 1
-  for (int first = own_columns; first < kKeyDim; first += 16) {
-    Channels eights[] = {{stage, own, first}, {stage, 8 + own, first}};
-#pragma unroll
-    for (int eight = 0; eight < 2; ++eight) {
-      Channels& token = eights[eight];
+  for (int step = 0; step < kKeyDim / 16; ++step) {
+    const unsigned first = 16 * step + own_columns;
+    const auto join_eight = [&](int eight) {
+      Channels token(stage, 8 * eight + own, first);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         kk[eight] = fmaf(token.k[i], token.k[i], kk[eight]);
@@ -118,15 +116,22 @@ __device__ inline void write_scores(const Problem& p, ChannelStage& stage, Facto
       }
 #pragma unroll
       for (int size = 0; size < 3; ++size) token.join(within[eight][size], own, 1 << size);
-    }
-    eights[1].multiply(across, eights[1].since_start, eights[0], eights[0].until_end);
+      return token;
+    };
+    Channels early = join_eight(0);
+    Channels::write(stage.k, own, first, early.k, early.since_start);
+    Channels::write(stage.q(), own, first, early.q, early.since_start);
+    Channels late = join_eight(1);
+    late.multiply(across, late.since_start, early, early.until_end);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      eights[0].until_end[i] *= eights[1].whole[i];
-      eights[1].since_start[i] *= eights[0].whole[i];
+      early.until_end[i] *= late.whole[i];
+      late.since_start[i] *= early.whole[i];
     }
-    eights[0].write(stage, own, first);
-    eights[1].write(stage, 8 + own, first);
+    Channels::write(stage.later_k, own, first, early.k, early.until_end);
+    Channels::write(stage.k, 8 + own, first, late.k, late.since_start);
+    Channels::write(stage.q(), 8 + own, first, late.q, late.since_start);
+    Channels::write(stage.later_k, 8 + own, first, late.k, late.until_end);
   }
 
   float weights[2];
@@ -165,13 +170,15 @@ __device__ inline void produce(const Problem& p, const Work& work, Shared& share
 #pragma unroll
     for (int i = 0; i < 4; ++i) biases[i] = dt_bias.load(4 * lane < p.k.width, item.head, 4 * lane + i);
     refill<kOutputs>(p, work, item, chunk, shared, turn, lane, [&] {
-      request_rows(stage.decays, g.address(first, item.head), g.strides[0], tokens, p.k.width * (g.is_wide ? 4 : 2), lane);
+      request_rows(stage.decays, g.address(first, item.head), g.strides[0], tokens, p.k.width * (g.is_wide ? 4 : 2),
+                   lane);
     });
     const float beta = lane < tokens ? p.gates(loaded).beta : 0;
     await_phase(shared.loaded[warp], turn.parity());
-    find_decays(p.gates, stage, factors,
-                {dt_bias.value(biases[0]), dt_bias.value(biases[1]), dt_bias.value(biases[2]), dt_bias.value(biases[3])},
-                p.gates.rate(loaded), lane);
+    find_decays(
+        p.gates, stage, factors,
+        {dt_bias.value(biases[0]), dt_bias.value(biases[1]), dt_bias.value(biases[2]), dt_bias.value(biases[3])},
+        p.gates.rate(loaded), lane);
     write_scores(p, stage, factors, beta, fresh_lane());
     solve<kOutputs>(stage.matrices, fresh_lane());
     arrive_as_warp(shared.barriers.full[warp]);

@@ -38,8 +38,7 @@ struct TokenFactors {
 template <bool kOutputs>
 class Consumer {
  public:
-  __device__ Consumer(const Problem& p, const Work& work, const Item& item)
-      : p_(p), work_(work), item_(item) {}
+  __device__ Consumer(const Problem& p, const Work& work, const Item& item) : p_(p), work_(work), item_(item) {}
 
   __device__ void run(Shared& shared, Ring<kStages>& ring, int chunks) {
     start();
@@ -48,12 +47,15 @@ class Consumer {
     float decay = 1;
 #pragma unroll 1
     for (int chunk = 0; chunk < chunks; ++chunk) {
+      const int snapshot = kOutputs && p_.snapshots.slots ? snapshot_after(chunk) : -1;
       ring.await_full();
       if constexpr (!kCorrects && !kOutputs) decay *= shared.factors[ring.stage()].decays[0];
       take(shared.stages[ring.stage()], shared.factors[ring.stage()], skip);
       ring.release();
-      if (kOutputs && chunk >= first_kept) {
-        const int slot = p_.requests.kept_slot(item_.request, chunk - first_kept);
+      if (!kOutputs || (chunk < first_kept && snapshot < 0)) continue;
+      const int kept = p_.requests.kept_slot(item_.request, chunk - first_kept);
+#pragma unroll 1
+      for (int i = 0, slot = kept; i < 2; ++i, slot = snapshot) {
         if (slot >= 0) move<true>(p_.states.at(slot, item_.head), p_.k.width, p_.v.width);
       }
     }
@@ -67,6 +69,11 @@ class Consumer {
   // A lane has this value, and that 8 further on.
   __device__ int first_value(unsigned thread) const { return item_.first_value + thread / 32 * 16 + thread % 32 / 4; }
   __device__ State summary() const { return work_.summaries.at(item_.index, item_.head); }
+
+  __device__ int snapshot_after(int chunk) const {
+    const int tokens = item_.first_token(chunk) + item_.tokens(chunk) - item_.request_first;
+    return p_.snapshots.slot_after(item_.request, tokens, p_.requests.pool);
+  }
 
   // A summary starts from zeros, and its transition matrix from the identity.
   __device__ void start() {
@@ -120,8 +127,8 @@ class Consumer {
     return stage.v.address(lane / 16 * 8 + lane % 8, threadIdx.x / 32 * 16 + lane / 8 % 2 * 8) + step * 16 * kLineBytes;
   }
 
-  // A warp stalls until its wgmma has read its registers. So each batch is followed by work that does not need it, which
-  // the compiler spreads between the batch's instructions.
+  // A warp stalls until its wgmma has read its registers. So each batch is followed by work that does not need it,
+  // which the compiler spreads between the batch's instructions.
   __device__ void take(Stage& stage, const Factors& factors, float skip) {
     uint32_t rounded[kKeyDim / 16][4];
     ByToken recalled, result, written;
@@ -178,7 +185,8 @@ class Consumer {
         high[step][word] = pack<T>(a, b);
       });
       as_batch([&] { start_by_columns(state_, high, stage.written_keys()); }, state_, high);
-      for_each_pair(written, [&](float a, float b, int step, int word) { low[step][word] = rest_of(a, b, high[step][word]); });
+      for_each_pair(written,
+                    [&](float a, float b, int step, int word) { low[step][word] = rest_of(a, b, high[step][word]); });
       as_batch([&] { start_by_columns(state_, low, stage.written_keys()); }, low);
     }
     if constexpr (kOutputs) {
@@ -192,7 +200,8 @@ class Consumer {
 
   __device__ void decay(const Factors& factors) {
     for_each_pair(state_, [&](float& a, float& b, int step, int word) {
-      const float2 decays = kChannelDecays ? own_pair(factors.decays, 2 * step + word / 2) : float2{factors.decays[0], factors.decays[0]};
+      const float2 decays =
+          kChannelDecays ? own_pair(factors.decays, 2 * step + word / 2) : float2{factors.decays[0], factors.decays[0]};
       a *= decays.x;
       b *= decays.y;
     });

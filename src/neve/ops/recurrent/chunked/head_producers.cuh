@@ -47,7 +47,8 @@ __device__ inline void load_chunks(const Problem& p, const Work& work, Shared& s
 }
 
 // Of the lane's two rows of a left operand.
-__device__ inline void find_inverse_norms(const Problem& p, const uint32_t (&rows)[kKeyDim / 16][4], float (&norms)[2]) {
+__device__ inline void find_inverse_norms(const Problem& p, const uint32_t (&rows)[kKeyDim / 16][4],
+                                          float (&norms)[2]) {
   float sums[4] = {};
 #pragma unroll
   for (int i = 0; i < kKeyDim / 4; ++i) {
@@ -111,7 +112,8 @@ __device__ inline void score(const Problem& p, HeadStage& stage, Factors& factor
     written[half] = weights[half] * ex2(whole - since_start[half]);
     norms[half] *= has_keys ? 1 : p.scale;
     const float recalled = norms[half] * ex2(since_start[half]);
-    (has_keys ? factors.keys : factors.queries)[first_row + 8 * half] = has_keys && !kCorrects ? written[half] : recalled;
+    (has_keys ? factors.keys : factors.queries)[first_row + 8 * half] =
+        has_keys && !kCorrects ? written[half] : recalled;
   }
   factors.decays[0] = ex2(whole);
   float scales[kChunk / 8][4];
@@ -119,7 +121,8 @@ __device__ inline void score(const Problem& p, HeadStage& stage, Factors& factor
 #pragma unroll
   for (int i = 0; i < kChunk / 2; ++i) {
     const int eight = i / 4, half = i / 2 % 2;
-    const float between = ex2(since_start[half] - columns[eight].log2_since_start[i % 2]) * columns[eight].weights[i % 2];
+    const float between =
+        ex2(since_start[half] - columns[eight].log2_since_start[i % 2]) * columns[eight].weights[i % 2];
     scales[eight][i % 4] = past_diagonal >= 8 * (eight - half) + i % 2 ? norms[half] * between : 0;
   }
   if constexpr (tier::kWgmma) pin(scales);
@@ -132,8 +135,10 @@ __device__ inline void score(const Problem& p, HeadStage& stage, Factors& factor
 #pragma unroll
   for (int i = 0; i < kChunk / 2; i += 2) {
     const int eight = i / 4, half = i / 2 % 2;
-    const Vector<float, 2> two{sums[eight][i % 4] * scales[eight][i % 4], sums[eight][i % 4 + 1] * scales[eight][i % 4 + 1]};
-    char* const at = row + (swizzled ^ (kCorrects ? eight * 32 : eight / 2 * 64 + eight % 2 * 16)) + half * 8 * kLineBytes;
+    const Vector<float, 2> two{sums[eight][i % 4] * scales[eight][i % 4],
+                               sums[eight][i % 4 + 1] * scales[eight][i % 4 + 1]};
+    char* const at =
+        row + (swizzled ^ (kCorrects ? eight * 32 : eight / 2 * 64 + eight % 2 * 16)) + half * 8 * kLineBytes;
     if constexpr (!kCorrects) *reinterpret_cast<uint32_t*>(at) = pack<T>(two[0], two[1]);
     else if (eight < 2 || warp % 2) store(reinterpret_cast<float*>(at), two);
   }
@@ -158,11 +163,12 @@ __device__ inline void produce(const Problem& p, const Work& work, Shared& share
   } else if (warp < kScorers + kLoaders) {
     load_chunks<kOutputs>(p, work, shared, warp - kScorers);
   } else if constexpr (kCorrects) {
-    for_each_chunk<kOutputs>(p, plan, shared, warp - kScorers - kLoaders, warps - kScorers - kLoaders, false, [&](const Item&, int, Turn turn) {
-      await_phase(shared.scored[turn.stage()], turn.parity());
-      solve<kOutputs>(shared.stages[turn.stage()].matrices, fresh_lane());
-      arrive_as_warp(shared.barriers.full[turn.stage()]);
-    });
+    for_each_chunk<kOutputs>(p, plan, shared, warp - kScorers - kLoaders, warps - kScorers - kLoaders, false,
+                             [&](const Item&, int, Turn turn) {
+                               await_phase(shared.scored[turn.stage()], turn.parity());
+                               solve<kOutputs>(shared.stages[turn.stage()].matrices, fresh_lane());
+                               arrive_as_warp(shared.barriers.full[turn.stage()]);
+                             });
   }
 }
 

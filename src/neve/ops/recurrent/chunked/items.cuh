@@ -14,7 +14,8 @@ struct Items {
       : groups(kOutputs                                ? plan.groups
                : kCorrects || p.v.width > kGroupValues ? kGroups
                                                        : 1),
-        tiles(ceil_div<unsigned>(p.v.width + (kOutputs || !kCorrects ? 0 : kKeyDim), kGroupValues) + groups - 1 >> groups / 2),
+        tiles(ceil_div<unsigned>(p.v.width + (kOutputs || !kCorrects ? 0 : kKeyDim), kGroupValues) + groups - 1 >>
+              groups / 2),
         count((kOutputs ? plan.count : plan.cut_count) * p.heads.value * tiles) {}
 
   __device__ Item at(const Problem& p, const Plan& plan, unsigned number) const {
@@ -24,16 +25,22 @@ struct Items {
     const int values = groups * kGroupValues, singles = segment.is_last() ? p.requests.kept - 1 : 0;
     segment.end -= singles;
     const int whole = ceil_div(segment.end - segment.first, kChunk);
-    return {segment, index, head, int(number % tiles * values), values, whole,
+    return {segment,
+            index,
+            head,
+            int(number % tiles * values),
+            values,
+            whole,
             !kOutputs && segment.is_last() ? 0 : whole + singles};
   }
 };
 
 using ItemRing = Ring<kItemsAhead>;
 
-// Puts the block's next item at that place. One warp of a block calls it.
+// Puts the block's first item at the ring's place, or its next after that. One warp of a block calls it.
 template <bool kOutputs>
 __device__ inline void deal(const Problem& p, Plan& plan, Shared& shared, ItemRing ring, bool is_first) {
+  if (!is_first) ring.advance();
   ring.await_empty();
   if (fresh_lane() == 0) {
     const int number = is_first ? blockIdx.x : gridDim.x + atomicAdd(&plan.tickets[kOutputs], 1);
@@ -70,11 +77,11 @@ struct LastTurns {
 // Calls `visit(item, chunk, turn)` for every `stride`th chunk of the block, from the `first`. A warp that `deals`
 // does so before the last of those in each item: as late as it can be without holding other warps up.
 template <bool kOutputs, class Visit>
-__device__ inline LastTurns for_each_chunk(const Problem& p, Plan& plan, Shared& shared, int first, int stride, bool deals, Visit visit) {
+__device__ inline LastTurns for_each_chunk(const Problem& p, Plan& plan, Shared& shared, int first, int stride,
+                                           bool deals, Visit visit) {
   LastTurns turns{uint32_t(first), 0};
   for_each_item(shared, [&](const Item& item, int chunks, ItemRing ring) {
     int chunk = turns.next - turns.total;
-    ring.advance();
 #pragma unroll 1
     do {
       if (deals && chunk + stride >= chunks) deal<kOutputs>(p, plan, shared, ring, false);

@@ -11,8 +11,9 @@ namespace neve::recurrent::chunked {
 // The parts of cut requests come first and in order. Whole requests follow, roughly from the longest down.
 struct alignas(sizeof(Segment)) Plan {
   int count, cut_count;
-  int groups;  // Those of a block that work. With fewer, a head has more blocks and each chunk takes less time.
-  int tickets[2];  // The items that have been dealt out after each block's first: for the summaries, and for the results.
+  int groups;      // Those of a block that work. With fewer, a head has more blocks and each chunk takes less time.
+  int tickets[2];  // The items that have been dealt out after each block's first: for the summaries, and for the
+                   // results.
 
   __device__ Segment* segments() const { return reinterpret_cast<Segment*>(const_cast<Plan*>(this) + 1); }
 };
@@ -51,7 +52,8 @@ __device__ inline void for_each_long_request(const Problem& p, Visit visit) {
 constexpr int kBuckets = 128;
 __device__ inline int bucket_of(int chunks) { return kBuckets - 1 - ((__float_as_int(chunks) >> 21) - 4 * 127); }
 
-__global__ void __launch_bounds__(32 * kPlanWarps) plan_kernel(const __grid_constant__ Problem p, const __grid_constant__ Work work) {
+__global__ void __launch_bounds__(32 * kPlanWarps)
+    plan_kernel(const __grid_constant__ Problem p, const __grid_constant__ Work work) {
   __shared__ int total, longest, cut_count, buckets[kBuckets], of_warps[kPlanWarps];
   if (threadIdx.x < kBuckets) buckets[threadIdx.x] = 0;
   if (threadIdx.x == 0) total = longest = cut_count = 0;
@@ -68,7 +70,8 @@ __global__ void __launch_bounds__(32 * kPlanWarps) plan_kernel(const __grid_cons
   const bool cuts = work.most_parts > 0 && longest >= kLeastCutChunks && longest / work.least_gain >= share;
   const auto parts_of = [&](int chunks) { return cuts ? clamp(chunks / share, 1, int(sqrtf(chunks))) : 1; };
   const auto whole = [](const Request& request) {
-    return Segment{request.index, request.first, request.end, request.is_fresh ? -1 : request.initial_slot, 0, 1};
+    return Segment{
+        request.index, request.first, request.first, request.end, request.is_fresh ? -1 : request.initial_slot, 0, 1};
   };
 
   for_each_long_request(p, [&](const Request& request, int chunks) {

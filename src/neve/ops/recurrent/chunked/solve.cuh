@@ -85,7 +85,8 @@ class Blocks {
 
   template <bool kRight>
   __device__ Operand inverse(int block) const {
-    const uint32_t row = shared_address(&matrices_) + (row_in_block(kLower, block, block, lane_ % 16) ^ lane_ / 16 * 16);
+    const uint32_t row =
+        shared_address(&matrices_) + (row_in_block(kLower, block, block, lane_ % 16) ^ lane_ / 16 * 16);
     Operand operand;
     (kRight ? ldmatrix_trans : ldmatrix)(operand.rounded, row);
     (kRight ? ldmatrix_trans : ldmatrix)(operand.rest, row ^ 2 * kRest);
@@ -118,7 +119,8 @@ class Blocks {
     const uint32_t own = row_in_block(side, down, across, lane_ / 4) ^ lane_ % 4 * 4;
 #pragma unroll
     for (int i = 0; i < (side == kLower ? 8 : 4); ++i)
-      *at_offset<uint32_t>(matrices_, (own ^ i / 2 * 16) + i % 2 * 8 * kLineBytes) = i < 4 ? operand.rounded[i] : operand.rest[i - 4];
+      *at_offset<uint32_t>(matrices_, (own ^ i / 2 * 16) + i % 2 * 8 * kLineBytes) =
+          i < 4 ? operand.rounded[i] : operand.rest[i - 4];
   }
 
   // Returns a diagonal block of P'.
@@ -132,7 +134,8 @@ class Blocks {
   }
 
   // Finishes a block below the diagonal, from its `sums` so far and the diagonal block to its right.
-  __device__ void replace_corner(int side, Sums& sums, const Operand& right, const Operand& lower, const Operand& first) const {
+  __device__ void replace_corner(int side, Sums& sums, const Operand& right, const Operand& lower,
+                                 const Operand& first) const {
     add_product(sums, right, lower);
     Sums result = {};
     add_product(result, Operand(sums), first);

@@ -22,8 +22,8 @@ constexpr float kLeastLog2Decay = -64;
 using KeyTile = SwizzledTile<2 * kChunk, kKeyDim>;
 constexpr int kChunkSlabBytes = kChunk * kLineBytes;
 
-// It first holds L and P in float32. The solve replaces each run of 16 numbers by those of T or P', rounded, and then for T
-// by the rest that this left.
+// It first holds L and P in float32. The solve replaces each run of 16 numbers by those of T or P', rounded, and then
+// for T by the rest that this left.
 using Matrices = SwizzledTile<kChunk, 4 * kChunk>;
 constexpr int kLower = 0, kScores = 2 * kChunk;
 constexpr int kRest = 16;
@@ -32,7 +32,8 @@ __device__ inline float* element_of(Matrices& matrices, int first, unsigned row,
   return &matrices.at<float>(row, first + 2 * column);
 }
 
-// After the solve, what multiplies the rows of T R lies where the rest of P' would. These rows keep eight numbers in order.
+// After the solve, what multiplies the rows of T R lies where the rest of P' would. These rows keep eight numbers in
+// order.
 __device__ inline float* written_factors(Matrices& matrices, unsigned eight) {
   return &matrices.at<float>(eight % 2 * 2 + eight / 2 * 8, kScores + kRest);
 }
@@ -82,15 +83,15 @@ __device__ inline int producers_beside(int consumers) {
 
 // A request, or a part of one that is cut.
 struct alignas(16) Segment {
-  int request, first, end;
+  int request, request_first, first, end;
   int initial_slot;  // -1 to start from zeros.
   int part, parts;
 
   __device__ bool is_last() const { return part + 1 == parts; }
 };
 
-// What a block does at one time: some values of one head, through one segment. In a summary, the values past v's are the
-// rows of the transition matrix.
+// What a block does at one time: some values of one head, through one segment. In a summary, the values past v's are
+// the rows of the transition matrix.
 struct Item : Segment {
   int index, head, first_value, values;
   int whole_chunks;  // These end at `end`. The kept tokens follow, as chunks of one.

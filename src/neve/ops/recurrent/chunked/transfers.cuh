@@ -19,8 +19,8 @@ __device__ inline void for_each_row(Tile& tile, const void* first, int64_t strid
 
 // Fills so many slabs of a tile. What lies past `rows` or `row_bytes` becomes zeros, so no other request is read.
 template <class Tile>
-__device__ inline void request_rows(Tile& tile, const void* first, int64_t stride_bytes, int rows, int row_bytes, unsigned lane,
-                                    int slabs = Tile::kSlabs) {
+__device__ inline void request_rows(Tile& tile, const void* first, int64_t stride_bytes, int rows, int row_bytes,
+                                    unsigned lane, int slabs = Tile::kSlabs) {
 #pragma unroll 1
   for (int slab = 0; slab < slabs; ++slab) {
     const int own_rows = int(lane) % 8 * 16 + slab * kLineBytes < row_bytes ? rows : 0;
@@ -48,7 +48,8 @@ __device__ inline void start_results(const Problem& p, const Work& work, Shared&
 #pragma unroll
         for (int slab = 0; slab < kGroups; ++slab) {
           const int4 at{place.first_value + slab * kSlabColumns, place.first, place.head, 0};
-          if (slab < place.slabs) cp_async_bulk_tensor(work.maps.out, at, shared_address(&tile) + slab * tile.kSlabBytes);
+          if (slab < place.slabs)
+            cp_async_bulk_tensor(work.maps.out, at, shared_address(&tile) + slab * tile.kSlabBytes);
         }
         cp_async_bulk_commit_group();
       }
@@ -74,9 +75,10 @@ __device__ inline void await_results() {
 
 // Empties a stage and loads a chunk into it. `meanwhile` may write to the stage. Its barrier `loaded` covers both.
 template <bool kOutputs, class Meanwhile>
-__device__ inline void refill(const Problem& p, const Work& work, const Item& item, int chunk, Shared& shared, Turn turn,
-                              unsigned lane, Meanwhile meanwhile) {
-  const Place place{item.first_token(chunk), item.tokens(chunk), item.head, item.first_value, item.values / kSlabColumns};
+__device__ inline void refill(const Problem& p, const Work& work, const Item& item, int chunk, Shared& shared,
+                              Turn turn, unsigned lane, Meanwhile meanwhile) {
+  const Place place{item.first_token(chunk), item.tokens(chunk), item.head, item.first_value,
+                    item.values / kSlabColumns};
   if (kOutputs && chunk == 0 && item.parts == 1 && item.initial_slot >= 0) {
     const int end = min(place.first_value + item.values, p.v.width);
     p.states.at(item.initial_slot, place.head).prefetch(p.k.width, place.first_value, end, lane);
@@ -85,15 +87,18 @@ __device__ inline void refill(const Problem& p, const Work& work, const Item& it
 
   Stage& stage = shared.stages[turn.stage()];
   uint64_t& loaded = shared.loaded[turn.stage()];
-  const auto request = [&]<class Tile>(Tile& tile, const Rows<const T, 2>& x, const CUtensorMap& map, int head, int column, int slabs) {
+  const auto request = [&]<class Tile>(Tile& tile, const Rows<const T, 2>& x, const CUtensorMap& map, int head,
+                                       int column, int slabs) {
     if (!by_tma(place.tokens)) {
-      request_rows(tile, x.row(place.first, head) + column, x.strides[0] * sizeof(T), place.tokens, (x.width - column) * 2, lane, slabs);
+      request_rows(tile, x.row(place.first, head) + column, x.strides[0] * sizeof(T), place.tokens,
+                   (x.width - column) * 2, lane, slabs);
     } else if constexpr (tier::kTma) {
       if (!elect_sync()) return;
 #pragma unroll
       for (int slab = 0; slab < Tile::kSlabs; ++slab) {
         const int4 at{column + slab * kSlabColumns, place.first, head, 0};
-        if (slab < slabs) cp_async_bulk_tensor(shared_address(&tile) + slab * Tile::kSlabBytes, map, at, loaded, createpolicy(false));
+        if (slab < slabs)
+          cp_async_bulk_tensor(shared_address(&tile) + slab * Tile::kSlabBytes, map, at, loaded, createpolicy(false));
       }
     }
   };
@@ -116,7 +121,8 @@ __device__ inline void refill(const Problem& p, const Work& work, const Item& it
 
 // The block's last chunks have no later one to take their stages.
 template <bool kOutputs>
-__device__ inline void write_last_results(const Problem& p, const Work& work, Shared& shared, LastTurns turns, int stride) {
+__device__ inline void write_last_results(const Problem& p, const Work& work, Shared& shared, LastTurns turns,
+                                          int stride) {
 #pragma unroll 1
   for (uint32_t turn = turns.next; kOutputs && turn < turns.total + kStages; turn += stride)
     start_results<kOutputs>(p, work, shared, {turn}, fresh_lane());

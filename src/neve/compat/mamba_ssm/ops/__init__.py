@@ -1,0 +1,3 @@
+"""`mamba_ssm.ops`"""
+
+from neve.compat.mamba_ssm.ops import triton

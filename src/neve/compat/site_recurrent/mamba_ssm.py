@@ -1,0 +1,3 @@
+from _neve_site import stand_in
+
+stand_in(__name__)
