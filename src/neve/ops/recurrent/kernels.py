@@ -11,8 +11,8 @@ KEY_DIMS = (128, 256)
 
 
 def recurrence_variant(dtype: str, rule: str, key_dim: int) -> Variant:
-    """The tensor cores take 16 bits, and a delta rule's consumers have no registers for wider keys."""
-    chunked = dtype in HALF and (key_dim == KEY_DIMS[0] or rule == "scan")
+    """The tensor cores take 16 bits, and the chunks' consumers have no registers for wider keys."""
+    chunked = dtype in HALF and key_dim == KEY_DIMS[0]
     features = {"corrects": int(rule != "scan"), "channel_decays": int(rule == "channel_delta")}
     return {"dtype": dtype, **features, "key_dim": key_dim, "chunked": int(chunked)}
 

@@ -92,6 +92,19 @@ def _check_served(k: Array, v: Array, states: Array) -> None:
         )
 
 
+def _longest_by_tokens(requests: Requests[Array]) -> int:
+    return max(_LONGEST_BY_TOKENS, math.prod(requests.slots.shape[1:]))
+
+
+def _longest(requests: Requests[Array], tokens: int, max_q_len: int | None, batch_invariant: bool) -> int:
+    longest = 1 if requests.q_offsets is None else tokens
+    return longest if max_q_len is None or batch_invariant else min(longest, max_q_len)
+
+
+def may_have_prompts(requests: Requests[Array], tokens: int, max_q_len: int | None) -> bool:
+    return _longest(requests, tokens, max_q_len, False) > _longest_by_tokens(requests)
+
+
 def add_recurrence(
     rule: str, requests: Requests[Array], snapshots: Snapshots[Array], inputs: dict[str, Array], out: Array, steps: Steps,
     *, max_q_len: int | None, batch_invariant: bool, **arguments: Any,
@@ -102,10 +115,7 @@ def add_recurrence(
         return
     key_dim = next(dim for dim in KEY_DIMS if dim >= inputs["k"].shape[2])
     variant = recurrence_variant(out.dtype, rule, key_dim)
-    by_tokens = max(_LONGEST_BY_TOKENS, math.prod(slots.shape[1:]))
-    longest = 1 if requests.q_offsets is None else tokens
-    if max_q_len is not None and not batch_invariant:
-        longest = min(longest, max_q_len)
+    by_tokens, longest = _longest_by_tokens(requests), _longest(requests, tokens, max_q_len, batch_invariant)
 
     inputs = {name: steps.in_vectors(x) for name, x in inputs.items()}
     written, plan, summaries = out if out.is_in_vectors() else steps.empty(out.shape, out.dtype), None, None

@@ -98,9 +98,9 @@ struct Channels {
   }
 };
 
-// Writes L and P for the solve, and multiplies the stage's keys and queries by their decays. Lane i has beta[i].
-__device__ inline void write_scores(const Problem& p, ChannelStage& stage, Factors& factors, float beta,
-                                    unsigned lane) {
+// Writes L and P for the solve, and multiplies the stage's keys and queries by their decays. The keys' factors
+// hold beta until then.
+__device__ inline void write_scores(const Problem& p, ChannelStage& stage, Factors& factors, unsigned lane) {
   const unsigned own = lane / 4, own_columns = lane % 4 * 2;
   float within[2][3][4] = {}, across[4] = {}, kk[2] = {}, qk[2] = {}, qq[2] = {};
 #pragma unroll 1
@@ -139,7 +139,8 @@ __device__ inline void write_scores(const Problem& p, ChannelStage& stage, Facto
   for (int down = 0, row = own; down < 2; ++down, row += 8) {
     const float key = p.inverse_norm(quad_reduce(kk[down], Sum())), diagonal = quad_reduce(qk[down], Sum());
     const float query = p.inverse_norm(quad_reduce(qq[down], Sum())) * p.scale;
-    weights[down] = key * __shfl_sync(kAllLanes, beta, row);
+    weights[down] = key * factors.keys[row];
+    __syncwarp();
     factors.keys[row] = key;
     factors.queries[row] = query;
 #pragma unroll
@@ -173,13 +174,13 @@ __device__ inline void produce(const Problem& p, const Work& work, Shared& share
       request_rows(stage.decays, g.address(first, item.head), g.strides[0], tokens, p.k.width * (g.is_wide ? 4 : 2),
                    lane);
     });
-    const float beta = lane < tokens ? p.gates(loaded).beta : 0;
+    if (lane < kChunk) factors.keys[lane] = lane < tokens ? p.gates(loaded).beta : 0;
     await_phase(shared.loaded[warp], turn.parity());
     find_decays(
         p.gates, stage, factors,
         {dt_bias.value(biases[0]), dt_bias.value(biases[1]), dt_bias.value(biases[2]), dt_bias.value(biases[3])},
         p.gates.rate(loaded), lane);
-    write_scores(p, stage, factors, beta, fresh_lane());
+    write_scores(p, stage, factors, fresh_lane());
     solve<kOutputs>(stage.matrices, fresh_lane());
     arrive_as_warp(shared.barriers.full[warp]);
   };

@@ -15,8 +15,8 @@ namespace neve::recurrent::chunked {
 
 constexpr int kThreads = 32 * (kConsumers + kProducers);
 // Where registers can move, they go to the consumers.
-constexpr int kConsumerRegisters = kGroups == 1 ? 256 : kChannelDecays ? 152 : 168;
-constexpr int kProducerRegisters = kGroups == 1 ? 120 : 256 - kConsumerRegisters;
+constexpr int kConsumerRegisters = kChannelDecays ? 152 : 168;
+constexpr int kProducerRegisters = 256 - kConsumerRegisters;
 
 template <bool kOutputs>
 __global__ void __launch_bounds__(kThreads, 1)

@@ -14,7 +14,7 @@ namespace neve::recurrent::chunked {
 // One warp solves a whole chunk, which is why it is so short.
 constexpr int kChunk = kChannelDecays ? 16 : 32;
 // A group of four consumer warps holds 64 values of every key.
-constexpr int kGroupValues = 64, kGroups = tier::kMovesRegisters && kKeyDim == 128 ? 2 : 1;
+constexpr int kGroupValues = 64, kGroups = tier::kMovesRegisters ? 2 : 1;
 // A decay below 2^-64 counts as that, which keeps a chunk's sums of logs precise.
 constexpr float kLeastLog2Decay = -64;
 
