@@ -1,5 +1,6 @@
 """The adapters of FlashInfer's, flash-linear-attention's, causal-conv1d's and mamba-ssm's recurrent layers."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -21,7 +22,7 @@ def rows_of(layer, device, batch=None):
 def assert_requests_match(layer, lengths, out, after, before):
     """States are `[requests, heads, Dk, Dv]`, or `after` has the last few of each."""
     offsets, out = offsets_of(lengths), out.reshape(layer.v.shape)
-    for request, (first, end) in enumerate(zip(offsets[:-1], offsets[1:], strict=True)):
+    for request, (first, end) in enumerate(itertools.pairwise(offsets)):
         last_states = after[request] if after.dim() == 5 else after[request, None]
         layer.tokens(first, end).assert_matches(out[first:end], last_states, before[request])
 

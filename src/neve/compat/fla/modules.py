@@ -24,4 +24,5 @@ class FusedRMSNormGated(torch.nn.Module):
 
     def forward(self, x: Tensor, g: Tensor) -> Tensor:
         kind = "silu" if self.activation == "swish" else self.activation
-        return for_inference(neve.gated_rms_norm)(x, g, self.weight, kind=kind, eps=self.eps)
+        out: Tensor = for_inference(neve.gated_rms_norm)(x, g, self.weight, kind=kind, eps=self.eps)
+        return out

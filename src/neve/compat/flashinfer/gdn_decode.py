@@ -37,9 +37,10 @@ def gated_delta_rule_mtp(
 
     def run(states: Tensor, slots: Tensor, initial_slots: Tensor) -> Tensor:
         return neve.gated_delta_rule_(
-            packed(q), packed(k), packed(v), a.flatten(0, 1), b.flatten(0, 1), states.mT, slots, normalize=use_qk_l2norm,
-            scale=scale, a_log=A_log, dt_bias=dt_bias, q_offsets=requests["q_offsets"], initial_slots=initial_slots,
-            max_q_len=q.shape[1], out=None if output is None else output.view(-1, *v.shape[2:]),
+            packed(q), packed(k), packed(v), a.flatten(0, 1), b.flatten(0, 1), states.mT, slots,
+            normalize=use_qk_l2norm, scale=scale, a_log=A_log, dt_bias=dt_bias, q_offsets=requests["q_offsets"],
+            initial_slots=initial_slots, max_q_len=q.shape[1],
+            out=None if output is None else output.view(-1, *v.shape[2:]),
         ).view(v.shape)  # fmt: skip
 
     if (buffer := intermediate_states_buffer) is not None:

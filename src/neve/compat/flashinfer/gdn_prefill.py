@@ -56,9 +56,9 @@ def chunk_gated_delta_rule(
             initial_state = initial_state[state_indices]
         states = new_states(initial_state, (len(cu_seqlens) - 1, *v.shape[1:], k.shape[2]), v)
     out = neve.gated_delta_rule_(
-        q, k, v, **delta_gates(g, beta, A_log if use_gate_in_kernel else None, dt_bias, beta_is_logit), states=states.mT,
-        **requests, normalize=use_qk_l2norm_in_kernel, scale=scale, max_q_len=max_seqlen, batch_invariant=batch_invariant,
-        out=output,
+        q, k, v, **delta_gates(g, beta, A_log if use_gate_in_kernel else None, dt_bias, beta_is_logit),
+        states=states.mT, **requests, normalize=use_qk_l2norm_in_kernel, scale=scale, max_q_len=max_seqlen,
+        batch_invariant=batch_invariant, out=output,
     )  # fmt: skip
     if output_state is not None and output_state is not states:
         output_state[... if written is None else written] = states.to(output_state.dtype)

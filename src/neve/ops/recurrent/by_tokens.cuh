@@ -3,8 +3,7 @@
 //
 // Roofline  Memory: a state is read once, and written once for each token whose state is kept.
 // Warps     Each holds 8 values of every key of a head's state in registers, and needs no other warp. A lane has
-// patches
-//           of 4 keys by 4 values, which move in vectors whichever of the two is contiguous.
+//           patches of 4 keys by 4 values, which move in vectors whichever of the two is contiguous.
 #pragma once
 
 #include <neve/launch.cuh>
@@ -46,6 +45,12 @@ struct Token {
     slot = p.requests.kept_slot(request.index, token - p.requests.first_kept(request));
   }
 };
+
+// The GPU's exp is biased in its last places, which would add up over the many tokens that a decay near 1 remembers.
+__device__ inline float decay_of(float x) {
+  const float series = fmaf(x, fmaf(x, fmaf(x, fmaf(x, fmaf(x, 1.f / 120, 1.f / 24), 1.f / 6), 0.5f), 1), 1);
+  return fabsf(x) < 0.125f ? series : exponential(x);
+}
 
 // Gives lane i the sum of `values[i / 4 % 4]` over its 16 lanes.
 __device__ inline float sum_each(const Four& values) {
@@ -125,7 +130,7 @@ class Patches {
  private:
   // The warp's two halves have the same keys, so each finds half of a patch's decays.
   __device__ Four find_decays(const Token& token, Gate gate, int patch) const {
-    if (const float decay = exponential(gate.log_decay); !kChannelDecays) return {decay, decay, decay, decay};
+    if (const float decay = decay_of(gate.log_decay); !kChannelDecays) return {decay, decay, decay, decay};
     const Gates& gates = p_.gates;
     const Four g = gates.g.template four_values<T>(token.g[patch]);
     const bool is_upper = threadIdx.x & kKeyLanes;
@@ -134,7 +139,7 @@ class Patches {
     for (int i = 0; i < 2; ++i) {
       const int key = Place::key(patch) + 2 * is_upper + i;
       const float bias = gates.dt_bias.value(gates.dt_bias.load(key < p_.k.width, place_.head, key));
-      const float own = exponential(gates.log_decay(is_upper ? g[2 + i] : g[i], bias, gates.rate(token.gates)));
+      const float own = decay_of(gates.log_decay(is_upper ? g[2 + i] : g[i], bias, gates.rate(token.gates)));
       const float other = __shfl_xor_sync(kAllLanes, own, kKeyLanes);
       decays[i] = is_upper ? other : own;
       decays[2 + i] = is_upper ? own : other;

@@ -46,8 +46,8 @@ def gated_delta_rule_(
         v: `[tokens, heads, Dv]`.
         g: the log of the decay, `[tokens, heads]`; or `[tokens, heads, Dk]` for a decay of each of S's rows.
         beta: `[tokens, heads]`.
-        states: the pool, `[slots, heads, Dk, Dv]`, in float32 or v's dtype. Either of its last two dimensions may be the
-            contiguous one.
+        states: the pool, `[slots, heads, Dk, Dv]`, in float32 or v's dtype. Either of its last two dimensions may be
+            the contiguous one.
         slots: `[requests]`, where each request's state is. One out of range marks padding, whose results are zeros.
             With `[requests, n]`, the states after a request's last n tokens, or after all if it has fewer, go to the
             first columns in order.
@@ -60,7 +60,7 @@ def gated_delta_rule_(
         initial_slots: `[requests]`, where the states are read, if not in the first column of `slots`. It then marks the
             padding, and a slot out of range in `slots` only keeps that state from being written.
         snapshot_slots, snapshot_interval: `[requests, m]`, and a multiple of 32. For a prefix cache: the state after
-            `(j + 1) * snapshot_interval` of a request's tokens in this call goes to column j's slot, if that is in range.
+            `(j + 1) * snapshot_interval` of a request's tokens in this call goes to column j's slot, if in range.
         max_q_len: a hint of the most tokens in a request. A small one spares two launches.
         batch_invariant: whether a request's bits must not depend on the others. A long one is then not cut into parts.
         out: where to write, shaped like v.
@@ -72,9 +72,10 @@ def gated_delta_rule_(
         ValueError, TypeError: if the tensors do not fit each other.
         UnsupportedError: on a GPU, for float64, a head dim that is no multiple of 8, or Dk over 256.
     """
-    requests = Requests(slots, q_offsets, fresh, initial_slots), Snapshots(snapshot_slots, snapshot_interval)
+    requests, snapshots = Requests(slots, q_offsets, fresh, initial_slots), Snapshots(snapshot_slots, snapshot_interval)
     options = normalize, scale, max_q_len, batch_invariant
-    result: Tensor = _OPERATOR(GatedDeltaRule(*requests, q, k, v, g, beta, a_log, dt_bias, states, out, *options))[0]
+    call = GatedDeltaRule(requests, snapshots, q, k, v, g, beta, a_log, dt_bias, states, out, *options)
+    result: Tensor = _OPERATOR(call)[0]
     return result
 
 
@@ -141,9 +142,10 @@ def _steps(call: GatedDeltaRule[Array], steps: Steps) -> None:
         assert g is not None
         rule, inputs["g"], gates = "channel_delta", g if g.strides[2] == 1 else steps.copied(g), {}
     add_recurrence(
-        rule, call.requests, call.snapshots, inputs, call.out, steps, max_q_len=call.max_q_len, batch_invariant=call.batch_invariant,
-        **gates, beta=call.beta, a_log=call.a_log, dt_bias=call.dt_bias, skip=None, states=call.states,
-        scale=_scale(call), normalize=call.normalize, shortest_step=0.0, longest_step=0.0,
+        rule, call.requests, call.snapshots, inputs, call.out, steps, max_q_len=call.max_q_len,
+        batch_invariant=call.batch_invariant, **gates, beta=call.beta, a_log=call.a_log, dt_bias=call.dt_bias,
+        skip=None, states=call.states, scale=_scale(call), normalize=call.normalize, shortest_step=0.0,
+        longest_step=0.0,
     )  # fmt: skip
 
 

@@ -7,15 +7,15 @@
 // with G the running sum of g in the chunk, and D[i][j] = exp(G[i] - G[j]) beta[j]:
 //
 //   L = K K^T * D below the diagonal          P = Q K^T * D up to the diagonal
-//   W = diag(exp(G[last] - G) beta) (I + L)^-1          P' = P (I + L)^-1
-//   R = V - exp(G) K S          out = exp(G) Q S + P' R          S = exp(G[last]) S + K^T (W R)
+//   T = (I + L)^-1          P' = P T          f = exp(G[last] - G) beta
+//   R = V - exp(G) K S          out = exp(G) Q S + P' R          S = exp(G[last]) S + K^T (f T R)
 //
 // Roofline   Memory, for many requests: a chunk of 32 tokens takes 1,800 cycles to move and 1,500 to multiply. One
 //            request is bound by the latency of the last line, whose three products depend on each other.
-// Warps      The first two lines need no state. A producer warp loads a whole chunk and works them out, and up to eight
-//            chunks are under way at once. Consumer warps hold the state in float32 registers, and do the last line.
+// Warps      The first two lines need no state, so producer warps load, score and solve up to eight chunks ahead.
+//            Consumer warps hold the state in float32 registers, and do the last line.
 // Precision  q and k are multiplied as they are given, and normalised in float32 factors. Where keys repeat, the terms
-//            of the update cancel, so W and W R each enter their product as a rounded part and the rest.
+//            of the update cancel, so T and f T R each enter their product as a rounded part and the rest.
 // Few heads  A long request is cut into parts. Each is summarised by running it from zeros and from the identity, the
 //            summaries are joined (join.cuh), and then all parts run at once from their true states.
 #include <neve/facts.h>

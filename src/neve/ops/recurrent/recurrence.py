@@ -38,7 +38,7 @@ def check_recurrence(
         check_axes(array, "tokens", "heads", "head dim")
     for array in (k, q):
         check_dtype(array, [v.dtype])
-    (tokens, heads, value_dim), (_, key_heads, key_dim) = v.shape, k.shape
+    (tokens, heads, _), (_, key_heads, key_dim) = v.shape, k.shape
     check_shape(k, [tokens, key_heads, key_dim], f"a row for each token of {v.name}")
     check_shape(q, k.shape, f"that of {k.name}")
     if key_heads == 0 or heads % key_heads != 0:
@@ -50,7 +50,8 @@ def check_recurrence(
     check_shape(states, [states.shape[0], heads, *(side.shape[2] for side in sides)], reason)
     if states.size > 0 and not any(states.strides[axis] == 1 or states.shape[axis] == 1 for axis in (2, 3)):
         raise ValueError(
-            f"the last dimension of states must be contiguous, or the one before it, but its strides are {states.strides}"
+            "the last dimension of states must be contiguous, or the one before it, "
+            f"but its strides are {states.strides}"
         )
     check_requests(requests, v, states, on_gpu)
     if on_gpu:
@@ -106,8 +107,8 @@ def may_have_prompts(requests: Requests[Array], tokens: int, max_q_len: int | No
 
 
 def add_recurrence(
-    rule: str, requests: Requests[Array], snapshots: Snapshots[Array], inputs: dict[str, Array], out: Array, steps: Steps,
-    *, max_q_len: int | None, batch_invariant: bool, **arguments: Any,
+    rule: str, requests: Requests[Array], snapshots: Snapshots[Array], inputs: dict[str, Array], out: Array,
+    steps: Steps, *, max_q_len: int | None, batch_invariant: bool, **arguments: Any,
 ) -> None:  # fmt: skip
     """`inputs` are q, k, v and any other tensor whose rows the kernels read in vectors."""
     (tokens, heads, value_dim), slots = out.shape, requests.slots

@@ -62,9 +62,10 @@ def selective_scan_(
         ValueError, TypeError: if the tensors do not fit each other.
         UnsupportedError: on a GPU, for float64, a P or N that is no multiple of 8, or N over 256.
     """
-    requests = Requests(slots, q_offsets, fresh, initial_slots), Snapshots(snapshot_slots, snapshot_interval)
+    requests, snapshots = Requests(slots, q_offsets, fresh, initial_slots), Snapshots(snapshot_slots, snapshot_interval)
     options = dt_min, None if dt_max == math.inf else dt_max, max_q_len, batch_invariant
-    result: Tensor = _OPERATOR(SelectiveScan(*requests, x, dt, a_log, b, c, d, dt_bias, states, out, *options))[0]
+    call = SelectiveScan(requests, snapshots, x, dt, a_log, b, c, d, dt_bias, states, out, *options)
+    result: Tensor = _OPERATOR(call)[0]
     return result
 
 
@@ -137,9 +138,9 @@ def _steps(call: SelectiveScan[Array], steps: Steps) -> None:
 
 def _add_scan(call: SelectiveScan[Array], steps: Steps) -> None:
     add_recurrence(
-        "scan", call.requests, call.snapshots, {"q": call.c, "k": call.b, "v": call.x}, call.out, steps, max_q_len=call.max_q_len,
-        batch_invariant=call.batch_invariant, g=call.dt, beta=None, a_log=call.a_log, dt_bias=call.dt_bias, skip=call.d,
-        states=call.states, scale=1.0, normalize=False, shortest_step=call.dt_min,
+        "scan", call.requests, call.snapshots, {"q": call.c, "k": call.b, "v": call.x}, call.out, steps,
+        max_q_len=call.max_q_len, batch_invariant=call.batch_invariant, g=call.dt, beta=None, a_log=call.a_log,
+        dt_bias=call.dt_bias, skip=call.d, states=call.states, scale=1.0, normalize=False, shortest_step=call.dt_min,
         longest_step=math.inf if call.dt_max is None else call.dt_max,
     )  # fmt: skip
 
