@@ -188,11 +188,16 @@ enum class Start {
   kBesideChunks
 };
 
+// The most that leave a lane the registers that it needs.
+template <class Element, bool kPacked>
+constexpr int blocks_on_an_sm() {
+  if (kKeyDim > 128) return kPacked ? 2 : 3;
+  return kChannelDecays || kPacked || sizeof(T) == 4 || sizeof(Element) == 2 ? 5 : 6;
+}
+
 // With `kPacked` there are offsets, and the blocks after the last request's zero the rows that no request owns.
 template <class Element, bool kAdjacentKeys, bool kPacked>
-__global__ void __launch_bounds__(kThreads, kKeyDim > 128                                                         ? 3
-                                            : kChannelDecays || kPacked || sizeof(T) == 4 || sizeof(Element) == 2 ? 5
-                                                                                                                  : 6)
+__global__ void __launch_bounds__(kThreads, blocks_on_an_sm<Element, kPacked>())
     tokens_kernel(const __grid_constant__ Problem p, const Divisor strips, Start start) {
   const auto [item, strip] = strips.divide(blockIdx.x);
   const auto [index, head] = p.heads.divide(item);

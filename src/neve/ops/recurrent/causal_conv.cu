@@ -176,7 +176,8 @@ __device__ inline void continue_requests(const Problem& p, Channels<kAligned>& c
 }
 
 template <bool kAligned>
-__global__ void __launch_bounds__(kThreads, kAligned ? 5 : 3) conv_kernel(const __grid_constant__ Problem p) {
+__global__ void __launch_bounds__(kThreads, kAligned && sizeof(T) == 2 ? 5 : 3)
+    conv_kernel(const __grid_constant__ Problem p) {
   const auto [index, strip] = p.strips.divide(blockIdx.x);
   Channels<kAligned> channels(p, strip);
   admit_next_kernel();
