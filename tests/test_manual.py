@@ -33,8 +33,11 @@ def test_every_operator_has_an_example():
 
 @pytest.mark.parametrize(
     "page",
-    ["attention", "training", "jax", "rows", "quantization", "linear", "fused", "experts", "sampling", "collectives"],
-)
+    [
+        "attention", "training", "jax", "recurrent", "rows", "quantization", "linear", "fused", "experts", "sampling",
+        "collectives",
+    ],
+)  # fmt: skip
 def test_the_operators_examples_pass_their_own_checks(page):
     if page == "jax":
         pytest.importorskip("jax")

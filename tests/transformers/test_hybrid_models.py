@@ -12,7 +12,10 @@ from tests.transformers import hybrid_models
 
 
 @pytest.mark.no_memcheck
-def test_a_prompt_and_its_decoding_match_transformers(device, tmp_path):
+def test_a_prompt_and_its_decoding_match_transformers(device, tmp_path, monkeypatch):
+    # Where these are installed, the control would call them too.
+    for library in ("fla", "causal_conv1d", "mamba_ssm"):
+        monkeypatch.setitem(sys.modules, library, None)
     command = [sys.executable, "-m", "neve", "run", "--recurrent", "--", sys.executable, hybrid_models.__file__]
     subprocess.run([*command, device, tmp_path / "out"], check=True)
     results = torch.load(tmp_path / "out")

@@ -61,6 +61,28 @@ def test_decoding_in_place_gives_a_prompts_bits(device):
     assert_same_bits([x.transpose(0, 1).flatten(0, 1), states[:3]], [at_once, states[3:]])
 
 
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
+@pytest.mark.parametrize("margin", [8, 3])
+def test_decoding_with_fresh_slots_padding_and_states_that_move(device, dtype, margin):
+    x, weight, bias = (torch.randn(shape).to(device, dtype) for shape in ((5, 1032), (1032, 4), (1032,)))
+    before = torch.randn(7, 3, 1032).to(x)
+    before[1] = torch.nan
+    states = Embedded(before, margin=margin)
+    read, written = (torch.tensor(slots, device=device) for slots in ([0, 1, 2, 3, -1], [0, 1, 6, -1, 5]))
+    with poisoned_allocations():
+        out = neve.causal_conv_(
+            x, weight, states.view, written, bias=bias, activation="silu", fresh=read == 1, initial_slots=read
+        )
+    before[1] = 0
+    for request, history in enumerate(torch.cat([before[:4], x[:4, None]], 1)):
+        assert_convolved(out[request, None], history, weight, bias, "silu")
+        if written[request] >= 0:
+            before[written[request]] = history[1:]
+    assert not out[4].any()
+    assert_same_bits(states.view, before)
+    states.assert_guards_intact()
+
+
 @pytest.mark.parametrize("margin", [8, 3])
 def test_fresh_slots_and_padding(device, margin):
     x, weight = torch.randn(70, 40).to(device, BF16), torch.randn(40, 4).to(device, BF16)

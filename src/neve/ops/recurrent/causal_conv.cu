@@ -4,6 +4,7 @@
 // Blocks    The first ones each take some channels of a request's first three tokens, which need its state. They alone
 //           touch that state, so it is read before it is written. The others take tiles of all later tokens, wherever
 //           requests begin and end. A thread has four channels.
+// Decoding  It is bound by latency and by instructions, so the usual layout has a short kernel with wider runs.
 #include <neve/activation.cuh>
 #include <neve/launch.cuh>
 #include <neve/ptx/grid.cuh>
@@ -15,9 +16,13 @@
 namespace neve::recurrent::conv {
 
 using T = DTYPE;
-constexpr int kThreads = 128, kHeld = 4, kTaps = 4, kTileTokens = 32 / sizeof(T);
-using Inputs = Words<kHeld * sizeof(T)>;
-using Values = Vector<float, kHeld>;
+constexpr int kThreads = 128, kTaps = 4, kTileTokens = 32 / sizeof(T);
+
+enum class Layout {
+  kAny,
+  kAligned,  // The rows of x and out are in whole runs of a thread's channels.
+  kDense     // So are those of the states, which hold three inputs, and the weights are dense.
+};
 
 struct Problem {
   Rows<const T, 1> x;
@@ -31,10 +36,14 @@ struct Problem {
   bool silu, has_dense_weights;  // The second says that they are four of T for each channel, in aligned rows.
 };
 
-// With `kAligned`, the rows of x and out are in whole runs of a thread's channels.
-template <bool kAligned>
+template <Layout kLayout>
 class Channels {
  public:
+  static constexpr bool kAligned = kLayout != Layout::kAny, kDense = kLayout == Layout::kDense;
+  static constexpr int kHeld = kDense ? 16 / sizeof(T) : 4;
+  using Inputs = Words<kHeld * sizeof(T)>;
+  using Values = Vector<float, kHeld>;
+
   __device__ Channels(const Problem& p, int strip)
       : p_(p), first_((strip * kThreads + threadIdx.x) * kHeld), count_(p.x.width - first_) {}
 
@@ -44,10 +53,12 @@ class Channels {
 
   // Fewer taps are the last of four.
   __device__ void load_weights() {
-    Bits biases[kHeld];
+    Bits biases[kHeld] = {};
+    if (p_.bias) {
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) biases[i] = p_.bias.load(i < count_, first_ + i);
-    if (kAligned && p_.has_dense_weights) {
+      for (int i = 0; i < kHeld; ++i) biases[i] = p_.bias.load(i < count_, first_ + i);
+    }
+    if (kDense || (kAligned && p_.has_dense_weights)) {
       const T* dense = reinterpret_cast<const T*>(p_.weight.data) + int64_t{first_} * kTaps;
       weights_ = to_floats<T>(load_run<kHeld * kTaps, true>(dense, count_));
     } else {
@@ -73,7 +84,7 @@ class Channels {
 #pragma unroll
       for (int i = 0; i < kHeld; ++i) {
         // A weight of zero would still pass on a NaN.
-        if (tap + p_.taps >= kTaps) sums[i] = fmaf(weights_[i * kTaps + tap], values[i], sums[i]);
+        if (kDense || tap + p_.taps >= kTaps) sums[i] = fmaf(weights_[i * kTaps + tap], values[i], sums[i]);
       }
     }
 #pragma unroll
@@ -83,7 +94,7 @@ class Channels {
 
   // A state's inputs are counted back from its last, which is 1. One that it lacks is zeros.
   __device__ Inputs load_state(int slot, int back) const {
-    if (slot < 0 || back > p_.state_inputs) return {};
+    if (slot < 0 || back > state_inputs()) return {};
     if (has_aligned_states()) return load_run<kHeld, true>(state_at(slot, back), count_);
     Vector<T, kHeld> inputs{};
 #pragma unroll
@@ -94,7 +105,7 @@ class Channels {
   }
 
   __device__ void store_state(int slot, int back, const Inputs& inputs) const {
-    if (back > p_.state_inputs) return;
+    if (back > state_inputs()) return;
     if (has_aligned_states()) return store_run<true>(state_at(slot, back), inputs, count_);
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
@@ -103,12 +114,13 @@ class Channels {
   }
 
  private:
+  __device__ int state_inputs() const { return kDense ? kTaps - 1 : p_.state_inputs; }
   __device__ bool has_aligned_states() const {
     const uint64_t offsets = reinterpret_cast<uintptr_t>(p_.states) / sizeof(T) | p_.slot_stride | p_.input_stride;
-    return kAligned && p_.channel_stride == 1 && offsets % kHeld == 0;
+    return kDense || (kAligned && p_.channel_stride == 1 && offsets % kHeld == 0);
   }
   __device__ T* state_at(int slot, int back) const {
-    return p_.states + slot * p_.slot_stride + (p_.state_inputs - back) * p_.input_stride + first_ * p_.channel_stride;
+    return p_.states + slot * p_.slot_stride + (state_inputs() - back) * p_.input_stride + first_ * p_.channel_stride;
   }
 
   const Problem& p_;
@@ -117,8 +129,9 @@ class Channels {
   Values biases_;
 };
 
-template <bool kAligned>
-__device__ inline void begin_request(const Problem& p, Channels<kAligned>& channels, int index) {
+template <Layout kLayout>
+__device__ inline void begin_request(const Problem& p, Channels<kLayout>& channels, int index) {
+  using Inputs = Channels<kLayout>::Inputs;
   const Request request = p.requests[index];
   const bool is_padding = request.initial_slot < 0;
   // The state's four inputs, and then the request's first three.
@@ -151,10 +164,10 @@ __device__ inline void begin_request(const Problem& p, Channels<kAligned>& chann
   }
 }
 
-template <bool kAligned>
-__device__ inline void continue_requests(const Problem& p, Channels<kAligned>& channels, int first) {
+template <Layout kLayout>
+__device__ inline void continue_requests(const Problem& p, Channels<kLayout>& channels, int first) {
   const Requests& requests = p.requests;
-  Inputs inputs[kTileTokens + kTaps - 1];
+  typename Channels<kLayout>::Inputs inputs[kTileTokens + kTaps - 1];
 #pragma unroll
   for (int i = 0, token = first - kTaps + 1; i < kTileTokens + kTaps - 1; ++i, ++token)
     inputs[i] = channels.load(token, token >= 0 && token < requests.tokens);
@@ -175,15 +188,35 @@ __device__ inline void continue_requests(const Problem& p, Channels<kAligned>& c
   }
 }
 
-template <bool kAligned>
-__global__ void __launch_bounds__(kThreads, kAligned && sizeof(T) == 2 ? 5 : 3)
+template <Layout kLayout>
+__global__ void __launch_bounds__(kThreads, kLayout == Layout::kAligned && sizeof(T) == 2 ? 5 : 3)
     conv_kernel(const __grid_constant__ Problem p) {
   const auto [index, strip] = p.strips.divide(blockIdx.x);
-  Channels<kAligned> channels(p, strip);
+  Channels<kLayout> channels(p, strip);
   admit_next_kernel();
   await_previous_kernel();
   if (index < p.requests.count) begin_request(p, channels, index);
   else continue_requests(p, channels, (index - p.requests.count) * kTileTokens);
+}
+
+__global__ void __launch_bounds__(kThreads, 8) decode_kernel(const __grid_constant__ Problem p) {
+  const auto [index, strip] = p.strips.divide(blockIdx.x);
+  Channels<Layout::kDense> channels(p, strip);
+  admit_next_kernel();
+  await_previous_kernel();
+  const Request request = p.requests.of_one_token(index);
+  const bool is_padding = request.initial_slot < 0;
+  const int kept = p.requests.kept_slot(index, 0);
+  Channels<Layout::kDense>::Inputs inputs[kTaps];
+  inputs[kTaps - 1] = channels.load(index, true);
+  channels.load_weights();
+#pragma unroll
+  for (int i = 0; i < kTaps - 1; ++i)
+    inputs[i] = channels.load_state(request.is_fresh ? -1 : request.initial_slot, kTaps - 1 - i);
+  channels.convolve(index, inputs, is_padding);
+  if (is_padding || kept < 0) return;
+#pragma unroll
+  for (int i = 1; i < kTaps; ++i) channels.store_state(kept, kTaps - i, inputs[i]);
 }
 
 void causal_conv(Tensor x, Tensor weight, Tensor bias, Tensor q_offsets, Tensor slots, Tensor initial_slots,
@@ -192,6 +225,10 @@ void causal_conv(Tensor x, Tensor weight, Tensor bias, Tensor q_offsets, Tensor 
   const bool is_dense = weight.dtype().code == x.dtype().code && weight.size(1) == kTaps &&
                         weights.strides[1] == sizeof(T) && weights.strides[0] == kTaps * sizeof(T) &&
                         weight.dtype().bits == x.dtype().bits && reinterpret_cast<uintptr_t>(weights.data) % 16 == 0;
+  const auto rows_aligned = [&](int bytes) { return x.rows_aligned(bytes) && out.rows_aligned(bytes); };
+  const bool decodes_densely = !q_offsets && is_dense && rows_aligned(16) && states.size(1) == kTaps - 1 &&
+                               states.stride(2) == 1 && states.rows_aligned(16);
+  const int held = decodes_densely ? Channels<Layout::kDense>::kHeld : Channels<Layout::kAny>::kHeld;
   const Problem p{Rows<const T, 1>(x),
                   Rows<T, 1>(out),
                   weights,
@@ -203,15 +240,15 @@ void causal_conv(Tensor x, Tensor weight, Tensor bias, Tensor q_offsets, Tensor 
                   states.stride(2),
                   int(weight.size(1)),
                   int(states.size(1)),
-                  Divisor(ceil_div<int64_t>(x.size(1), kThreads * kHeld)),
+                  Divisor(ceil_div<int64_t>(x.size(1), kThreads * held)),
                   silu,
                   is_dense};
   const int64_t tiles = q_offsets ? ceil_div(p.requests.tokens, kTileTokens) : 0;
   const int64_t blocks = (p.requests.count + tiles) * p.strips.value;
   const Launcher launcher(out);
-  if (x.rows_aligned(sizeof(Inputs)) && out.rows_aligned(sizeof(Inputs)))
-    launcher.launch<conv_kernel<true>>(blocks, kThreads, p);
-  else launcher.launch<conv_kernel<false>>(blocks, kThreads, p);
+  if (decodes_densely) launcher.launch<decode_kernel>(blocks, kThreads, p);
+  else if (rows_aligned(held * sizeof(T))) launcher.launch<conv_kernel<Layout::kAligned>>(blocks, kThreads, p);
+  else launcher.launch<conv_kernel<Layout::kAny>>(blocks, kThreads, p);
 }
 
 }  // namespace neve::recurrent::conv

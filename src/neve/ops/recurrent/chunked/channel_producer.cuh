@@ -176,10 +176,8 @@ __device__ inline void produce(const Problem& p, const Work& work, Shared& share
     });
     if (lane < kChunk) factors.keys[lane] = lane < tokens ? p.gates(loaded).beta : 0;
     await_phase(shared.loaded[warp], turn.parity());
-    find_decays(
-        p.gates, stage, factors,
-        {dt_bias.value(biases[0]), dt_bias.value(biases[1]), dt_bias.value(biases[2]), dt_bias.value(biases[3])},
-        p.gates.rate(loaded), lane);
+    const auto bias = [&](int i) { return dt_bias.value(biases[i]); };
+    find_decays(p.gates, stage, factors, {bias(0), bias(1), bias(2), bias(3)}, p.gates.rate(loaded), lane);
     write_scores(p, stage, factors, fresh_lane());
     solve<kOutputs>(stage.matrices, fresh_lane());
     arrive_as_warp(shared.barriers.full[warp]);
