@@ -65,6 +65,9 @@ __device__ inline float sum_each(const Four& values) {
 // A lane's part of a state, which the pool holds as `Element`.
 template <class Element, bool kAdjacentKeys>
 class Patches {
+  using Line = Words<kSide * sizeof(Element)>;
+  using LineBits = std::conditional_t<sizeof(Element) == 4, uint4, uint2>;
+
  public:
   __device__ Patches(const Problem& p, Place place)
       : p_(p), place_(place), first_(p.states.at(0, place.head).template at<Element>(Place::key(0), place.value)) {}
@@ -73,10 +76,12 @@ class Patches {
     for_each_line(slot, [](int, int, const Element* at) { prefetch_l2(at); });
   }
 
+  // A state is not needed again until the next step, so it streams past what L2 holds.
   __device__ void read(int slot) {
-    Words<kSide * sizeof(Element)> lines[kPatches][kSide] = {};
-    for_each_line(slot,
-                  [&](int patch, int line, const Element* at) { lines[patch][line] = load_run<kSide, true>(at); });
+    Line lines[kPatches][kSide] = {};
+    for_each_line(slot, [&](int patch, int line, const Element* at) {
+      lines[patch][line] = bit_cast<Line>(__ldcs(reinterpret_cast<const LineBits*>(at)));
+    });
 #pragma unroll
     for (int i = 0; i < kPatches * kSide; ++i)
       lines_[i / kSide][i % kSide] = to_floats<Element>(lines[i / kSide][i % kSide]);
@@ -84,7 +89,7 @@ class Patches {
 
   __device__ void write(int slot) const {
     for_each_line(slot, [&](int patch, int line, Element* at) {
-      store_run<true>(at, from_floats<Element>(lines_[patch][line]));
+      __stcs(reinterpret_cast<LineBits*>(at), bit_cast<LineBits>(from_floats<Element>(lines_[patch][line])));
     });
   }
 

@@ -46,14 +46,20 @@ class Consumer {
     const int first_kept = uniform(item_.is_last() ? item_.whole_chunks - 1 : chunks);
     float decay = 1;
 #pragma unroll 1
-    for (int chunk = 0; chunk < chunks; ++chunk) {
-      const int snapshot = kOutputs && p_.snapshots.slots ? snapshot_after(chunk) : -1;
-      ring.await_full();
-      if constexpr (!kCorrects && !kOutputs) decay *= shared.factors[ring.stage()].decays[0];
-      take(shared.stages[ring.stage()], shared.factors[ring.stage()], skip);
-      ring.release();
-      if (!kOutputs || (chunk < first_kept && snapshot < 0)) continue;
-      const int kept = p_.requests.kept_slot(item_.request, chunk - first_kept);
+    for (int chunk = 0; chunk < chunks;) {
+      // The inner loop is a long request's critical path, so it stops only where a state may be wanted.
+      const bool has_snapshots = kOutputs && p_.snapshots.slots;
+      const int last = has_snapshots ? chunk : kOutputs ? clamp(first_kept, chunk, chunks - 1) : chunks - 1;
+      const int snapshot = has_snapshots ? snapshot_after(last) : -1;
+#pragma unroll 1
+      do {
+        ring.await_full();
+        if constexpr (!kCorrects && !kOutputs) decay *= shared.factors[ring.stage()].decays[0];
+        take(shared.stages[ring.stage()], shared.factors[ring.stage()], skip);
+        ring.release();
+      } while (chunk++ < last);
+      if (!kOutputs || (last < first_kept && snapshot < 0)) continue;
+      const int kept = p_.requests.kept_slot(item_.request, last - first_kept);
 #pragma unroll 1
       for (int i = 0, slot = kept; i < 2; ++i, slot = snapshot) {
         if (slot >= 0) move<true>(p_.states.at(slot, item_.head), p_.k.width, p_.v.width);
