@@ -47,8 +47,9 @@ def causal_conv1d_update(
     refuse(cache_seqlens=cache_seqlens)
     tokens = x[:, None] if x.dim() == 2 else x.mT
     requests = requests_of(tokens) | ({} if conv_state_indices is None else {"slots": conv_state_indices})
-    options = {"bias": bias, "activation": _activation(activation)}
-    out = neve.causal_conv_(packed(tokens), weight, conv_state.mT, **requests, **options)  # type: ignore[arg-type]
+    out = neve.causal_conv_(
+        packed(tokens), weight, conv_state.mT, **requests, bias=bias, activation=_activation(activation)
+    )
     return out if x.dim() == 2 else out.view(tokens.shape).mT
 
 

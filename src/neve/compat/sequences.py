@@ -44,9 +44,9 @@ def delta_gates(
     g: Tensor, beta: Tensor, a_log: Tensor | None, dt_bias: Tensor | None, beta_is_logit: bool
 ) -> dict[str, Any]:
     """With `a_log`, g is raw. neve takes both gates raw, or neither."""
-    dt_bias = None if dt_bias is None or a_log is None else dt_bias.view(g.shape[1:])
     if a_log is None:
         return {"g": g, "beta": beta.float().sigmoid() if beta_is_logit else beta}
+    dt_bias = None if dt_bias is None else dt_bias.view(g.shape[1:])
     if beta_is_logit:
         return {"g": g, "beta": beta, "a_log": a_log.flatten(), "dt_bias": dt_bias}
     steps = torch.nn.functional.softplus(g.float() if dt_bias is None else g.float() + dt_bias)

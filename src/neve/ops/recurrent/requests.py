@@ -86,16 +86,15 @@ def run_token_by_token(
     fresh = [False] * len(kept) if requests.fresh is None else requests.fresh.tolist()
     offsets = range(tokens + 1) if requests.q_offsets is None else requests.q_offsets.clamp(0, tokens).tolist()
     spans = itertools.pairwise(itertools.accumulate(offsets, max))
-    interval, taken = (
-        (snapshots.interval, snapshots.slots.tolist()) if snapshots and snapshots.slots is not None else (1, None)
-    )
     out.zero_()
     for request, (first, end) in enumerate(spans):
         if initial[request] not in pool:
             continue
         state = torch.zeros_like(states[0]) if fresh[request] else states[initial[request]]
         wanted = [*zip(range(max(first, end - len(kept[request])), end), kept[request], strict=False)]
-        wanted += zip(range(first + interval - 1, end, interval), taken[request] if taken else (), strict=False)
+        if snapshots is not None and snapshots.slots is not None:
+            tokens_before = range(first + snapshots.interval - 1, end, snapshots.interval)
+            wanted += zip(tokens_before, snapshots.slots[request].tolist(), strict=False)
         for token in range(first, end):
             state, out[token] = take(state, token)
             for slot in (slot for after, slot in wanted if after == token and slot in pool):
