@@ -15,6 +15,17 @@ _SIZES = {
     "torch_dtype": "bfloat16", "bos_token_id": 0, "eos_token_id": 1,
 }  # fmt: skip
 _EXPERTS = {"moe_intermediate_size": 256, "num_experts_per_tok": 4, "norm_topk_prob": True}
+_LATENTS = {
+    "num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": 64, "kv_lora_rank": 512, "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64, "v_head_dim": 128,
+}  # fmt: skip
+# vLLM's blocks grow with a state, and must stay within a chunk of a prompt.
+_GATED_DELTA = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"], "full_attention_interval": 2,
+    "linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 128, "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4, "partial_rotary_factor": 0.25,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0, "partial_rotary_factor": 0.25},
+}  # fmt: skip
 _ARCHITECTURES = {
     "llama": {"architectures": ["LlamaForCausalLM"]},
     "qwen2": {"architectures": ["Qwen2ForCausalLM"], "head_dim": 64},
@@ -34,11 +45,26 @@ _ARCHITECTURES = {
         },
     },
     "deepseek_v3": {
-        "architectures": ["DeepseekV3ForCausalLM"], "num_attention_heads": 16, "num_key_value_heads": 16,
-        "head_dim": 64, "q_lora_rank": 256, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64,
-        "v_head_dim": 128, "n_routed_experts": EXPERTS, "n_shared_experts": 1, "n_group": 4, "topk_group": 2,
-        "first_k_dense_replace": 1, "moe_layer_freq": 1, "routed_scaling_factor": 2.5, "scoring_func": "sigmoid",
-        "topk_method": "noaux_tc", **_EXPERTS,
+        "architectures": ["DeepseekV3ForCausalLM"], "q_lora_rank": 256, "n_routed_experts": EXPERTS,
+        "n_shared_experts": 1, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 1, "moe_layer_freq": 1,
+        "routed_scaling_factor": 2.5, "scoring_func": "sigmoid", "topk_method": "noaux_tc", **_LATENTS, **_EXPERTS,
+    },
+    "qwen3_next": {
+        "architectures": ["Qwen3NextForCausalLM"], "num_experts": EXPERTS, "shared_expert_intermediate_size": 256,
+        **_GATED_DELTA, **_EXPERTS,
+    },
+    "qwen3_5_text": {"architectures": ["Qwen3_5ForCausalLM"], **_GATED_DELTA},
+    "kimi_linear": {
+        "architectures": ["KimiLinearForCausalLM"], "first_k_dense_replace": 3, "mla_use_nope": True, "pad_token_id": 0,
+        "linear_attn_config": {
+            "kda_layers": [1, 3], "full_attn_layers": [2], "num_heads": 2, "head_dim": 128, "short_conv_kernel_size": 4
+        },
+        "num_experts": EXPERTS, "rms_norm_eps": 1e-5, **_LATENTS,
+    },
+    "nemotron_h": {
+        "architectures": ["NemotronHForCausalLM"], "hybrid_override_pattern": "M*-M", "num_hidden_layers": 4,
+        "mamba_num_heads": 8, "mamba_head_dim": 32, "ssm_state_size": 128, "chunk_size": 128,
+        "n_groups": 2, "mamba_n_groups": 2,
     },
 }  # fmt: skip
 
@@ -112,13 +138,16 @@ def _random_weights(folder, config):
     torch.manual_seed(0)
     _save(folder, config, {})
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
-    is_gemma = config["model_type"] == "gemma2"
+    norms_add_one = config["model_type"] in ("gemma2", "qwen3_next", "qwen3_5_text")
     for key, weight in model.state_dict().items():
         if key == "model.norm.weight":
             # With these all near 1, a model whose head is its embedding would repeat its input.
-            weight.normal_(-float(is_gemma), 1)
+            weight.normal_(-float(norms_add_one), 1)
         elif "norm" in key or key.endswith("bias"):
-            weight.normal_(float("norm" in key and not is_gemma), 0.1)
+            weight.normal_(float("norm" in key and (not norms_add_one or "linear_attn" in key)), 0.1)
+        elif key.endswith("A_log"):
+            # Slow decays, so that a wrong state from the prefix cache still shows many tokens later.
+            weight.uniform_(-5, -3)
         elif "embed" in key or "sinks" in key:
             weight.normal_(4 * ("sinks" in key), 1)
         else:
@@ -126,7 +155,9 @@ def _random_weights(folder, config):
             gain = 2 if re.search(r"q_proj|q_b_proj|mlp\.gate\.|router|lm_head", key) else 1
             weight.normal_(0, gain * weight.shape[-1] ** -0.5)
     model.to(torch.bfloat16).save_pretrained(folder)
-    return {key: x.clone() for key, x in safetensors.torch.load_file(folder / "model.safetensors").items()}
+    saved = safetensors.torch.load_file(folder / "model.safetensors")
+    # transformers saves Kimi's dense layers under the name that its checkpoints have only for experts.
+    return {key.replace("block_sparse_moe", "mlp"): x.clone() for key, x in saved.items()}
 
 
 def _eagle_weights(weights):

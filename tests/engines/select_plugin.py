@@ -53,7 +53,8 @@ def in_sglang():
         with pytest.raises(neve.UnsupportedError, match=r"for sglang 0\.5\.17 and 1\.0\.1, but this is 9\.9\.9"):
             resolved("neve")
     start_scheduler(arguments := resolved("neve"))
-    assert json.loads(arguments.json_model_override_args) == {"neve_plugin": ["attention", "linear", "experts", "rope"]}
+    parts = ["attention", "linear", "experts", "rope", "recurrent"]
+    assert json.loads(arguments.json_model_override_args) == {"neve_plugin": parts}
     from sglang.kernels.ops.attention import flash_attention_v3
 
     assert flash_attention_v3._load_fa3_kernels()["flash_attn_with_kvcache"].__module__ == "neve.compat.sgl_fa3"

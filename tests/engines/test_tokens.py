@@ -18,7 +18,7 @@ class Run(NamedTuple):
     checkpoint: str
     backend: str | None = "neve"
     extra: str = ""
-    """EAGLE's drafts as a "chain" or a "tree", or an "fp8_cache"."""
+    """EAGLE's drafts as a "chain" or a "tree", drafts from "ngrams", or an "fp8_cache"."""
 
 
 _UNDER_NEVE_RUN = {
@@ -36,7 +36,12 @@ _WITH_THE_PLUGIN = {
     **{Run(name): "experts" for name in ("deepseek_v3", "gpt_oss")},
     **{Run(name): "rope" for name in ("qwen2-int8", "llama-int4", "qwen2-awq", "qwen3-gptq")},
     **{Run(f"qwen3_moe{format}"): "experts rope" for format in ("", "-fp8", "-fp8_blocks", "-fp8_static")},
+    **{Run(name): "recurrent" for name in ("kimi_linear", "nemotron_h")},
+    **{Run("qwen3_next", extra=extra): "experts recurrent" for extra in ("", "ngrams")},
+    Run("qwen3_5_text"): "recurrent",
 }
+# vLLM has Qwen3.5 only with its vision model.
+_PLUGIN_RUNS = {"sglang": _WITH_THE_PLUGIN, "vllm": [run for run in _WITH_THE_PLUGIN if run != Run("qwen3_5_text")]}
 
 
 def _in_each_version(runs):
@@ -62,7 +67,7 @@ def serve(run_in, tmp_path):
             rounds.append((first, {"top_k": judge.TOP_K, "top_p": 0.99}))
         job = {
             "engine": environment.partition("-")[0], "model": str(tmp_path / "served"), "backend": run.backend,
-            "draft": str(tmp_path / "eagle") if run.extra in ("chain", "tree") else None, "tree": run.extra == "tree",
+            "eagle": str(tmp_path / "eagle"), "drafts": None if has_fp8_cache else run.extra,
             "cache_dtype": "fp8_e4m3" if has_fp8_cache else "auto", "rounds": rounds, "new_tokens": judge.NEW_TOKENS,
         }  # fmt: skip
         (tmp_path / "job").write_text(json.dumps(job))
@@ -84,9 +89,11 @@ def test_under_neve_run(serve, environment, run):
     assert "serves these layers" not in log
 
 
-@pytest.mark.parametrize(("environment", "run"), _in_each_version(dict.fromkeys(SUPPORTED_VERSIONS, _WITH_THE_PLUGIN)))
+@pytest.mark.parametrize(("environment", "run"), _in_each_version(_PLUGIN_RUNS))
 def test_with_the_plugin(serve, environment, run):
-    served = re.search("serves these layers: (.*)", serve(environment, run))[1]
+    log = serve(environment, run)
+    served = re.search("serves these layers: (.*)", log)[1]
+    assert ("leaves some steps of the recurrent layers" in log) == (run.extra == "ngrams")
     assert re.findall(r"(\w+) \(\d+\)", served) == ["attention", "linear", *_WITH_THE_PLUGIN[run].split()]
 
 

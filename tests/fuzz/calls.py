@@ -181,6 +181,8 @@ def selective_scan_(d):
     arguments |= {"x": x, "dt": d.values(*x.shape[:2]), "b": b, "c": c, "states": states.mT.contiguous()}
     arguments |= {name: d.maybe(d.values(x.shape[1]), 0.7) for name in ("d", "dt_bias")}
     arguments |= {"a_log": d.values(x.shape[1]) - 2, "dt_min": d.one(0.0, 0.3), "dt_max": d.maybe(1.5)}
+    if d.flag():
+        arguments |= {"a_log": -arguments["a_log"].exp(), "exponentiated": True}
     return Call(arguments, 8, precision=d.float)
 
 

@@ -58,7 +58,7 @@ def draw_inputs(case: RecurrentCase, device: str = "cuda") -> Inputs | RowInputs
     requests, pool, tokens = (indices[1:].clone(), indices * case.length), case.requests + 1, case.tokens
     if case.kind == "conv":
         x, weight, states = randn(tokens, case.channels), randn(case.channels, 4), randn(pool, 3, case.channels)
-        return RowInputs(case, x, x, weight, states, *requests)
+        return RowInputs(case, x, x, weight, states if case.channels_last else states.mT.contiguous().mT, *requests)
     v = randn(tokens, case.heads, case.value_dim)
     if case.kind == "norm":
         return RowInputs(case, v, torch.randn_like(v), randn(case.value_dim), v, *requests)

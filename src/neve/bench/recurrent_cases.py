@@ -17,6 +17,8 @@ class RecurrentCase:
     key_dim: int = 128
     raw: bool = False
     """Whether a prompt's q, k and gates come as a model has them, and not ready as the peers' kernels want them."""
+    channels_last: bool = True
+    """The layout of the convolution's states: vLLM's, or else SGLang's."""
     input_sets: int | None = None
     after_plain_kernel: bool = False
 
@@ -65,6 +67,7 @@ SUITES = {
     ),
     "conv": (
         *_cases("Convolution", "conv", _SIZES, **_QWEN),
+        *_cases("Convolution, SGLang's states", "conv", _SIZES[2:], **_QWEN, channels_last=False),
         *_cases("Gated norm", "norm", ((1, 8192), (32, 1)), **_QWEN),
     ),
 }

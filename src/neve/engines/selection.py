@@ -10,9 +10,9 @@ import neve
 SUPPORTED_VERSIONS = {"sglang": ("0.5.17", "1.0.1"), "vllm": ("0.26.0",)}
 """The plugins reach into the engines, whose insides change with each release."""
 
-PARTS = ("attention", "linear", "experts", "rope", "all_reduce")
+PARTS = ("attention", "linear", "experts", "rope", "recurrent", "all_reduce")
 # The collectives have not run between two GPUs.
-_DEFAULT_PARTS = "attention linear experts rope"
+_DEFAULT_PARTS = "attention linear experts rope recurrent"
 
 
 def is_supported(engine: str) -> bool:

@@ -63,15 +63,18 @@ def test_decoding_in_place_gives_a_prompts_bits(device):
 
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
 @pytest.mark.parametrize("margin", [8, 3])
-def test_decoding_with_fresh_slots_padding_and_states_that_move(device, dtype, margin):
+@pytest.mark.parametrize("channels_last", [True, False])
+@pytest.mark.parametrize("has_wide_weights", [False, True])
+def test_decoding_with_fresh_slots_padding_and_states_that_move(device, dtype, margin, channels_last, has_wide_weights):
     x, weight, bias = (torch.randn(shape).to(device, dtype) for shape in ((5, 1032), (1032, 4), (1032,)))
-    before = torch.randn(7, 3, 1032).to(x)
+    before, weight = torch.randn(7, 3, 1032).to(x), weight.float() if has_wide_weights else weight
     before[1] = torch.nan
-    states = Embedded(before, margin=margin)
+    pool = Embedded(before if channels_last else before.mT.flatten(1), margin=margin)
+    states = pool.view if channels_last else pool.view.unflatten(1, (-1, 3)).mT
     read, written = (torch.tensor(slots, device=device) for slots in ([0, 1, 2, 3, -1], [0, 1, 6, -1, 5]))
     with poisoned_allocations():
         out = neve.causal_conv_(
-            x, weight, states.view, written, bias=bias, activation="silu", fresh=read == 1, initial_slots=read
+            x, weight, states, written, bias=bias, activation="silu", fresh=read == 1, initial_slots=read
         )
     before[1] = 0
     for request, history in enumerate(torch.cat([before[:4], x[:4, None]], 1)):
@@ -79,8 +82,8 @@ def test_decoding_with_fresh_slots_padding_and_states_that_move(device, dtype, m
         if written[request] >= 0:
             before[written[request]] = history[1:]
     assert not out[4].any()
-    assert_same_bits(states.view, before)
-    states.assert_guards_intact()
+    assert_same_bits(states, before)
+    pool.assert_guards_intact()
 
 
 @pytest.mark.parametrize("margin", [8, 3])

@@ -245,6 +245,15 @@ def test_the_scans_step_is_clamped(device, length):
     replace(layer, g=clamped).assert_matches(out, states, before[0])
 
 
+@pytest.mark.parametrize("length", [1, 40])
+def test_the_scan_takes_mambas_a_as_it_is(device, length):
+    layer = draw_layer("scan", length, dtype=FP16, **small_on_the_cpu(device))
+    before, as_mamba = layer.draw_states(1), replace(layer, a_log=-layer.a_log.float().exp())
+    states = before.to(device, copy=True)
+    out = as_mamba.run(states, torch.tensor([0]), q_offsets=offsets_of([length]), exponentiated=True)
+    layer.assert_matches(out, states, before[0])
+
+
 def arguments_on(device, **changes):
     shapes = {"q": (5, 2, 16), "k": (5, 2, 16), "v": (5, 4, 8), "g": (5, 4), "beta": (5, 4), "states": (7, 4, 16, 8)}
     given = {

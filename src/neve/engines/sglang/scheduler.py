@@ -8,7 +8,7 @@ from sglang.srt.distributed import get_tp_group
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from neve.engines import all_reduce
-from neve.engines.sglang import attention, experts, linear, rope
+from neve.engines.sglang import attention, experts, linear, recurrent, rope
 from neve.engines.start import START
 
 
@@ -21,6 +21,8 @@ def take(parts: Collection[str], *, batch_invariant: bool) -> None:
         hooks |= linear.hooks(batch_invariant)
     if "experts" in parts:
         hooks |= experts.HOOKS
+    if "recurrent" in parts:
+        hooks |= recurrent.hooks()
     for target, hook in hooks.items():
         HookRegistry.register(target, hook, HookType.AROUND)
     HookRegistry.apply_hooks()
@@ -33,11 +35,11 @@ def _load_model(parts: Collection[str], load_model: Any, runner: Any) -> None:
     load_model(runner)
     if "all_reduce" in parts and not runner.is_draft_worker:
         all_reduce.take(get_tp_group(), get_tp_group().cpu_group)
-    finish(runner.model, runner.model_config.dtype, runner.server_args, parts)
+    finish(runner.model, runner.model_config, runner.server_args, parts)
 
 
-def finish(model: Any, dtype: Any, server_args: Any, parts: Collection[str]) -> None:
-    device = next(model.parameters()).device
+def finish(model: Any, model_config: Any, server_args: Any, parts: Collection[str]) -> None:
+    device, dtype = next(model.parameters()).device, model_config.dtype
     for module in model.modules():
         attention.note(module, dtype, device, server_args.kv_cache_dtype)
         if "linear" in parts:
@@ -46,4 +48,6 @@ def finish(model: Any, dtype: Any, server_args: Any, parts: Collection[str]) -> 
             experts.note(module, dtype)
         if "rope" in parts and not server_args.is_embedding:
             rope.take(module, dtype)
+        if "recurrent" in parts:
+            recurrent.take(module, model_config, batch_invariant=bool(server_args.enable_deterministic_inference))
     START.finish()

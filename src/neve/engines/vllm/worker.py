@@ -9,7 +9,7 @@ import neve
 from neve.engines import all_reduce
 from neve.engines.selection import selected_parts
 from neve.engines.start import START
-from neve.engines.vllm import attention, experts, linear, rope
+from neve.engines.vllm import attention, experts, linear, recurrent, rope
 
 
 def take(worker: Any) -> None:
@@ -47,4 +47,6 @@ def finish(config: Any, model: Any, parts: tuple[str, ...]) -> None:
             experts.note(module, config)
         if "rope" in parts:
             rope.take(module, config)
+        if "recurrent" in parts:
+            recurrent.take(module, config)
     START.finish()

@@ -4,7 +4,7 @@
 // Blocks    The first ones each take some channels of a request's first three tokens, which need its state. They alone
 //           touch that state, so it is read before it is written. The others take tiles of all later tokens, wherever
 //           requests begin and end. A thread has four channels.
-// Decoding  It is bound by latency and by instructions, so the usual layout has a short kernel with wider runs.
+// Decoding  It is bound by latency and by instructions, so the engines' layouts have a short kernel with wider runs.
 #include <neve/activation.cuh>
 #include <neve/launch.cuh>
 #include <neve/ptx/grid.cuh>
@@ -21,7 +21,7 @@ constexpr int kThreads = 128, kTaps = 4, kTileTokens = 32 / sizeof(T);
 enum class Layout {
   kAny,
   kAligned,  // The rows of x and out are in whole runs of a thread's channels.
-  kDense     // So are those of the states, which hold three inputs, and the weights are dense.
+  kDense     // Besides, the weights are dense, and the states hold three inputs and are aligned.
 };
 
 struct Problem {
@@ -33,7 +33,9 @@ struct Problem {
   int64_t slot_stride, input_stride, channel_stride;
   int taps, state_inputs;
   Divisor strips;
-  bool silu, has_dense_weights;  // The second says that they are four of T for each channel, in aligned rows.
+  bool silu;
+  bool has_dense_weights;   // Four of T for each channel, in aligned rows.
+  bool has_aligned_states;  // Channels last, in whole runs.
 };
 
 template <Layout kLayout>
@@ -52,6 +54,7 @@ class Channels {
   }
 
   // Fewer taps are the last of four.
+  template <class Weight = T>
   __device__ void load_weights() {
     Bits biases[kHeld] = {};
     if (p_.bias) {
@@ -59,8 +62,8 @@ class Channels {
       for (int i = 0; i < kHeld; ++i) biases[i] = p_.bias.load(i < count_, first_ + i);
     }
     if (kDense || (kAligned && p_.has_dense_weights)) {
-      const T* dense = reinterpret_cast<const T*>(p_.weight.data) + int64_t{first_} * kTaps;
-      weights_ = to_floats<T>(load_run<kHeld * kTaps, true>(dense, count_));
+      const Weight* dense = reinterpret_cast<const Weight*>(p_.weight.data) + int64_t{first_} * kTaps;
+      weights_ = to_floats<Weight>(load_run<kHeld * kTaps, true>(dense, count_));
     } else {
       Bits bits[kHeld * kTaps];
 #pragma unroll
@@ -94,8 +97,8 @@ class Channels {
 
   // A state's inputs are counted back from its last, which is 1. One that it lacks is zeros.
   __device__ Inputs load_state(int slot, int back) const {
-    if (slot < 0 || back > state_inputs()) return {};
-    if (has_aligned_states()) return load_run<kHeld, true>(state_at(slot, back), count_);
+    if (slot < 0 || back > p_.state_inputs) return {};
+    if (kAligned && p_.has_aligned_states) return load_run<kHeld, true>(state_at(slot, back), count_);
     Vector<T, kHeld> inputs{};
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
@@ -105,22 +108,53 @@ class Channels {
   }
 
   __device__ void store_state(int slot, int back, const Inputs& inputs) const {
-    if (back > state_inputs()) return;
-    if (has_aligned_states()) return store_run<true>(state_at(slot, back), inputs, count_);
+    if (back > p_.state_inputs) return;
+    if (kAligned && p_.has_aligned_states) return store_run<true>(state_at(slot, back), inputs, count_);
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
       if (i < count_) state_at(slot, back)[i * p_.channel_stride] = bit_cast<Vector<T, kHeld>>(inputs)[i];
     }
   }
 
+  // All three inputs of a dense state. If each channel's are adjacent, they move as they lie and are sorted here.
+  template <bool kChannelsLast>
+  __device__ void load_dense_state(int slot, Inputs* inputs) const {
+    Vector<T, kHeld> runs[kTaps - 1];
+#pragma unroll
+    for (int run = 0; run < kTaps - 1; ++run) {
+      const Inputs bits =
+          load_run<kHeld, true>(dense_run<kChannelsLast>(slot, run), slot < 0 || count_ <= 0 ? 0 : kHeld);
+      runs[run] = bit_cast<Vector<T, kHeld>>(bits);
+    }
+#pragma unroll
+    for (int input = 0; input < kTaps - 1; ++input) {
+      Vector<T, kHeld> sorted;
+#pragma unroll
+      for (int i = 0, at = input; i < kHeld; ++i, at += kTaps - 1) sorted[i] = runs[at / kHeld][at % kHeld];
+      inputs[input] = bit_cast<Inputs>(kChannelsLast ? runs[input] : sorted);
+    }
+  }
+
+  template <bool kChannelsLast>
+  __device__ void store_dense_state(int slot, const Inputs* inputs) const {
+#pragma unroll
+    for (int run = 0; run < kTaps - 1 && count_ > 0; ++run) {
+      Vector<T, kHeld> mixed;
+#pragma unroll
+      for (int i = 0, at = run * kHeld; i < kHeld; ++i, ++at)
+        mixed[i] = bit_cast<Vector<T, kHeld>>(inputs[at % (kTaps - 1)])[at / (kTaps - 1)];
+      store_run<true>(dense_run<kChannelsLast>(slot, run), kChannelsLast ? inputs[run] : bit_cast<Inputs>(mixed));
+    }
+  }
+
  private:
-  __device__ int state_inputs() const { return kDense ? kTaps - 1 : p_.state_inputs; }
-  __device__ bool has_aligned_states() const {
-    const uint64_t offsets = reinterpret_cast<uintptr_t>(p_.states) / sizeof(T) | p_.slot_stride | p_.input_stride;
-    return kDense || (kAligned && p_.channel_stride == 1 && offsets % kHeld == 0);
+  template <bool kChannelsLast>
+  __device__ T* dense_run(int slot, int run) const {
+    T* const state = p_.states + slot * p_.slot_stride;
+    return kChannelsLast ? state + run * p_.input_stride + first_ : state + int64_t{first_} * (kTaps - 1) + run * kHeld;
   }
   __device__ T* state_at(int slot, int back) const {
-    return p_.states + slot * p_.slot_stride + (state_inputs() - back) * p_.input_stride + first_ * p_.channel_stride;
+    return p_.states + slot * p_.slot_stride + (p_.state_inputs - back) * p_.input_stride + first_ * p_.channel_stride;
   }
 
   const Problem& p_;
@@ -199,7 +233,9 @@ __global__ void __launch_bounds__(kThreads, kLayout == Layout::kAligned && sizeo
   else continue_requests(p, channels, (index - p.requests.count) * kTileTokens);
 }
 
-__global__ void __launch_bounds__(kThreads, 8) decode_kernel(const __grid_constant__ Problem p) {
+template <class Weight, bool kChannelsLast>
+__global__ void __launch_bounds__(kThreads, sizeof(Weight) > sizeof(T) ? 6 : 8)
+    decode_kernel(const __grid_constant__ Problem p) {
   const auto [index, strip] = p.strips.divide(blockIdx.x);
   Channels<Layout::kDense> channels(p, strip);
   admit_next_kernel();
@@ -209,25 +245,26 @@ __global__ void __launch_bounds__(kThreads, 8) decode_kernel(const __grid_consta
   const int kept = p.requests.kept_slot(index, 0);
   Channels<Layout::kDense>::Inputs inputs[kTaps];
   inputs[kTaps - 1] = channels.load(index, true);
-  channels.load_weights();
-#pragma unroll
-  for (int i = 0; i < kTaps - 1; ++i)
-    inputs[i] = channels.load_state(request.is_fresh ? -1 : request.initial_slot, kTaps - 1 - i);
+  channels.load_weights<Weight>();
+  channels.load_dense_state<kChannelsLast>(request.is_fresh ? -1 : request.initial_slot, inputs);
   channels.convolve(index, inputs, is_padding);
-  if (is_padding || kept < 0) return;
-#pragma unroll
-  for (int i = 1; i < kTaps; ++i) channels.store_state(kept, kTaps - i, inputs[i]);
+  if (!is_padding && kept >= 0) channels.store_dense_state<kChannelsLast>(kept, inputs + 1);
 }
 
 void causal_conv(Tensor x, Tensor weight, Tensor bias, Tensor q_offsets, Tensor slots, Tensor initial_slots,
                  Tensor fresh, Tensor states_before, Tensor states, Tensor out, bool silu) {
   const Numbers weights(weight);
-  const bool is_dense = weight.dtype().code == x.dtype().code && weight.size(1) == kTaps &&
-                        weights.strides[1] == sizeof(T) && weights.strides[0] == kTaps * sizeof(T) &&
-                        weight.dtype().bits == x.dtype().bits && reinterpret_cast<uintptr_t>(weights.data) % 16 == 0;
+  const bool has_dense_weights = weight.size(1) == kTaps && weight.stride(1) == 1 && weight.stride(0) == kTaps &&
+                                 reinterpret_cast<uintptr_t>(weights.data) % 16 == 0;
+  const bool has_weights_of_t = weight.dtype().code == x.dtype().code && weight.dtype().bits == x.dtype().bits;
   const auto rows_aligned = [&](int bytes) { return x.rows_aligned(bytes) && out.rows_aligned(bytes); };
-  const bool decodes_densely = !q_offsets && is_dense && rows_aligned(16) && states.size(1) == kTaps - 1 &&
-                               states.stride(2) == 1 && states.rows_aligned(16);
+  const auto channels_last = [&](int bytes) { return states.stride(2) == 1 && states.rows_aligned(bytes); };
+  const bool has_adjacent_inputs =
+      states.stride(1) == 1 && states.stride(2) == kTaps - 1 &&
+      (reinterpret_cast<uintptr_t>(states.data<T>()) | states.stride(0) * sizeof(T)) % 16 == 0;
+  const bool decodes_densely = !q_offsets && has_dense_weights && (has_weights_of_t || weights.is_wide) &&
+                               rows_aligned(16) && states.size(1) == kTaps - 1 &&
+                               (channels_last(16) || has_adjacent_inputs);
   const int held = decodes_densely ? Channels<Layout::kDense>::kHeld : Channels<Layout::kAny>::kHeld;
   const Problem p{Rows<const T, 1>(x),
                   Rows<T, 1>(out),
@@ -242,11 +279,16 @@ void causal_conv(Tensor x, Tensor weight, Tensor bias, Tensor q_offsets, Tensor 
                   int(states.size(1)),
                   Divisor(ceil_div<int64_t>(x.size(1), kThreads * held)),
                   silu,
-                  is_dense};
+                  has_dense_weights && has_weights_of_t,
+                  channels_last(held * sizeof(T))};
   const int64_t tiles = q_offsets ? ceil_div(p.requests.tokens, kTileTokens) : 0;
   const int64_t blocks = (p.requests.count + tiles) * p.strips.value;
   const Launcher launcher(out);
-  if (decodes_densely) launcher.launch<decode_kernel>(blocks, kThreads, p);
+  const auto decode = [&]<class Weight>(Weight) {
+    if (p.has_aligned_states) launcher.launch<decode_kernel<Weight, true>>(blocks, kThreads, p);
+    else launcher.launch<decode_kernel<Weight, false>>(blocks, kThreads, p);
+  };
+  if (decodes_densely) has_weights_of_t ? decode(T()) : decode(float());
   else if (rows_aligned(held * sizeof(T))) launcher.launch<conv_kernel<Layout::kAligned>>(blocks, kThreads, p);
   else launcher.launch<conv_kernel<Layout::kAny>>(blocks, kThreads, p);
 }

@@ -145,7 +145,7 @@ def _steps(call: GatedDeltaRule[Array], steps: Steps) -> None:
         rule, call.requests, call.snapshots, inputs, call.out, steps, max_q_len=call.max_q_len,
         batch_invariant=call.batch_invariant, **gates, beta=call.beta, a_log=call.a_log, dt_bias=call.dt_bias,
         skip=None, states=call.states, scale=_scale(call), normalize=call.normalize, shortest_step=0.0,
-        longest_step=0.0,
+        longest_step=0.0, exponentiated=False,
     )  # fmt: skip
 
 

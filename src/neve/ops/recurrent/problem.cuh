@@ -74,6 +74,7 @@ struct Gates {
   Numbers g, beta, a_log, dt_bias;
   Numbers skip;  // For a scan, what each head adds of v to its result.
   float shortest_step, longest_step;
+  bool exponentiated;  // Whether a scan's `a_log` holds -exp(a_log) already.
 
   // With a decay for each channel, it holds only what belongs to the head.
   struct Loaded {
@@ -91,7 +92,10 @@ struct Gates {
     return loaded;
   }
 
-  __device__ float rate(const Loaded& loaded) const { return -exponential(a_log.value(loaded.a_log)); }
+  __device__ float rate(const Loaded& loaded) const {
+    const float given = a_log.value(loaded.a_log);
+    return !kCorrects && exponentiated ? given : -exponential(given);
+  }
   __device__ float log_decay(float given, float bias, float rate) const {
     const float of_raw = rate * softplus(given + bias);
     return a_log ? of_raw : given;

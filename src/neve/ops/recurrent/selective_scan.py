@@ -32,6 +32,7 @@ def selective_scan_(
     dt_bias: Tensor | None = None,
     dt_min: float = 0.0,
     dt_max: float | None = None,
+    exponentiated: bool = False,
     q_offsets: Tensor | None = None,
     fresh: Tensor | None = None,
     initial_slots: Tensor | None = None,
@@ -51,6 +52,7 @@ def selective_scan_(
         states: the pool, `[slots, heads, P, N]`, in float32 or x's dtype. Either of its last two dimensions may be the
             contiguous one.
         dt_min, dt_max: clamp the step. None or infinity is no limit.
+        exponentiated: whether `a_log` holds `A = -exp(a_log)` already, as Mamba's own kernels and the engines keep it.
         slots, q_offsets, fresh, initial_slots, snapshot_slots, snapshot_interval, max_q_len, batch_invariant: as in
             `gated_delta_rule_`.
         out: where to write, shaped like x.
@@ -63,7 +65,7 @@ def selective_scan_(
         UnsupportedError: on a GPU, for float64, a P or N that is no multiple of 8, or N over 256.
     """
     requests, snapshots = Requests(slots, q_offsets, fresh, initial_slots), Snapshots(snapshot_slots, snapshot_interval)
-    options = dt_min, None if dt_max == math.inf else dt_max, max_q_len, batch_invariant
+    options = dt_min, None if dt_max == math.inf else dt_max, exponentiated, max_q_len, batch_invariant
     call = SelectiveScan(requests, snapshots, x, dt, a_log, b, c, d, dt_bias, states, out, *options)
     result: Tensor = _OPERATOR(call)[0]
     return result
@@ -83,6 +85,7 @@ class SelectiveScan(NamedTuple, Generic[A]):
     out: Output[A]
     dt_min: float
     dt_max: float | None
+    exponentiated: bool
     max_q_len: Hint[int] | None
     batch_invariant: bool
 
@@ -105,7 +108,8 @@ def _reference(call: SelectiveScan[Tensor]) -> None:
     b, c = (own.to(dtype).repeat_interleave(x.shape[1] // own.shape[1], 1)[:, :, None] for own in (call.b, call.c))
     step = torch.nn.functional.softplus(dt if call.dt_bias is None else dt + call.dt_bias.to(dtype))
     step = step.clamp(call.dt_min, call.dt_max)
-    decays, written = (-call.a_log.to(dtype).exp() * step).exp(), step[..., None] * x
+    rates = call.a_log.to(dtype) if call.exponentiated else -call.a_log.to(dtype).exp()
+    decays, written = (rates * step).exp(), step[..., None] * x
     skipped = torch.zeros_like(x) if call.d is None else call.d.to(dtype)[:, None] * x
 
     def take(state: Tensor, token: int) -> tuple[Tensor, Tensor]:
@@ -141,7 +145,7 @@ def _add_scan(call: SelectiveScan[Array], steps: Steps) -> None:
         "scan", call.requests, call.snapshots, {"q": call.c, "k": call.b, "v": call.x}, call.out, steps,
         max_q_len=call.max_q_len, batch_invariant=call.batch_invariant, g=call.dt, beta=None, a_log=call.a_log,
         dt_bias=call.dt_bias, skip=call.d, states=call.states, scale=1.0, normalize=False, shortest_step=call.dt_min,
-        longest_step=math.inf if call.dt_max is None else call.dt_max,
+        longest_step=math.inf if call.dt_max is None else call.dt_max, exponentiated=call.exponentiated,
     )  # fmt: skip
 
 

@@ -28,7 +28,7 @@ def selective_state_update(
     slots = torch.arange(len(x), device=x.device) if state_batch_indices is None else state_batch_indices
     b, c = (own if own.dim() == 3 else own[:, None] for own in (B, C))
     out = neve.selective_scan_(
-        x, _of_heads("dt", dt), (-_of_heads("A", _of_heads("A", A)).float()).log(), b, c, state, slots,
+        x, _of_heads("dt", dt), _of_heads("A", _of_heads("A", A)), b, c, state, slots, exponentiated=True,
         d=None if D is None else _of_heads("D", D), dt_bias=None if dt_bias is None else _of_heads("dt_bias", dt_bias),
     )  # fmt: skip
     return out if z is None else neve.gated_rms_norm(out, z, normalize=False, out=out)

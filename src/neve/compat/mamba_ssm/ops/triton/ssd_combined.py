@@ -40,8 +40,8 @@ def mamba_chunk_scan_combined(
         raise ValueError("return_varlen_states needs seq_idx")
     states = new_states(initial_states, (len(requests["slots"]), *x.shape[2:], B.shape[3]), x)
     out = neve.selective_scan_(
-        rows, dt.flatten(0, 1), (-A.float()).log(), packed(B), packed(C), states, **requests, d=D, dt_bias=dt_bias,
-        dt_min=dt_limit[0], dt_max=dt_limit[1], max_q_len=x.shape[1],
+        rows, dt.flatten(0, 1), A, packed(B), packed(C), states, **requests, d=D, dt_bias=dt_bias,
+        dt_min=dt_limit[0], dt_max=dt_limit[1], exponentiated=True, max_q_len=x.shape[1],
     )  # fmt: skip
     if z is not None:
         neve.gated_rms_norm(out, packed(z), normalize=False, out=out)

@@ -1,0 +1,120 @@
+"""vLLM's gated delta rule, Kimi's delta attention and Mamba-2, between their projections and their norms.
+
+A step that verifies drafts is left to vLLM.
+"""
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from vllm import envs
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+
+from neve.engines import recurrent
+from neve.engines.recurrent import Requests
+
+_LAYERS = "vllm.model_executor.layers.mamba"
+_QWEN = f"{_LAYERS}.gdn.qwen_gdn_linear_attn.QwenGatedDeltaNetAttention"
+_KIMI = f"{_LAYERS}.gdn.kimi_gdn_linear_attn.KimiGatedDeltaNetAttention"
+_MAMBA = f"{_LAYERS}.mamba_mixer2.MambaMixer2"
+
+
+def take(module: Any, config: Any) -> None:
+    kind = f"{type(module).__module__}.{type(module).__name__}"
+    if kind == _QWEN:
+        layer = "delta", module.conv1d.weight, module.activation, module.head_k_dim, module.head_v_dim
+        _replace(module, config, layer, "_forward_core", _qwen)
+    elif kind == _KIMI:
+        layer = "channel_delta", module.q_conv1d.weight, "silu", module.head_dim, module.head_dim
+        _replace(module, config, layer, "_forward", _kimi)
+    elif kind == _MAMBA and not config.mamba_config.enable_stochastic_rounding:
+        layer = "scan", module.conv1d.weight, module.activation, module.ssm_state_size, module.head_dim
+        _replace(module, config, layer, "conv_ssm_forward", _mamba)
+
+
+def _replace(
+    module: Any, config: Any, layer: tuple[str, Any, str, int, int], name: str, ours: Callable[..., None]
+) -> None:
+    # In that mode vLLM keeps a state for every block of a prompt.
+    if config.cache_config.mamba_cache_mode == "all":
+        return
+    if not recurrent.take(*layer, config.model_config.dtype, module.get_state_dtype()):
+        return
+    theirs = getattr(module, name)
+
+    def forward(module: Any, *arguments: Any, **options: Any) -> None:
+        # There is no batch while vLLM measures its memory. It would tune its own kernels then, which only drafts need.
+        batch = (get_forward_context().attn_metadata or {}).get(module.prefix)
+        if config.speculative_config is not None and (batch is None or batch.num_accepted_tokens is not None):
+            recurrent.report_step_left()
+            theirs(*arguments, **options)
+        elif batch is not None:
+            ours(module, batch, *arguments, **options)
+
+    setattr(module, name, types.MethodType(forward, module))
+
+
+def _pools(module: Any) -> tuple[Tensor, Tensor]:
+    """Without slot 0, which is vLLM's padding and must not be written."""
+    conv_states, states = module.kv_cache
+    return (conv_states.mT if is_conv_state_dim_first() else conv_states)[1:], states[1:]
+
+
+def _delta_requests(module: Any, batch: Any) -> Requests:
+    def make() -> Requests:
+        slots = batch.non_spec_state_indices_tensor - 1
+        if batch.num_prefills == 0 and len(slots) >= batch.num_actual_tokens:
+            return Requests(slots[: batch.num_actual_tokens])
+        fresh = None if batch.has_initial_state is None else ~batch.has_initial_state
+        return Requests(slots, batch.non_spec_query_start_loc, fresh)
+
+    return recurrent.once_a_step(batch, module, make)
+
+
+def _qwen(module: Any, batch: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> None:
+    (conv_states, states), requests, tokens = _pools(module), _delta_requests(module, batch), batch.num_actual_tokens
+    qkv = recurrent.convolve(mixed_qkv[:tokens], module.conv1d.weight, module.conv1d.bias, conv_states, requests)
+    recurrent.delta_rule(
+        module, recurrent.split_qkv(qkv, states), a, b, states, requests, out=core_attn_out[:tokens],
+        batch_invariant=bool(envs.VLLM_BATCH_INVARIANT),
+    )  # fmt: skip
+
+
+def _kimi(
+    module: Any, batch: Any, q_proj_states: Tensor, k_proj_states: Tensor, v_proj_states: Tensor, g1: Tensor,
+    beta: Tensor, core_attn_out: Tensor,
+) -> None:  # fmt: skip
+    (conv_states, states), requests, tokens = _pools(module), _delta_requests(module, batch), batch.num_actual_tokens
+    inputs, convs = (q_proj_states, k_proj_states, v_proj_states), (module.q_conv1d, module.k_conv1d, module.v_conv1d)
+    qkv = [
+        recurrent.convolve(x[:tokens], conv.weight, conv.bias, pool, requests)
+        for x, conv, pool in zip(inputs, convs, conv_states.chunk(3, 2), strict=True)
+    ]
+    # g is raw, and neve takes both gates raw or neither.
+    recurrent.delta_rule(
+        module, qkv, g1, beta.logit(), states, requests, out=core_attn_out[0, :tokens],
+        batch_invariant=bool(envs.VLLM_BATCH_INVARIANT),
+    )  # fmt: skip
+
+
+def _mamba_requests(batch: Any) -> dict[tuple[int, int], Requests]:
+    """By the span of their tokens."""
+    decoded, found = batch.num_decode_tokens, {}
+    if decoded > 0:
+        found[0, decoded] = Requests(batch.state_indices_tensor_d[:decoded, 0] - 1)
+    if batch.num_prefills > 0:
+        prompts = Requests(batch.state_indices_tensor_p - 1, batch.query_start_loc_p, ~batch.has_initial_states_p)
+        found[decoded, decoded + batch.num_prefill_tokens] = prompts
+    return found
+
+
+def _mamba(module: Any, batch: Any, projected_states: Tensor, output: Tensor) -> None:
+    widths = module.tped_intermediate_size, module.tped_conv_size, module.tped_dt_size
+    for (first, end), requests in recurrent.once_a_step(batch, module, lambda: _mamba_requests(batch)).items():
+        _, xbc, dt = projected_states[first:end].split(widths, 1)
+        recurrent.scan(
+            module, xbc, dt, *_pools(module), requests, out=output[first:end].unflatten(1, (-1, module.head_dim)),
+            batch_invariant=bool(envs.VLLM_BATCH_INVARIANT),
+        )  # fmt: skip
