@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from neve.ops.quant.quantize import quantize as quantize
     from neve.ops.quant.quantized import Quantized as Quantized
     from neve.ops.recurrent.causal_conv import causal_conv_ as causal_conv_
+    from neve.ops.recurrent.conv_delta_rule import conv_delta_rule_ as conv_delta_rule_
     from neve.ops.recurrent.gated_delta_rule import gated_delta_rule_ as gated_delta_rule_
     from neve.ops.recurrent.gated_rms_norm import gated_rms_norm as gated_rms_norm
     from neve.ops.recurrent.lightning_attention import lightning_attention_ as lightning_attention_
@@ -58,6 +59,7 @@ _HOMES = {
     "append_kv_": "neve.ops.kv_cache.append_kv",
     "attention": "neve.ops.attention.dense",
     "causal_conv_": "neve.ops.recurrent.causal_conv",
+    "conv_delta_rule_": "neve.ops.recurrent.conv_delta_rule",
     "gated_delta_rule_": "neve.ops.recurrent.gated_delta_rule",
     "gated_rms_norm": "neve.ops.recurrent.gated_rms_norm",
     "selective_scan_": "neve.ops.recurrent.selective_scan",

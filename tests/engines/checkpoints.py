@@ -108,10 +108,10 @@ _LARGEST_CODES = {torch.float8_e4m3fn: 448, torch.int8: 127, torch.int4: 7}
 def write(folder, name):
     """`name` is an architecture and perhaps a format, as in "qwen3-fp8".
 
-    The engine is given "served", and "eagle" as its draft. "plain" holds the same values for transformers.
+    The engine is given "served". "plain" holds the same values for transformers.
     """
     architecture, _, format = name.partition("-")
-    config = _SIZES | {"model_type": architecture} | _ARCHITECTURES[architecture]
+    config = _config(architecture)
     weights = _random_weights(folder / "plain", config)
     served = {}
     for key, weight in weights.items():
@@ -122,8 +122,16 @@ def write(folder, name):
             served[key] = weight
     _save(folder / "plain", config, weights)
     _save(folder / "served", config | ({"quantization_config": _FORMATS[format][2]} if format else {}), served)
-    if name == "llama":
-        _save(folder / "eagle", config | {"num_hidden_layers": 1}, _eagle_weights(weights))
+
+
+def write_eagle(folder):
+    """The first layer of "llama", on the token's embedding alone. Its guesses are seldom accepted."""
+    config, width = _config("llama"), _SIZES["hidden_size"]
+    weights = _random_weights(folder / "eagle", config)
+    first = {key: x for key, x in weights.items() if re.search(r"layers\.0\.(?!input_layernorm)|embed", key)}
+    mixer = {"fc.weight": torch.eye(width, 2 * width, dtype=torch.bfloat16)}
+    tensors = {key.removeprefix("model."): x for key, x in first.items()} | mixer
+    _save(folder / "eagle", config | {"num_hidden_layers": 1}, tensors)
 
 
 def rounded_as_tokens(x, name):
@@ -132,6 +140,10 @@ def rounded_as_tokens(x, name):
     if dtype not in (torch.float8_e4m3fn, torch.int8):
         return x
     return _quantize(x.reshape(-1, x.shape[-1]), dtype, (1, columns))[2].view(x.shape).to(x.dtype)
+
+
+def _config(architecture):
+    return _SIZES | {"model_type": architecture} | _ARCHITECTURES[architecture]
 
 
 def _random_weights(folder, config):
@@ -158,14 +170,6 @@ def _random_weights(folder, config):
     saved = safetensors.torch.load_file(folder / "model.safetensors")
     # transformers saves Kimi's dense layers under the name that its checkpoints have only for experts.
     return {key.replace("block_sparse_moe", "mlp"): x.clone() for key, x in saved.items()}
-
-
-def _eagle_weights(weights):
-    """The target's first layer on the token's embedding alone. Its guesses are seldom accepted."""
-    first = {key: x for key, x in weights.items() if re.search(r"layers\.0\.(?!input_layernorm)|embed", key)}
-    width = _SIZES["hidden_size"]
-    mixer = torch.eye(width, 2 * width, dtype=torch.bfloat16)
-    return {key.removeprefix("model."): x for key, x in first.items()} | {"fc.weight": mixer}
 
 
 def _quantize(x, dtype, block):

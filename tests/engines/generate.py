@@ -7,23 +7,22 @@ from pathlib import Path
 _CHUNK, _REQUESTS, _CACHED_TOKENS = 256, 8, 16384
 
 
-def with_sglang(model, backend, eagle, drafts, cache_dtype, rounds, new_tokens):
+def with_sglang(model, backend, draft, tree, cache_dtype, rounds, new_tokens):
     import sglang
 
-    by_eagle = {"speculative_algorithm": "EAGLE", "speculative_draft_model_path": eagle, "speculative_num_steps": 3}
     speculation = {
-        "chain": by_eagle | {"speculative_eagle_topk": 1, "speculative_num_draft_tokens": 4},
-        "tree": by_eagle | {"speculative_eagle_topk": 4, "speculative_num_draft_tokens": 8},
-        "ngrams": {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": 4},
-    }.get(drafts, {})
-    # SGLang would give gpt-oss's experts to a runner that the plugin leaves alone.
-    runner = "triton" if json.loads(Path(model, "config.json").read_text())["model_type"] == "gpt_oss" else "auto"
+        "speculative_algorithm": "EAGLE", "speculative_draft_model_path": draft, "speculative_num_steps": 3,
+        "speculative_eagle_topk": 4 if tree else 1, "speculative_num_draft_tokens": 8 if tree else 4,
+    }  # fmt: skip
+    # For these SGLang would pick a runner of experts that the plugin leaves alone.
+    model_type = json.loads(Path(model, "config.json").read_text())["model_type"]
+    runner = "triton" if model_type in ("gpt_oss", "nemotron_h") else "auto"
     engine = sglang.Engine(
         model_path=model, attention_backend=backend, skip_tokenizer_init=True, grammar_backend="none",
         max_total_tokens=_CACHED_TOKENS, mem_fraction_static=0.9, max_running_requests=_REQUESTS,
         chunked_prefill_size=_CHUNK, cuda_graph_max_bs_decode=_REQUESTS, cuda_graph_bs_prefill=[64, _CHUNK],
         kv_cache_dtype=cache_dtype, moe_runner_backend=runner, max_mamba_cache_size=8 * _REQUESTS, log_level="info",
-        **speculation,
+        **(speculation if draft else {}),
     )  # fmt: skip
     for prompts, sampling in rounds:
         sampling |= {"max_new_tokens": new_tokens, "ignore_eos": True}
@@ -33,16 +32,15 @@ def with_sglang(model, backend, eagle, drafts, cache_dtype, rounds, new_tokens):
     engine.shutdown()
 
 
-def with_vllm(model, backend, eagle, drafts, cache_dtype, rounds, new_tokens):
+def with_vllm(model, backend, draft, tree, cache_dtype, rounds, new_tokens):
     import vllm
 
-    method = {"chain": {"method": "eagle", "model": eagle}, "ngrams": {"method": "ngram_gpu", "prompt_lookup_max": 1}}
     # With its default for Mamba-2's prefix cache, the plugin would leave those layers to vLLM.
     engine = vllm.LLM(
         model, attention_backend=backend, skip_tokenizer_init=True, gpu_memory_utilization=0.02,
         kv_cache_memory_bytes=_CACHED_TOKENS * 4096, max_num_seqs=_REQUESTS, max_num_batched_tokens=_CHUNK,
         max_model_len=1024, enable_prefix_caching=True, mamba_cache_mode="align", kv_cache_dtype=cache_dtype,
-        speculative_config=method[drafts] | {"num_speculative_tokens": 3} if drafts else None,
+        speculative_config=draft and {"method": "eagle", "model": draft, "num_speculative_tokens": 3},
     )  # fmt: skip
     for prompts, sampling in rounds:
         options = vllm.SamplingParams(**sampling, max_tokens=new_tokens, ignore_eos=True, logprobs=0, detokenize=False)

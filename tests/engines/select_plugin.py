@@ -8,6 +8,7 @@ import types
 from unittest import mock
 
 import pytest
+import torch
 import without_gpu
 
 import neve
@@ -93,6 +94,15 @@ def in_vllm():
     worker.prefer(config, ("attention", "linear", "experts"))
     assert AttentionConfig(backend="neve").backend.get_class().__name__ == "NeveMlaBackend"
     assert [kind.__name__ for kind in fp8.backend_to_kernel_cls(fp8.Fp8MoeBackend.TRITON)] == ["NeveExperts"]
+
+    from neve.engines.vllm import recurrent
+
+    config = mock.Mock(**{"speculative_config.method": "ngram", "model_config.dtype": torch.bfloat16})
+    layer = mock.Mock(activation="silu", head_k_dim=128, head_v_dim=128, get_state_dtype=lambda: [torch.bfloat16] * 2)
+    layer.conv1d.weight = torch.zeros(384, 1, 4)
+    type(layer).__module__, _, type(layer).__name__ = recurrent._QWEN.rpartition(".")
+    with pytest.raises(neve.UnsupportedError, match="with drafts by 'ngram', vLLM's recurrent layers"):
+        recurrent.take(layer, config)
 
 
 without_gpu.fill_absent_packages()

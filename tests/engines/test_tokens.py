@@ -18,7 +18,7 @@ class Run(NamedTuple):
     checkpoint: str
     backend: str | None = "neve"
     extra: str = ""
-    """EAGLE's drafts as a "chain" or a "tree", drafts from "ngrams", or an "fp8_cache"."""
+    """EAGLE's drafts as a "chain" or a "tree", or an "fp8_cache"."""
 
 
 _UNDER_NEVE_RUN = {
@@ -37,7 +37,7 @@ _WITH_THE_PLUGIN = {
     **{Run(name): "rope" for name in ("qwen2-int8", "llama-int4", "qwen2-awq", "qwen3-gptq")},
     **{Run(f"qwen3_moe{format}"): "experts rope" for format in ("", "-fp8", "-fp8_blocks", "-fp8_static")},
     **{Run(name): "recurrent" for name in ("kimi_linear", "nemotron_h")},
-    **{Run("qwen3_next", extra=extra): "experts recurrent" for extra in ("", "ngrams")},
+    **{Run("qwen3_next", extra=extra): "experts recurrent" for extra in ("", "chain")},
     Run("qwen3_5_text"): "recurrent",
 }
 # vLLM has Qwen3.5 only with its vision model.
@@ -60,6 +60,8 @@ def serve(run_in, tmp_path):
 
     def serve(environment, run, under_neve_run=False):
         checkpoints.write(tmp_path, run.checkpoint)
+        if has_drafts := run.extra in ("chain", "tree"):
+            checkpoints.write_eagle(tmp_path)
         first, second = judge.rounds_of_prompts()
         rounds, has_fp8_cache = [(first, {"temperature": 0}), (second, {"temperature": 0})], run.extra == "fp8_cache"
         # A plugin leaves the engine its own sampler.
@@ -67,14 +69,15 @@ def serve(run_in, tmp_path):
             rounds.append((first, {"top_k": judge.TOP_K, "top_p": 0.99}))
         job = {
             "engine": environment.partition("-")[0], "model": str(tmp_path / "served"), "backend": run.backend,
-            "eagle": str(tmp_path / "eagle"), "drafts": None if has_fp8_cache else run.extra,
+            "draft": str(tmp_path / "eagle") if has_drafts else None, "tree": run.extra == "tree",
             "cache_dtype": "fp8_e4m3" if has_fp8_cache else "auto", "rounds": rounds, "new_tokens": judge.NEW_TOKENS,
         }  # fmt: skip
         (tmp_path / "job").write_text(json.dumps(job))
         log = run_in(environment, _GENERATE, tmp_path / "job", tmp_path / "out", under_neve_run=under_neve_run)
         answers, prompts = json.loads((tmp_path / "out").read_text()), first + second
         judge.assert_right(tmp_path, run.checkpoint, prompts, answers[: len(prompts)], "cuda", has_fp8_cache)
-        assert answers[len(prompts) - 1]["cached"] > 500
+        # An engine may keep a recurrent layer's state only where a prefill's chunk ended.
+        assert answers[len(prompts) - 1]["cached"] > (300 if "recurrent" in _WITH_THE_PLUGIN.get(run, "") else 500)
         if samples:
             judge.assert_sampled(tmp_path, first, answers[len(prompts) :], "cuda")
         return log
@@ -93,7 +96,7 @@ def test_under_neve_run(serve, environment, run):
 def test_with_the_plugin(serve, environment, run):
     log = serve(environment, run)
     served = re.search("serves these layers: (.*)", log)[1]
-    assert ("leaves some steps of the recurrent layers" in log) == (run.extra == "ngrams")
+    assert ("leaves some steps of the recurrent layers" in log) == (run == Run("qwen3_next", extra="chain"))
     assert re.findall(r"(\w+) \(\d+\)", served) == ["attention", "linear", *_WITH_THE_PLUGIN[run].split()]
 
 

@@ -176,6 +176,16 @@ def gated_delta_rule_(d):
     return Call(arguments | {"normalize": d.flag(), "scale": d.maybe(0.5)}, 8, precision=d.float)
 
 
+def conv_delta_rule_(d):
+    call = gated_delta_rule_(d)
+    qkv = torch.cat([call.arguments.pop(name).flatten(1) for name in "qkv"], 1)
+    (pool, channels), taps = (len(call.arguments["states"]), qkv.shape[1]), d.one(2, 4, 4, 4)
+    weight = d.values(channels, taps, dtype=d.one(d.float, FP32), spread=0.5)
+    call.arguments.update(qkv=qkv, conv_weight=weight, conv_states=d.values(pool, taps - 1, channels) / 8)
+    call.arguments.update(conv_bias=d.maybe(d.values(channels) / 8))
+    return call
+
+
 def selective_scan_(d):
     c, b, x, states, arguments = _recurrence(d)
     arguments |= {"x": x, "dt": d.values(*x.shape[:2]), "b": b, "c": c, "states": states.mT.contiguous()}

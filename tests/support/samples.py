@@ -130,6 +130,28 @@ def _gated_delta_rule(tokens):
     return {**rows, **gates, "states": torch.randn(6, 9, 32, 96) / 4, **_requests(tokens)}
 
 
+def _conv_delta_rule(tokens):
+    channels, rule = 6 * 32 + 9 * 96, _gated_delta_rule(tokens)
+    convolution = {
+        "conv_weight": randn(channels, 4) / 2,
+        "conv_bias": randn(channels),
+        "conv_states": randn(6, 3, channels),
+    }
+    return {"qkv": randn(tokens, channels), **convolution} | {
+        name: x for name, x in rule.items() if name not in ("q", "k", "v")
+    }
+
+
+def _conv_delta_decoding(tokens):
+    inputs = _conv_delta_rule(tokens)
+    pools = {
+        "conv_states": randn(tokens + 1, 3, inputs["qkv"].shape[1]),
+        "states": torch.randn(tokens + 1, 9, 32, 96) / 4,
+    }
+    del inputs["q_offsets"]
+    return inputs | pools | {"slots": torch.randperm(tokens + 1, dtype=torch.int32)[:tokens].clone()}
+
+
 def _selective_scan(tokens):
     rows = {
         "x": randn(tokens, 9, 96) / 2,
@@ -364,6 +386,8 @@ SAMPLES = [
     Sample("mla_attention", _mla_attention, constants={"scale": 0.05}),
     Sample("lightning_attention_", _lightning_attention, written=("state",)),
     Sample("gated_delta_rule_", _gated_delta_rule, written=("states",)),
+    Sample("conv_delta_rule_", _conv_delta_rule, written=("conv_states", "states")),
+    Sample("conv_delta_rule_", _conv_delta_decoding, written=("conv_states", "states")),
     Sample("selective_scan_", _selective_scan, written=("states",)),
     Sample("causal_conv_", _causal_conv, written=("states",), constants={"activation": "silu"}),
     Sample("gated_rms_norm", _gated_rms_norm, constants={"group_size": 128}, vectors=("weight",), any_rank=True),

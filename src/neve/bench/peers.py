@@ -16,6 +16,7 @@ from neve.bench import (
     model,
     moe,
     moe_peers,
+    recurrent,
     recurrent_peers,
     row_peers,
     sampling,
@@ -76,7 +77,7 @@ def _samples(*operators: str) -> Serves:
 
 
 def _recurs(*kinds: str) -> Serves:
-    return lambda case: isinstance(case, RecurrentCase) and case.kind in kinds
+    return lambda case: isinstance(case, RecurrentCase) and case.kind in kinds and not case.convolves
 
 
 def _flashinfer(adapter: Adapter, kind: str, *, sinks: bool = False, **options: Any) -> Peer:
@@ -162,6 +163,9 @@ PEERS = {
     "triton-conv": Peer("vllm", recurrent_peers.vllm_conv, _recurs("conv")),
     "torch-norm": Peer("torch", recurrent_peers.compiled_norm, _recurs("norm")),
     "neve-parts": Peer(None, functools.partial(fused.neve_call, apart=True), lambda case: isinstance(case, FusedCase)),
+    "neve-conv+rule": Peer(
+        None, recurrent.neve_call_apart, lambda case: isinstance(case, RecurrentCase) and case.convolves
+    ),
     "neve-fp8": _neve_with(_FP8_BLOCKS),
     "neve-bf16": _neve_with(Side()),
 }

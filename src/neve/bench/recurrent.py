@@ -26,6 +26,7 @@ class Inputs:
     """`[slots, heads, value dim, key dim]`, as the engines keep them."""
     slots: Tensor
     offsets: Tensor
+    conv: "RowInputs | None"
 
     @property
     def is_prompt(self) -> bool:
@@ -56,9 +57,12 @@ def draw_inputs(case: RecurrentCase, device: str = "cuda") -> Inputs | RowInputs
 
     indices = torch.arange(case.requests + 1, dtype=torch.int32, device=device)
     requests, pool, tokens = (indices[1:].clone(), indices * case.length), case.requests + 1, case.tokens
-    if case.kind == "conv":
+    conv = None
+    if case.kind == "conv" or case.convolves:
         x, weight, states = randn(tokens, case.channels), randn(case.channels, 4), randn(pool, 3, case.channels)
-        return RowInputs(case, x, x, weight, states if case.channels_last else states.mT.contiguous().mT, *requests)
+        conv = RowInputs(case, x, x, weight, states if case.channels_last else states.mT.contiguous().mT, *requests)
+        if case.kind == "conv":
+            return conv
     v = randn(tokens, case.heads, case.value_dim)
     if case.kind == "norm":
         return RowInputs(case, v, torch.randn_like(v), randn(case.value_dim), v, *requests)
@@ -66,7 +70,8 @@ def draw_inputs(case: RecurrentCase, device: str = "cuda") -> Inputs | RowInputs
     decays = (case.heads, case.key_dim) if case.kind == "kda" else (case.heads,)
     a_log, dt_bias = torch.full((case.heads,), -3.0, device=device), torch.zeros(decays, device=device)
     states = torch.randn(pool, case.heads, case.value_dim, case.key_dim, device=device) / 10
-    return Inputs(case, q, k, v, randn(tokens, *decays), randn(tokens, case.heads), a_log, dt_bias, states, *requests)
+    gates = randn(tokens, *decays), randn(tokens, case.heads), a_log, dt_bias
+    return Inputs(case, q, k, v, *gates, states, *requests, conv)
 
 
 def neve_call(inputs: Inputs | RowInputs) -> Call:
@@ -84,9 +89,27 @@ def neve_call(inputs: Inputs | RowInputs) -> Call:
             v, a, a_log, k, q, inputs.states, slots, d=skip, dt_bias=dt_bias, q_offsets=offsets
         )
     states = inputs.states.mT
+    if conv := inputs.conv:
+        return lambda: neve.conv_delta_rule_(
+            conv.x, conv.weight, conv.states, a, b, states, slots, a_log=a_log, dt_bias=dt_bias
+        )
     if inputs.is_prompt and not case.raw:
         g, beta = inputs.gates()
         return lambda: neve.gated_delta_rule_(q, k, v, g, beta, states, slots, normalize=False, q_offsets=offsets)
     return lambda: neve.gated_delta_rule_(
         q, k, v, a, b, states, slots, a_log=a_log, dt_bias=dt_bias, q_offsets=offsets, max_q_len=case.length
     )
+
+
+def neve_call_apart(inputs: Inputs) -> Call:
+    """A decoding step's convolution and delta rule, in a launch each."""
+    assert inputs.conv is not None
+    case, convolve, states = inputs.case, neve_call(inputs.conv), inputs.states.mT
+
+    def both() -> Tensor:
+        q, k, v = convolve().unflatten(1, (-1, case.key_dim)).split([case.key_heads, case.key_heads, case.heads], 1)
+        return neve.gated_delta_rule_(
+            q, k, v, inputs.a, inputs.b, states, inputs.slots, a_log=inputs.a_log, dt_bias=inputs.dt_bias
+        )
+
+    return both

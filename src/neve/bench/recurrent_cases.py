@@ -17,6 +17,8 @@ class RecurrentCase:
     key_dim: int = 128
     raw: bool = False
     """Whether a prompt's q, k and gates come as a model has them, and not ready as the peers' kernels want them."""
+    convolves: bool = False
+    """Whether a delta rule comes with its convolution."""
     channels_last: bool = True
     """The layout of the convolution's states: vLLM's, or else SGLang's."""
     input_sets: int | None = None
@@ -35,12 +37,14 @@ class RecurrentCase:
     def bytes(self) -> int:
         """The inputs and results in bfloat16, and a read and a write of each state."""
         values = self.heads * self.value_dim
+        conv_states = 12 * self.channels * self.requests
         if self.kind == "conv":
-            return 4 * self.channels * (self.tokens + 3 * self.requests)
+            return 4 * self.channels * self.tokens + conv_states
         if self.kind == "norm":
             return 6 * self.tokens * values
         decays = 4 * self.heads * self.key_dim * (self.kind == "kda")
-        return self.tokens * (2 * (self.channels + values) + decays) + 8 * self.requests * values * self.key_dim
+        states = 8 * self.requests * values * self.key_dim + conv_states * self.convolves
+        return self.tokens * (2 * (self.channels + values) + decays) + states
 
 
 def _cases(model: str, kind: str, sizes: tuple[tuple[int, int], ...], **shape: Any) -> list[RecurrentCase]:
@@ -60,6 +64,13 @@ SUITES = {
         *_cases("Qwen3-Next, 16 heads", "delta", ((1, 8192),), heads=16, key_heads=8),
         *_cases("Qwen3-Next, 4 heads", "delta", ((1, 8192), (1, 131072)), heads=4, key_heads=2),
         *_cases("Kimi Linear", "kda", _SIZES, **_KIMI),
+    ),
+    "conv-delta-rule": (
+        *_cases("Qwen3-Next", "delta", ((1, 1), (8, 1), (32, 1), (256, 1)), **_QWEN, convolves=True),
+        *_cases("Qwen3-Next, SGLang's states", "delta", _SIZES[2:4], **_QWEN, convolves=True, channels_last=False),
+        *_cases("Qwen3.5, 48 heads", "delta", _SIZES[2:], heads=48, key_heads=16, convolves=True),
+        *_cases("Qwen3.5, 64 heads", "delta", _SIZES[2:], heads=64, key_heads=16, convolves=True),
+        *_cases("Kimi Linear", "kda", _SIZES[2:], **_KIMI, convolves=True),
     ),
     "mamba": (
         *_cases("Nemotron-H", "scan", _SIZES, **_NEMOTRON),

@@ -38,6 +38,8 @@ def take(
     rows = conv_weight.new_zeros(1, 1, key_dim, dtype=dtype)
     START.will_call(("convolution", dtype), functools.partial(_rehearse_convolution, rows[0]))
     START.will_call((rule, dtype, key_dim), functools.partial(_rehearse_recurrence, rule, rows))
+    if rule != "scan":
+        START.will_call(("decoding", rule, dtype), functools.partial(_rehearse_decoding, rule, rows))
     return True
 
 
@@ -62,23 +64,22 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, states: Tensor, req
     )  # fmt: skip
 
 
-def split_qkv(qkv: Tensor, states: Tensor) -> Sequence[Tensor]:
-    values = states.shape[1] * states.shape[2]
-    keys = (qkv.shape[1] - values) // 2
-    return qkv.split([keys, keys, values], 1)
+def raw_gates(layer: Any, g: Tensor, beta: Tensor, tokens: int) -> dict[str, Any]:
+    """A delta rule's keywords. g and beta come in any shape that starts with the tokens, and may have more of those."""
+    a_log = layer.A_log.data.flatten()
+    dt_bias = layer.dt_bias.data.view(len(a_log), -1).squeeze(1)
+    g, beta = g.reshape(-1, *dt_bias.shape)[:tokens], beta.reshape(-1, len(a_log))[:tokens]
+    return {"g": g, "beta": beta, "a_log": a_log, "dt_bias": dt_bias}
 
 
-def delta_rule(
-    layer: Any, qkv: Sequence[Tensor], g: Tensor, beta: Tensor, states: Tensor, requests: Requests, **options: Any
-) -> Tensor:
-    """g and beta are raw, in any shape that starts with the tokens, and may have more of those than q."""
-    (_, heads, value_dim, key_dim), tokens = states.shape, len(qkv[0])
-    q, k, v = (x.unflatten(1, (-1, dim)) for x, dim in zip(qkv, (key_dim, key_dim, value_dim), strict=True))
-    dt_bias = layer.dt_bias.data.view(heads, -1).squeeze(1)
-    g, beta = g.reshape(-1, *dt_bias.shape)[:tokens], beta.reshape(-1, heads)[:tokens]
-    return neve.gated_delta_rule_(
-        q, k, v, g, beta, states.mT, a_log=layer.A_log.data.flatten(), dt_bias=dt_bias, **requests._asdict(), **options
-    )
+def conv_delta_rule(
+    qkv: Tensor, weight: Tensor, bias: Tensor | None, conv_states: Tensor, states: Tensor, requests: Requests,
+    **options: Any,
+) -> Tensor:  # fmt: skip
+    return neve.conv_delta_rule_(
+        qkv, weight.data.flatten(1), conv_states[:, : weight.shape[-1] - 1], states=states.mT,
+        conv_bias=None if bias is None else bias.data, **requests._asdict(), **options,
+    )  # fmt: skip
 
 
 def scan(
@@ -105,3 +106,10 @@ def _rehearse_recurrence(rule: str, rows: Tensor) -> None:
         neve.selective_scan_(rows, gate, gate[0], rows, rows, *pool)
     else:
         neve.gated_delta_rule_(rows, rows, rows, gate if rule == "delta" else rows, gate, *pool)
+
+
+def _rehearse_decoding(rule: str, rows: Tensor) -> None:
+    gate, key_dim = rows[..., 0], rows.shape[2]
+    qkv, pool = rows[0].repeat(1, 3), (rows.new_zeros(1, 1, key_dim, key_dim), rows.new_zeros(1, dtype=torch.int32))
+    convolution = qkv.new_zeros(3 * key_dim, 4), qkv.repeat(1, 3, 1)
+    neve.conv_delta_rule_(qkv, *convolution, gate if rule == "delta" else rows, gate, *pool)

@@ -116,10 +116,9 @@ def _conv_states(layer: Any, cache: Any) -> Tensor:
 
 
 def _delta_layer(layer: Any, cache: Any, x: Tensor, a: Tensor, b: Tensor, requests: Requests, **options: Any) -> Tensor:
-    qkv = recurrent.convolve(x, layer.conv_weights, layer.bias, _conv_states(layer, cache), requests)
-    return recurrent.delta_rule(
-        layer, recurrent.split_qkv(qkv, cache.temporal), a, b, cache.temporal, requests,
-        batch_invariant=layer.neve_batch_invariant, **options,
+    return recurrent.conv_delta_rule(
+        x, layer.conv_weights, layer.bias, _conv_states(layer, cache), cache.temporal, requests,
+        **recurrent.raw_gates(layer, a, b, len(x)), batch_invariant=layer.neve_batch_invariant, **options,
     )[None]  # fmt: skip
 
 

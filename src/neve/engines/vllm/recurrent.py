@@ -12,6 +12,7 @@ from vllm import envs
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
+import neve
 from neve.engines import recurrent
 from neve.engines.recurrent import Requests
 
@@ -19,6 +20,7 @@ _LAYERS = "vllm.model_executor.layers.mamba"
 _QWEN = f"{_LAYERS}.gdn.qwen_gdn_linear_attn.QwenGatedDeltaNetAttention"
 _KIMI = f"{_LAYERS}.gdn.kimi_gdn_linear_attn.KimiGatedDeltaNetAttention"
 _MAMBA = f"{_LAYERS}.mamba_mixer2.MambaMixer2"
+_MAY_DRAFT_NOTHING = "ngram", "ngram_gpu", "suffix"
 
 
 def take(module: Any, config: Any) -> None:
@@ -42,6 +44,11 @@ def _replace(
         return
     if not recurrent.take(*layer, config.model_config.dtype, module.get_state_dtype()):
         return
+    if (method := getattr(config.speculative_config, "method", None)) in _MAY_DRAFT_NOTHING:
+        raise neve.UnsupportedError(
+            f"with drafts by {method!r}, vLLM's recurrent layers go on from a stale state after a step without drafts, "
+            "and its tokens are wrong: draft with MTP or EAGLE"
+        )
     theirs = getattr(module, name)
 
     def forward(module: Any, *arguments: Any, **options: Any) -> None:
@@ -75,9 +82,9 @@ def _delta_requests(module: Any, batch: Any) -> Requests:
 
 def _qwen(module: Any, batch: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> None:
     (conv_states, states), requests, tokens = _pools(module), _delta_requests(module, batch), batch.num_actual_tokens
-    qkv = recurrent.convolve(mixed_qkv[:tokens], module.conv1d.weight, module.conv1d.bias, conv_states, requests)
-    recurrent.delta_rule(
-        module, recurrent.split_qkv(qkv, states), a, b, states, requests, out=core_attn_out[:tokens],
+    recurrent.conv_delta_rule(
+        mixed_qkv[:tokens], module.conv1d.weight, module.conv1d.bias, conv_states, states, requests,
+        **recurrent.raw_gates(module, a, b, tokens), out=core_attn_out[:tokens],
         batch_invariant=bool(envs.VLLM_BATCH_INVARIANT),
     )  # fmt: skip
 
@@ -88,13 +95,14 @@ def _kimi(
 ) -> None:  # fmt: skip
     (conv_states, states), requests, tokens = _pools(module), _delta_requests(module, batch), batch.num_actual_tokens
     inputs, convs = (q_proj_states, k_proj_states, v_proj_states), (module.q_conv1d, module.k_conv1d, module.v_conv1d)
-    qkv = [
-        recurrent.convolve(x[:tokens], conv.weight, conv.bias, pool, requests)
+    q, k, v = (
+        recurrent.convolve(x[:tokens], conv.weight, conv.bias, pool, requests).unflatten(1, (-1, module.head_dim))
         for x, conv, pool in zip(inputs, convs, conv_states.chunk(3, 2), strict=True)
-    ]
+    )
     # g is raw, and neve takes both gates raw or neither.
-    recurrent.delta_rule(
-        module, qkv, g1, beta.logit(), states, requests, out=core_attn_out[0, :tokens],
+    gates = recurrent.raw_gates(module, g1, beta.logit(), tokens)
+    neve.gated_delta_rule_(
+        q, k, v, states=states.mT, **gates, **requests._asdict(), out=core_attn_out[0, :tokens],
         batch_invariant=bool(envs.VLLM_BATCH_INVARIANT),
     )  # fmt: skip
 

@@ -5,163 +5,14 @@
 //           touch that state, so it is read before it is written. The others take tiles of all later tokens, wherever
 //           requests begin and end. A thread has four channels.
 // Decoding  It is bound by latency and by instructions, so the engines' layouts have a short kernel with wider runs.
-#include <neve/activation.cuh>
 #include <neve/launch.cuh>
 #include <neve/ptx/grid.cuh>
-#include <neve/rows/access.cuh>
 
-#include "numbers.cuh"
-#include "requests.cuh"
+#include "conv_channels.cuh"
 
 namespace neve::recurrent::conv {
 
-using T = DTYPE;
-constexpr int kThreads = 128, kTaps = 4, kTileTokens = 32 / sizeof(T);
-
-enum class Layout {
-  kAny,
-  kAligned,  // The rows of x and out are in whole runs of a thread's channels.
-  kDense     // Besides, the weights are dense, and the states hold three inputs and are aligned.
-};
-
-struct Problem {
-  Rows<const T, 1> x;
-  Rows<T, 1> out;
-  Numbers weight, bias;
-  Requests requests;
-  T* states;
-  int64_t slot_stride, input_stride, channel_stride;
-  int taps, state_inputs;
-  Divisor strips;
-  bool silu;
-  bool has_dense_weights;   // Four of T for each channel, in aligned rows.
-  bool has_aligned_states;  // Channels last, in whole runs.
-};
-
-template <Layout kLayout>
-class Channels {
- public:
-  static constexpr bool kAligned = kLayout != Layout::kAny, kDense = kLayout == Layout::kDense;
-  static constexpr int kHeld = kDense ? 16 / sizeof(T) : 4;
-  using Inputs = Words<kHeld * sizeof(T)>;
-  using Values = Vector<float, kHeld>;
-
-  __device__ Channels(const Problem& p, int strip)
-      : p_(p), first_((strip * kThreads + threadIdx.x) * kHeld), count_(p.x.width - first_) {}
-
-  __device__ Inputs load(int token, bool wanted) const {
-    return load_run<kHeld, kAligned>(p_.x.row(token) + first_, wanted ? count_ : 0);
-  }
-
-  // Fewer taps are the last of four.
-  template <class Weight = T>
-  __device__ void load_weights() {
-    Bits biases[kHeld] = {};
-    if (p_.bias) {
-#pragma unroll
-      for (int i = 0; i < kHeld; ++i) biases[i] = p_.bias.load(i < count_, first_ + i);
-    }
-    if (kDense || (kAligned && p_.has_dense_weights)) {
-      const Weight* dense = reinterpret_cast<const Weight*>(p_.weight.data) + int64_t{first_} * kTaps;
-      weights_ = to_floats<Weight>(load_run<kHeld * kTaps, true>(dense, count_));
-    } else {
-      Bits bits[kHeld * kTaps];
-#pragma unroll
-      for (int i = 0; i < kHeld * kTaps; ++i) {
-        const int tap = i % kTaps - kTaps + p_.taps;
-        bits[i] = p_.weight.load(tap >= 0 && i / kTaps < count_, first_ + i / kTaps, tap);
-      }
-#pragma unroll
-      for (int i = 0; i < kHeld * kTaps; ++i) weights_[i] = p_.weight.value(bits[i]);
-    }
-#pragma unroll
-    for (int i = 0; i < kHeld; ++i) biases_[i] = p_.bias.value(biases[i]);
-  }
-
-  // `inputs` end with the token's own. Padding gets zeros.
-  __device__ void convolve(int token, const Inputs* inputs, bool is_padding) const {
-    Values sums = biases_;
-#pragma unroll
-    for (int tap = 0; tap < kTaps; ++tap) {
-      const Values values = to_floats<T>(inputs[tap]);
-#pragma unroll
-      for (int i = 0; i < kHeld; ++i) {
-        // A weight of zero would still pass on a NaN.
-        if (kDense || tap + p_.taps >= kTaps) sums[i] = fmaf(weights_[i * kTaps + tap], values[i], sums[i]);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kHeld && p_.silu; ++i) sums[i] = times_sigmoid<T>(sums[i], -kLog2E * sums[i]);
-    store_run<kAligned>(p_.out.row(token) + first_, is_padding ? Inputs{} : from_floats<T>(sums), count_);
-  }
-
-  // A state's inputs are counted back from its last, which is 1. One that it lacks is zeros.
-  __device__ Inputs load_state(int slot, int back) const {
-    if (slot < 0 || back > p_.state_inputs) return {};
-    if (kAligned && p_.has_aligned_states) return load_run<kHeld, true>(state_at(slot, back), count_);
-    Vector<T, kHeld> inputs{};
-#pragma unroll
-    for (int i = 0; i < kHeld; ++i) {
-      if (i < count_) inputs[i] = state_at(slot, back)[i * p_.channel_stride];
-    }
-    return bit_cast<Inputs>(inputs);
-  }
-
-  __device__ void store_state(int slot, int back, const Inputs& inputs) const {
-    if (back > p_.state_inputs) return;
-    if (kAligned && p_.has_aligned_states) return store_run<true>(state_at(slot, back), inputs, count_);
-#pragma unroll
-    for (int i = 0; i < kHeld; ++i) {
-      if (i < count_) state_at(slot, back)[i * p_.channel_stride] = bit_cast<Vector<T, kHeld>>(inputs)[i];
-    }
-  }
-
-  // All three inputs of a dense state. If each channel's are adjacent, they move as they lie and are sorted here.
-  template <bool kChannelsLast>
-  __device__ void load_dense_state(int slot, Inputs* inputs) const {
-    Vector<T, kHeld> runs[kTaps - 1];
-#pragma unroll
-    for (int run = 0; run < kTaps - 1; ++run) {
-      const Inputs bits =
-          load_run<kHeld, true>(dense_run<kChannelsLast>(slot, run), slot < 0 || count_ <= 0 ? 0 : kHeld);
-      runs[run] = bit_cast<Vector<T, kHeld>>(bits);
-    }
-#pragma unroll
-    for (int input = 0; input < kTaps - 1; ++input) {
-      Vector<T, kHeld> sorted;
-#pragma unroll
-      for (int i = 0, at = input; i < kHeld; ++i, at += kTaps - 1) sorted[i] = runs[at / kHeld][at % kHeld];
-      inputs[input] = bit_cast<Inputs>(kChannelsLast ? runs[input] : sorted);
-    }
-  }
-
-  template <bool kChannelsLast>
-  __device__ void store_dense_state(int slot, const Inputs* inputs) const {
-#pragma unroll
-    for (int run = 0; run < kTaps - 1 && count_ > 0; ++run) {
-      Vector<T, kHeld> mixed;
-#pragma unroll
-      for (int i = 0, at = run * kHeld; i < kHeld; ++i, ++at)
-        mixed[i] = bit_cast<Vector<T, kHeld>>(inputs[at % (kTaps - 1)])[at / (kTaps - 1)];
-      store_run<true>(dense_run<kChannelsLast>(slot, run), kChannelsLast ? inputs[run] : bit_cast<Inputs>(mixed));
-    }
-  }
-
- private:
-  template <bool kChannelsLast>
-  __device__ T* dense_run(int slot, int run) const {
-    T* const state = p_.states + slot * p_.slot_stride;
-    return kChannelsLast ? state + run * p_.input_stride + first_ : state + int64_t{first_} * (kTaps - 1) + run * kHeld;
-  }
-  __device__ T* state_at(int slot, int back) const {
-    return p_.states + slot * p_.slot_stride + (p_.state_inputs - back) * p_.input_stride + first_ * p_.channel_stride;
-  }
-
-  const Problem& p_;
-  int first_, count_;
-  Vector<float, kHeld * kTaps> weights_;
-  Values biases_;
-};
+constexpr int kThreads = 128, kTileTokens = 32 / sizeof(T), kDecodedChannels = 16 / sizeof(T);
 
 template <Layout kLayout>
 __device__ inline void begin_request(const Problem& p, Channels<kLayout>& channels, int index) {
@@ -224,9 +75,9 @@ __device__ inline void continue_requests(const Problem& p, Channels<kLayout>& ch
 
 template <Layout kLayout>
 __global__ void __launch_bounds__(kThreads, kLayout == Layout::kAligned && sizeof(T) == 2 ? 5 : 3)
-    conv_kernel(const __grid_constant__ Problem p) {
-  const auto [index, strip] = p.strips.divide(blockIdx.x);
-  Channels<kLayout> channels(p, strip);
+    conv_kernel(const __grid_constant__ Problem p, const Divisor strips) {
+  const auto [index, strip] = strips.divide(blockIdx.x);
+  Channels<kLayout> channels(p, (strip * kThreads + threadIdx.x) * 4);
   admit_next_kernel();
   await_previous_kernel();
   if (index < p.requests.count) begin_request(p, channels, index);
@@ -235,15 +86,15 @@ __global__ void __launch_bounds__(kThreads, kLayout == Layout::kAligned && sizeo
 
 template <class Weight, bool kChannelsLast>
 __global__ void __launch_bounds__(kThreads, sizeof(Weight) > sizeof(T) ? 6 : 8)
-    decode_kernel(const __grid_constant__ Problem p) {
-  const auto [index, strip] = p.strips.divide(blockIdx.x);
-  Channels<Layout::kDense> channels(p, strip);
+    decode_kernel(const __grid_constant__ Problem p, const Divisor strips) {
+  const auto [index, strip] = strips.divide(blockIdx.x);
+  Channels<Layout::kDense, kDecodedChannels> channels(p, (strip * kThreads + threadIdx.x) * kDecodedChannels);
   admit_next_kernel();
   await_previous_kernel();
   const Request request = p.requests.of_one_token(index);
   const bool is_padding = request.initial_slot < 0;
   const int kept = p.requests.kept_slot(index, 0);
-  Channels<Layout::kDense>::Inputs inputs[kTaps];
+  decltype(channels)::Inputs inputs[kTaps];
   inputs[kTaps - 1] = channels.load(index, true);
   channels.load_weights<Weight>();
   channels.load_dense_state<kChannelsLast>(request.is_fresh ? -1 : request.initial_slot, inputs);
@@ -253,44 +104,26 @@ __global__ void __launch_bounds__(kThreads, sizeof(Weight) > sizeof(T) ? 6 : 8)
 
 void causal_conv(Tensor x, Tensor weight, Tensor bias, Tensor q_offsets, Tensor slots, Tensor initial_slots,
                  Tensor fresh, Tensor states_before, Tensor states, Tensor out, bool silu) {
-  const Numbers weights(weight);
-  const bool has_dense_weights = weight.size(1) == kTaps && weight.stride(1) == 1 && weight.stride(0) == kTaps &&
-                                 reinterpret_cast<uintptr_t>(weights.data) % 16 == 0;
-  const bool has_weights_of_t = weight.dtype().code == x.dtype().code && weight.dtype().bits == x.dtype().bits;
+  const Requests requests(q_offsets, slots, initial_slots, fresh, x.size(0), states.size(0));
+  const Problem p(x, out, weight, bias, requests, states, silu);
   const auto rows_aligned = [&](int bytes) { return x.rows_aligned(bytes) && out.rows_aligned(bytes); };
-  const auto channels_last = [&](int bytes) { return states.stride(2) == 1 && states.rows_aligned(bytes); };
-  const bool has_adjacent_inputs =
-      states.stride(1) == 1 && states.stride(2) == kTaps - 1 &&
-      (reinterpret_cast<uintptr_t>(states.data<T>()) | states.stride(0) * sizeof(T)) % 16 == 0;
-  const bool decodes_densely = !q_offsets && has_dense_weights && (has_weights_of_t || weights.is_wide) &&
-                               rows_aligned(16) && states.size(1) == kTaps - 1 &&
-                               (channels_last(16) || has_adjacent_inputs);
-  const int held = decodes_densely ? Channels<Layout::kDense>::kHeld : Channels<Layout::kAny>::kHeld;
-  const Problem p{Rows<const T, 1>(x),
-                  Rows<T, 1>(out),
-                  weights,
-                  Numbers(bias),
-                  Requests(q_offsets, slots, initial_slots, fresh, x.size(0), states.size(0)),
-                  states.data<T>(),
-                  states.stride(0),
-                  states.stride(1),
-                  states.stride(2),
-                  int(weight.size(1)),
-                  int(states.size(1)),
-                  Divisor(ceil_div<int64_t>(x.size(1), kThreads * held)),
-                  silu,
-                  has_dense_weights && has_weights_of_t,
-                  channels_last(held * sizeof(T))};
-  const int64_t tiles = q_offsets ? ceil_div(p.requests.tokens, kTileTokens) : 0;
-  const int64_t blocks = (p.requests.count + tiles) * p.strips.value;
+  const bool has_channels_last = p.channel_stride == 1 && states.rows_aligned(16);
+  const bool has_inputs_last = p.input_stride == 1 && p.channel_stride == kTaps - 1 &&
+                               (reinterpret_cast<uintptr_t>(p.states) | p.slot_stride * sizeof(T)) % 16 == 0;
+  const bool decodes_densely = !q_offsets && (p.has_dense_weights || (p.weight.is_wide && is_dense(weight))) &&
+                               rows_aligned(16) && p.state_inputs == kTaps - 1 &&
+                               (has_channels_last || has_inputs_last);
+  const Divisor strips(ceil_div<int64_t>(x.size(1), kThreads * (decodes_densely ? kDecodedChannels : 4)));
+  const int64_t tiles = q_offsets ? ceil_div(requests.tokens, kTileTokens) : 0;
+  const int64_t blocks = (requests.count + tiles) * strips.value;
   const Launcher launcher(out);
   const auto decode = [&]<class Weight>(Weight) {
-    if (p.has_aligned_states) launcher.launch<decode_kernel<Weight, true>>(blocks, kThreads, p);
-    else launcher.launch<decode_kernel<Weight, false>>(blocks, kThreads, p);
+    if (has_channels_last) launcher.launch<decode_kernel<Weight, true>>(blocks, kThreads, p, strips);
+    else launcher.launch<decode_kernel<Weight, false>>(blocks, kThreads, p, strips);
   };
-  if (decodes_densely) has_weights_of_t ? decode(T()) : decode(float());
-  else if (rows_aligned(held * sizeof(T))) launcher.launch<conv_kernel<Layout::kAligned>>(blocks, kThreads, p);
-  else launcher.launch<conv_kernel<Layout::kAny>>(blocks, kThreads, p);
+  if (decodes_densely) p.has_dense_weights ? decode(T()) : decode(float());
+  else if (rows_aligned(4 * sizeof(T))) launcher.launch<conv_kernel<Layout::kAligned>>(blocks, kThreads, p, strips);
+  else launcher.launch<conv_kernel<Layout::kAny>>(blocks, kThreads, p, strips);
 }
 
 }  // namespace neve::recurrent::conv

@@ -73,7 +73,7 @@ class CausalConv(NamedTuple, Generic[A]):
     activation: str | None
 
 
-def _check(call: CausalConv[Array], on_gpu: bool) -> Outputs:
+def check_causal_conv(call: CausalConv[Array], on_gpu: bool) -> Outputs:
     x, weight, states = call.x, call.weight, call.states
     check_float(x, on_gpu)
     check_axes(x, "tokens", "channels")
@@ -98,7 +98,7 @@ def _check(call: CausalConv[Array], on_gpu: bool) -> Outputs:
     return {"out": Allocation(x.shape, x.dtype)}
 
 
-def _reference(call: CausalConv[Tensor]) -> None:
+def causal_conv_reference(call: CausalConv[Tensor]) -> None:
     dtype = torch.promote_types(call.x.dtype, torch.float32)
     x, weights = call.x.clone(), call.weight.T.to(dtype).contiguous()
     bias = 0 if call.bias is None else call.bias.to(dtype)
@@ -111,7 +111,7 @@ def _reference(call: CausalConv[Tensor]) -> None:
     run_token_by_token(call.requests, call.states, call.out, take)
 
 
-def _steps(call: CausalConv[Array], steps: Steps) -> None:
+def add_causal_conv(call: CausalConv[Array], steps: Steps) -> None:
     if call.out.size > 0:
         steps.launch(
             CAUSAL_CONV, {"dtype": call.x.dtype}, x=call.x, weight=call.weight, bias=call.bias,
@@ -124,6 +124,7 @@ def _ranges(call: CausalConv[Tensor]) -> Iterator[Range]:
 
 
 _OPERATOR = Operator(
-    "causal_conv", CausalConv, check=_check, reference=_reference, steps=_steps, names=REQUEST_NAMES, ranges=_ranges,
+    "causal_conv", CausalConv, check=check_causal_conv, reference=causal_conv_reference, steps=add_causal_conv,
+    names=REQUEST_NAMES, ranges=_ranges,
     in_place=lambda call: (call.x, call.out) if call.requests.q_offsets is None else None,
 )  # fmt: skip

@@ -97,7 +97,7 @@ class GatedDeltaRule(NamedTuple, Generic[A]):
     batch_invariant: bool
 
 
-def _check(call: GatedDeltaRule[Array], on_gpu: bool) -> Outputs:
+def check_gated_delta_rule(call: GatedDeltaRule[Array], on_gpu: bool) -> Outputs:
     outputs = check_recurrence(call.requests, call.q, call.k, call.v, call.states, keys_last=False, on_gpu=on_gpu)
     tokens, heads, _ = call.v.shape
     decays = [heads, call.k.shape[2]] if call.g.ndim == 3 else [heads]
@@ -111,16 +111,16 @@ def _check(call: GatedDeltaRule[Array], on_gpu: bool) -> Outputs:
     return outputs
 
 
-def _scale(call: GatedDeltaRule[Array] | GatedDeltaRule[Tensor]) -> float:
+def scale_of(call: GatedDeltaRule[Array] | GatedDeltaRule[Tensor]) -> float:
     return float(max(call.k.shape[2], 1) ** -0.5) if call.scale is None else call.scale
 
 
-def _reference(call: GatedDeltaRule[Tensor]) -> None:
+def gated_delta_rule_reference(call: GatedDeltaRule[Tensor]) -> None:
     dtype = torch.promote_types(call.v.dtype, torch.float32)
     q, k, v, g, beta = (x.to(dtype).contiguous() for x in (call.q, call.k, call.v, call.g, call.beta))
     if call.normalize:
         q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
-    q, k = (x.repeat_interleave(v.shape[1] // k.shape[1], 1)[..., None] for x in (q * _scale(call), k))
+    q, k = (x.repeat_interleave(v.shape[1] // k.shape[1], 1)[..., None] for x in (q * scale_of(call), k))
     if call.a_log is not None:
         rate = call.a_log.to(dtype).exp()
         steps = torch.nn.functional.softplus(g if call.dt_bias is None else g + call.dt_bias.to(dtype))
@@ -135,16 +135,21 @@ def _reference(call: GatedDeltaRule[Tensor]) -> None:
     run_token_by_token(call.requests, call.states, call.out, take, call.snapshots)
 
 
-def _steps(call: GatedDeltaRule[Array], steps: Steps) -> None:
+def channel_decays(call: GatedDeltaRule[Array], steps: Steps) -> Array:
+    """g as the kernels read it: in vectors, of float32 or of v's dtype."""
+    g = beside(call.v, call.g, steps)
+    assert g is not None
+    return steps.in_vectors(g) if g.strides[2] == 1 else steps.copied(g)
+
+
+def add_gated_delta_rule(call: GatedDeltaRule[Array], steps: Steps) -> None:
     rule, inputs, gates = "delta", {"q": call.q, "k": call.k, "v": call.v}, {"g": call.g}
     if call.g.ndim == 3:
-        g = beside(call.v, call.g, steps)
-        assert g is not None
-        rule, inputs["g"], gates = "channel_delta", g if g.strides[2] == 1 else steps.copied(g), {}
+        rule, inputs["g"], gates = "channel_delta", channel_decays(call, steps), {}
     add_recurrence(
         rule, call.requests, call.snapshots, inputs, call.out, steps, max_q_len=call.max_q_len,
         batch_invariant=call.batch_invariant, **gates, beta=call.beta, a_log=call.a_log, dt_bias=call.dt_bias,
-        skip=None, states=call.states, scale=_scale(call), normalize=call.normalize, shortest_step=0.0,
+        skip=None, states=call.states, scale=scale_of(call), normalize=call.normalize, shortest_step=0.0,
         longest_step=0.0, exponentiated=False,
     )  # fmt: skip
 
@@ -154,6 +159,6 @@ def _ranges(call: GatedDeltaRule[Tensor]) -> Iterator[Range]:
 
 
 _OPERATOR = Operator(
-    "gated_delta_rule", GatedDeltaRule, check=_check, reference=_reference, steps=_steps, names=REQUEST_NAMES,
-    ranges=_ranges,
+    "gated_delta_rule", GatedDeltaRule, check=check_gated_delta_rule, reference=gated_delta_rule_reference,
+    steps=add_gated_delta_rule, names=REQUEST_NAMES, ranges=_ranges,
 )  # fmt: skip

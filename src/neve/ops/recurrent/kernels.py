@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from neve.build.kernel import Kernel, Variant
-from neve.build.own import HALF, SERVED_FLOATS, own_kernel
+from neve.build.own import HALF, HOPPER, SERVED_FLOATS, own_kernel
 
 _HERE = Path(__file__).parent
 _DTYPES: list[Variant] = [{"dtype": dtype} for dtype in SERVED_FLOATS]
@@ -17,6 +17,10 @@ def recurrence_variant(dtype: str, rule: str, key_dim: int) -> Variant:
     return {"dtype": dtype, **features, "key_dim": key_dim, "chunked": int(chunked)}
 
 
+def conv_delta_variant(dtype: str, by_channel: bool) -> Variant:
+    return {"dtype": dtype, "corrects": 1, "channel_decays": int(by_channel), "key_dim": KEY_DIMS[0]}
+
+
 RECURRENCE = own_kernel(
     _HERE / "recurrence.cu",
     [
@@ -25,6 +29,11 @@ RECURRENCE = own_kernel(
         for rule in ("delta", "channel_delta", "scan")
         for key_dim in KEY_DIMS
     ],
+)
+CONV_DELTA_RULE = own_kernel(
+    _HERE / "conv_delta_rule.cu",
+    [conv_delta_variant(dtype, by_channel) for dtype in HALF for by_channel in (False, True)],
+    HOPPER,
 )
 CAUSAL_CONV = own_kernel(_HERE / "causal_conv.cu", _DTYPES)
 GATED_RMS_NORM = own_kernel(
@@ -35,6 +44,7 @@ LIGHTNING_ATTENTION = own_kernel(_HERE / "lightning_attention.cu", _DTYPES)
 SAMPLES: tuple[tuple[Kernel, Variant], ...] = (
     (RECURRENCE, recurrence_variant("bfloat16", "delta", 128)),
     (RECURRENCE, recurrence_variant("bfloat16", "channel_delta", 128)),
+    (CONV_DELTA_RULE, conv_delta_variant("bfloat16", False)),
     (CAUSAL_CONV, {"dtype": "bfloat16"}),
     (GATED_RMS_NORM, {"dtype": "bfloat16", "quantized": 0}),
     (LIGHTNING_ATTENTION, {"dtype": "bfloat16"}),
