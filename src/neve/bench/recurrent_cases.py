@@ -66,11 +66,10 @@ SUITES = {
         *_cases("Kimi Linear", "kda", _SIZES, **_KIMI),
     ),
     "conv-delta-rule": (
-        *_cases("Qwen3-Next", "delta", ((1, 1), (8, 1), (32, 1), (256, 1)), **_QWEN, convolves=True),
+        *_cases("Qwen3-Next", "delta", ((1, 1), (8, 1), (32, 1), (64, 1)), **_QWEN, convolves=True),
         *_cases("Qwen3-Next, SGLang's states", "delta", _SIZES[2:4], **_QWEN, convolves=True, channels_last=False),
-        *_cases("Qwen3.5, 48 heads", "delta", _SIZES[2:], heads=48, key_heads=16, convolves=True),
-        *_cases("Qwen3.5, 64 heads", "delta", _SIZES[2:], heads=64, key_heads=16, convolves=True),
-        *_cases("Kimi Linear", "kda", _SIZES[2:], **_KIMI, convolves=True),
+        *_cases("Qwen3.5, 48 heads", "delta", _SIZES[2:4], heads=48, key_heads=16, convolves=True),
+        *_cases("Qwen3.5, 64 heads", "delta", _SIZES[2:4], heads=64, key_heads=16, convolves=True),
     ),
     "mamba": (
         *_cases("Nemotron-H", "scan", _SIZES, **_NEMOTRON),

@@ -38,8 +38,8 @@ def take(
     rows = conv_weight.new_zeros(1, 1, key_dim, dtype=dtype)
     START.will_call(("convolution", dtype), functools.partial(_rehearse_convolution, rows[0]))
     START.will_call((rule, dtype, key_dim), functools.partial(_rehearse_recurrence, rule, rows))
-    if rule != "scan":
-        START.will_call(("decoding", rule, dtype), functools.partial(_rehearse_decoding, rule, rows))
+    if rule == "delta":
+        START.will_call(("decoding", dtype), functools.partial(_rehearse_decoding, rows))
     return True
 
 
@@ -108,8 +108,8 @@ def _rehearse_recurrence(rule: str, rows: Tensor) -> None:
         neve.gated_delta_rule_(rows, rows, rows, gate if rule == "delta" else rows, gate, *pool)
 
 
-def _rehearse_decoding(rule: str, rows: Tensor) -> None:
+def _rehearse_decoding(rows: Tensor) -> None:
     gate, key_dim = rows[..., 0], rows.shape[2]
     qkv, pool = rows[0].repeat(1, 3), (rows.new_zeros(1, 1, key_dim, key_dim), rows.new_zeros(1, dtype=torch.int32))
     convolution = qkv.new_zeros(3 * key_dim, 4), qkv.repeat(1, 3, 1)
-    neve.conv_delta_rule_(qkv, *convolution, gate if rule == "delta" else rows, gate, *pool)
+    neve.conv_delta_rule_(qkv, *convolution, gate, gate, *pool)

@@ -43,14 +43,13 @@ def assert_equals_its_parts(call, steps=1):
     assert out.isfinite().all() and out.any()
 
 
-@pytest.mark.parametrize("by_channel", [False, True])
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 @pytest.mark.parametrize(
     ("group", "key_dim", "value_dim"),
     [(1, 128, 128), (2, 128, 128), (3, 128, 128), (4, 128, 128), (5, 128, 128), (1, 8, 8), (3, 72, 40), (1, 256, 64)],
 )
-def test_decoding_at_any_heads(device, group, key_dim, value_dim, dtype, by_channel):
-    call = draw(device, 5, 7, group=group, key_dim=key_dim, value_dim=value_dim, dtype=dtype, by_channel=by_channel)
+def test_decoding_at_any_heads(device, group, key_dim, value_dim, dtype):
+    call = draw(device, 5, 7, group=group, key_dim=key_dim, value_dim=value_dim, dtype=dtype)
     assert_equals_its_parts(call | {"slots": torch.randperm(7, device=device)[:5]}, steps=4)
 
 
@@ -77,8 +76,8 @@ def test_decoding_in_any_layout_with_fresh_slots_padding_and_states_that_move(
 
 @pytest.mark.gpu
 def test_no_block_reads_a_state_that_another_has_moved_on():
-    call = draw("cuda", 200, 200, key_heads=16)
-    assert_equals_its_parts(call | {"slots": torch.randperm(200, device="cuda")}, steps=20)
+    call = draw("cuda", 50, 50, key_heads=16)
+    assert_equals_its_parts(call | {"slots": torch.randperm(50, device="cuda")}, steps=20)
 
 
 @pytest.mark.parametrize("by_channel", [False, True])

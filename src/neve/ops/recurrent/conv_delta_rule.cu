@@ -1,4 +1,4 @@
-// A decoding step of the gated delta rule with its convolution, which saves a launch of about 1.5 us.
+// A decoding step of the gated delta rule with its convolution, in one launch.
 //
 // Blocks    Each is one of by_tokens.cuh's, with 32 values of a head. Its first three warps first convolve its q, its
 //           k and those values into shared memory.
@@ -25,7 +25,7 @@ __device__ inline int first_channel(const Problem& p, const conv::Problem& c, Pl
   return c.x.width;
 }
 
-template <class Element, bool kAdjacentKeys>
+template <class Element, bool kAdjacentKeys, bool kChannelsLast>
 __global__ void __launch_bounds__(kThreads, 5)
     conv_decode_kernel(const __grid_constant__ Problem p, const __grid_constant__ conv::Problem c, const Divisor strips,
                        bool prefetches) {
@@ -50,12 +50,11 @@ __global__ void __launch_bounds__(kThreads, 5)
   inputs[conv::kTaps - 1] = channels.load(index, true);
   Token token;
   token.load_gates(p, request, place, index);
-  c.weight.is_wide ? channels.load_weights<float>() : channels.load_weights<T>();
+  channels.load_weights();
   if (request.initial_slot < 0) return zero_rows(p, place, index, index + 1);
   const int slot = request.is_fresh ? -1 : request.initial_slot;
-  const bool has_channels_last = c.channel_stride == 1;
+  channels.load_dense_state<kChannelsLast>(slot, inputs);
   patches.read(slot);
-  has_channels_last ? channels.load_dense_state<true>(slot, inputs) : channels.load_dense_state<false>(slot, inputs);
   convolved[threadIdx.x] = channels.convolved(inputs);
   __syncthreads();
   __cluster_barrier_arrive_relaxed();
@@ -66,9 +65,8 @@ __global__ void __launch_bounds__(kThreads, 5)
 
   __cluster_barrier_wait();
   const bool is_first = strip == 0 && head == place.key_head * p.group.value;
-  if (token.slot < 0 || (threadIdx.x / 32 != kOfV && !is_first)) return;
-  if (has_channels_last) channels.store_dense_state<true>(token.slot, inputs + 1);
-  else channels.store_dense_state<false>(token.slot, inputs + 1);
+  if (token.slot >= 0 && (threadIdx.x / 32 == kOfV || is_first))
+    channels.store_dense_state<kChannelsLast>(token.slot, inputs + 1);
 }
 
 // k and v are views of qkv, which give their shapes.
@@ -95,9 +93,12 @@ void conv_delta_rule(Tensor qkv, Tensor k, Tensor v, Tensor conv_weight, Tensor 
   const unsigned cluster = p.group.value * strips.value;
   const Launcher launcher(out);
   dispatch_on(p.states.first, [&]<class Element, bool kAdjacentKeys>(Element, std::bool_constant<kAdjacentKeys>) {
-    constexpr auto kKernel = conv_decode_kernel<Element, kAdjacentKeys>;
-    if (cluster > 8) check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
-    launcher.launch_clusters<kKernel, 0>(blocks, cluster, kThreads, p, c, strips, prefetch_pays(blocks, sm_count));
+    const auto with = [&]<bool kChannelsLast>(std::bool_constant<kChannelsLast>) {
+      constexpr auto kKernel = conv_decode_kernel<Element, kAdjacentKeys, kChannelsLast>;
+      if (cluster > 8) check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+      launcher.launch_clusters<kKernel, 0>(blocks, cluster, kThreads, p, c, strips, prefetch_pays(blocks, sm_count));
+    };
+    c.channel_stride == 1 ? with(std::true_type()) : with(std::false_type());
   });
 }
 

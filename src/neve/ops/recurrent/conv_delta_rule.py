@@ -11,7 +11,6 @@ from neve.ops.recurrent.causal_conv import CausalConv, add_causal_conv, causal_c
 from neve.ops.recurrent.gated_delta_rule import (
     GatedDeltaRule,
     add_gated_delta_rule,
-    channel_decays,
     check_gated_delta_rule,
     gated_delta_rule_reference,
     scale_of,
@@ -27,6 +26,8 @@ from neve.runtime.records import A, Hint, Output, Rows, Strided, StridedUpdated
 from neve.runtime.steps import Steps
 
 _TAPS, _BLOCK_VALUES, _LARGEST_CLUSTER = 4, 32, 16
+# With more, the clusters cost more time than a launch. So they do at once with a decay for each channel.
+_MOST_BLOCKS_FOR_AN_SM = 64
 
 
 def conv_delta_rule_(
@@ -52,7 +53,7 @@ def conv_delta_rule_(
     batch_invariant: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`causal_conv_` with SiLU and then `gated_delta_rule_`, bit for bit. On Hopper, decoding takes one launch.
+    """`causal_conv_` with SiLU and then `gated_delta_rule_`, bit for bit. On Hopper, a small step is one launch.
 
     Args:
         qkv: `[tokens, channels]`: the heads of q, of k and of v. Their number and sizes follow from `states`.
@@ -142,24 +143,19 @@ def _steps(call: ConvDeltaRule[Array], steps: Steps) -> None:
         add_causal_conv(_convolution(call, rows), steps)
         add_gated_delta_rule(rule, steps)
         return
-    by_channel, requests = call.g.ndim == 3, call.requests
+    requests = call.requests
     steps.launch(
-        CONV_DELTA_RULE, conv_delta_variant(rows.dtype, by_channel),
-        qkv=rows, k=rule.k, v=rule.v, conv_weight=call.conv_weight, conv_bias=call.conv_bias,
-        g=channel_decays(rule, steps) if by_channel else call.g, beta=call.beta, a_log=call.a_log, dt_bias=call.dt_bias,
+        CONV_DELTA_RULE, conv_delta_variant(rows.dtype), qkv=rows, k=rule.k, v=rule.v, conv_weight=call.conv_weight,
+        conv_bias=call.conv_bias, g=call.g, beta=call.beta, a_log=call.a_log, dt_bias=call.dt_bias,
         slots=requests.slots, initial_slots=requests.initial_slots, fresh=requests.fresh, conv_states=call.conv_states,
         states=call.states, out=call.out, scale=scale_of(rule), normalize=call.normalize, sm_count=steps.gpu.sm_count,
     )  # fmt: skip
 
 
 def _is_fused(call: ConvDeltaRule[Array], gpu: Gpu) -> bool:
-    (_, heads, key_dim, value_dim), qkv, weight, inputs = (
-        call.states.shape,
-        call.qkv,
-        call.conv_weight,
-        call.conv_states,
-    )
-    key_heads = (qkv.shape[1] - heads * value_dim) // (2 * key_dim)
+    qkv, weight, inputs = call.qkv, call.conv_weight, call.conv_states
+    _, heads, key_dim, value_dim = call.states.shape
+    key_heads, blocks = (qkv.shape[1] - heads * value_dim) // (2 * key_dim), heads * ceil_div(value_dim, _BLOCK_VALUES)
     has_dense_weights = weight.shape[1] == _TAPS and weight.is_contiguous() and weight.address % 16 == 0
     # The kernel moves four channels at a time, with all three inputs of each if those are adjacent.
     runs = inputs._replace(strides=(inputs.strides[0], 0, 1)) if inputs.strides[1:] == (1, _TAPS - 1) else inputs
@@ -168,9 +164,11 @@ def _is_fused(call: ConvDeltaRule[Array], gpu: Gpu) -> bool:
         and call.requests.q_offsets is None
         and qkv.dtype in HALF
         and key_dim <= KEY_DIMS[0]
-        and heads // key_heads * ceil_div(value_dim, _BLOCK_VALUES) <= _LARGEST_CLUSTER
+        and call.g.ndim == 2
+        and blocks // key_heads <= _LARGEST_CLUSTER
+        and blocks * qkv.shape[0] <= _MOST_BLOCKS_FOR_AN_SM * gpu.sm_count
         and has_dense_weights
-        and weight.dtype in (qkv.dtype, "float32")
+        and weight.dtype == qkv.dtype
         and inputs.shape[1] == _TAPS - 1
         and runs.strides[2] == 1
         and all(rows.rows_start_on(4 * qkv.itemsize) for rows in (qkv, runs, call.out))

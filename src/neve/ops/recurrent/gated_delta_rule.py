@@ -135,17 +135,12 @@ def gated_delta_rule_reference(call: GatedDeltaRule[Tensor]) -> None:
     run_token_by_token(call.requests, call.states, call.out, take, call.snapshots)
 
 
-def channel_decays(call: GatedDeltaRule[Array], steps: Steps) -> Array:
-    """g as the kernels read it: in vectors, of float32 or of v's dtype."""
-    g = beside(call.v, call.g, steps)
-    assert g is not None
-    return steps.in_vectors(g) if g.strides[2] == 1 else steps.copied(g)
-
-
 def add_gated_delta_rule(call: GatedDeltaRule[Array], steps: Steps) -> None:
     rule, inputs, gates = "delta", {"q": call.q, "k": call.k, "v": call.v}, {"g": call.g}
     if call.g.ndim == 3:
-        rule, inputs["g"], gates = "channel_delta", channel_decays(call, steps), {}
+        g = beside(call.v, call.g, steps)
+        assert g is not None
+        rule, inputs["g"], gates = "channel_delta", g if g.strides[2] == 1 else steps.copied(g), {}
     add_recurrence(
         rule, call.requests, call.snapshots, inputs, call.out, steps, max_q_len=call.max_q_len,
         batch_invariant=call.batch_invariant, **gates, beta=call.beta, a_log=call.a_log, dt_bias=call.dt_bias,

@@ -17,8 +17,8 @@ def recurrence_variant(dtype: str, rule: str, key_dim: int) -> Variant:
     return {"dtype": dtype, **features, "key_dim": key_dim, "chunked": int(chunked)}
 
 
-def conv_delta_variant(dtype: str, by_channel: bool) -> Variant:
-    return {"dtype": dtype, "corrects": 1, "channel_decays": int(by_channel), "key_dim": KEY_DIMS[0]}
+def conv_delta_variant(dtype: str) -> Variant:
+    return {"dtype": dtype, "corrects": 1, "channel_decays": 0, "key_dim": KEY_DIMS[0]}
 
 
 RECURRENCE = own_kernel(
@@ -30,11 +30,7 @@ RECURRENCE = own_kernel(
         for key_dim in KEY_DIMS
     ],
 )
-CONV_DELTA_RULE = own_kernel(
-    _HERE / "conv_delta_rule.cu",
-    [conv_delta_variant(dtype, by_channel) for dtype in HALF for by_channel in (False, True)],
-    HOPPER,
-)
+CONV_DELTA_RULE = own_kernel(_HERE / "conv_delta_rule.cu", map(conv_delta_variant, HALF), HOPPER)
 CAUSAL_CONV = own_kernel(_HERE / "causal_conv.cu", _DTYPES)
 GATED_RMS_NORM = own_kernel(
     _HERE / "gated_rms_norm.cu", [{**dtype, "quantized": quantized} for dtype in _DTYPES for quantized in (0, 1)]
@@ -44,7 +40,7 @@ LIGHTNING_ATTENTION = own_kernel(_HERE / "lightning_attention.cu", _DTYPES)
 SAMPLES: tuple[tuple[Kernel, Variant], ...] = (
     (RECURRENCE, recurrence_variant("bfloat16", "delta", 128)),
     (RECURRENCE, recurrence_variant("bfloat16", "channel_delta", 128)),
-    (CONV_DELTA_RULE, conv_delta_variant("bfloat16", False)),
+    (CONV_DELTA_RULE, conv_delta_variant("bfloat16")),
     (CAUSAL_CONV, {"dtype": "bfloat16"}),
     (GATED_RMS_NORM, {"dtype": "bfloat16", "quantized": 0}),
     (LIGHTNING_ATTENTION, {"dtype": "bfloat16"}),
