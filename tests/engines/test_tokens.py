@@ -1,5 +1,6 @@
 """The engines' tokens, under CUDA graphs, chunked prefill and shared prefixes."""
 
+import itertools
 import json
 import re
 from pathlib import Path
@@ -63,7 +64,10 @@ def serve(run_in, tmp_path):
         if has_drafts := run.extra in ("chain", "tree"):
             checkpoints.write_eagle(tmp_path)
         first, second = judge.rounds_of_prompts()
-        rounds, has_fp8_cache = [(first, {"temperature": 0}), (second, {"temperature": 0})], run.extra == "fp8_cache"
+        is_hybrid, has_fp8_cache = "recurrent" in _WITH_THE_PLUGIN.get(run, ""), run.extra == "fp8_cache"
+        # Alone, a prompt of one token looks like a step of decoding, but has no state yet.
+        greedy = [first, first[:1], second] if is_hybrid else [first, second]
+        rounds = [(prompts, {"temperature": 0}) for prompts in greedy]
         # A plugin leaves the engine its own sampler.
         if samples := under_neve_run and run.checkpoint == "llama":
             rounds.append((first, {"top_k": judge.TOP_K, "top_p": 0.99}))
@@ -74,10 +78,10 @@ def serve(run_in, tmp_path):
         }  # fmt: skip
         (tmp_path / "job").write_text(json.dumps(job))
         log = run_in(environment, _GENERATE, tmp_path / "job", tmp_path / "out", under_neve_run=under_neve_run)
-        answers, prompts = json.loads((tmp_path / "out").read_text()), first + second
+        answers, prompts = json.loads((tmp_path / "out").read_text()), list(itertools.chain(*greedy))
         judge.assert_right(tmp_path, run.checkpoint, prompts, answers[: len(prompts)], "cuda", has_fp8_cache)
         # An engine may keep a recurrent layer's state only where a prefill's chunk ended.
-        assert answers[len(prompts) - 1]["cached"] > (300 if "recurrent" in _WITH_THE_PLUGIN.get(run, "") else 500)
+        assert answers[len(prompts) - 1]["cached"] > (300 if is_hybrid else 500)
         if samples:
             judge.assert_sampled(tmp_path, first, answers[len(prompts) :], "cuda")
         return log

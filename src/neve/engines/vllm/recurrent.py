@@ -3,14 +3,18 @@
 A step that verifies drafts is left to vLLM.
 """
 
+import functools
 import types
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm import envs
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadataBuilder
+from vllm.v1.attention.backends.mamba2_attn import Mamba2AttentionMetadataBuilder
 
 import neve
 from neve.engines import recurrent
@@ -50,6 +54,7 @@ def _replace(
             "and its tokens are wrong: draft with MTP or EAGLE"
         )
     theirs = getattr(module, name)
+    _watch_builder(Mamba2AttentionMetadataBuilder if ours is _mamba else GDNAttentionMetadataBuilder)
 
     def forward(module: Any, *arguments: Any, **options: Any) -> None:
         # There is no batch while vLLM measures its memory. It would tune its own kernels then, which only drafts need.
@@ -63,6 +68,29 @@ def _replace(
     setattr(module, name, types.MethodType(forward, module))
 
 
+@functools.cache
+def _watch_builder(kind: Any) -> None:
+    """vLLM runs prompts of one token under its graphs for decoding, so there they must be told by their length."""
+    build = kind.build
+
+    def build_with_lengths(
+        builder: Any, common_prefix_len: int, common_attn_metadata: Any, *others: Any, **options: Any
+    ) -> Any:
+        common = common_attn_metadata
+        if common.max_query_len == 1 and common.is_prefilling is not None and not builder.use_spec_decode:
+            # For a batch with prompts, the builder would not refresh the slots that those graphs read.
+            common = common.replace(is_prefilling=torch.zeros_like(common.is_prefilling))
+        batch = build(builder, common_prefix_len, common, *others, **options)
+        batch.seq_lens = common.seq_lens
+        return batch
+
+    kind.build = build_with_lengths
+
+
+def _decoding(batch: Any, slots: Tensor, count: int) -> Requests:
+    return Requests(slots[:count] - 1, fresh=batch.seq_lens[:count] == 1)
+
+
 def _pools(module: Any) -> tuple[Tensor, Tensor]:
     """Without slot 0, which is vLLM's padding and must not be written."""
     conv_states, states = module.kv_cache
@@ -71,11 +99,10 @@ def _pools(module: Any) -> tuple[Tensor, Tensor]:
 
 def _delta_requests(module: Any, batch: Any) -> Requests:
     def make() -> Requests:
-        slots = batch.non_spec_state_indices_tensor - 1
-        if batch.num_prefills == 0 and len(slots) >= batch.num_actual_tokens:
-            return Requests(slots[: batch.num_actual_tokens])
-        fresh = None if batch.has_initial_state is None else ~batch.has_initial_state
-        return Requests(slots, batch.non_spec_query_start_loc, fresh)
+        slots = batch.non_spec_state_indices_tensor
+        if batch.num_prefills > 0:
+            return Requests(slots - 1, batch.non_spec_query_start_loc, ~batch.has_initial_state)
+        return _decoding(batch, slots, batch.num_actual_tokens)
 
     return recurrent.once_a_step(batch, module, make)
 
@@ -111,7 +138,7 @@ def _mamba_requests(batch: Any) -> dict[tuple[int, int], Requests]:
     """By the span of their tokens."""
     decoded, found = batch.num_decode_tokens, {}
     if decoded > 0:
-        found[0, decoded] = Requests(batch.state_indices_tensor_d[:decoded, 0] - 1)
+        found[0, decoded] = _decoding(batch, batch.state_indices_tensor_d[:, 0], decoded)
     if batch.num_prefills > 0:
         prompts = Requests(batch.state_indices_tensor_p - 1, batch.query_start_loc_p, ~batch.has_initial_states_p)
         found[decoded, decoded + batch.num_prefill_tokens] = prompts

@@ -46,15 +46,16 @@ __global__ void __launch_bounds__(kThreads, 5)
   if (prefetches) fence_acquire_gpu();
 
   const Request request = p.requests.of_one_token(index);
+  const int slot = request.is_fresh ? -1 : request.initial_slot;
+  // The state takes longest to arrive, so nothing may come before its loads.
+  patches.read(slot);
   Run inputs[conv::kTaps];
+  channels.load_dense_state<kChannelsLast>(slot, inputs);
   inputs[conv::kTaps - 1] = channels.load(index, true);
   Token token;
   token.load_gates(p, request, place, index);
   channels.load_weights();
   if (request.initial_slot < 0) return zero_rows(p, place, index, index + 1);
-  const int slot = request.is_fresh ? -1 : request.initial_slot;
-  channels.load_dense_state<kChannelsLast>(slot, inputs);
-  patches.read(slot);
   convolved[threadIdx.x] = channels.convolved(inputs);
   __syncthreads();
   __cluster_barrier_arrive_relaxed();
