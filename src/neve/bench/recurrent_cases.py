@@ -53,6 +53,7 @@ def _cases(model: str, kind: str, sizes: tuple[tuple[int, int], ...], **shape: A
 
 
 _SIZES = ((1, 8192), (8, 1024), (1, 1), (32, 1), (256, 1))
+_FEW = ((1, 1), (4, 1))
 _QWEN, _KIMI = {"heads": 32, "key_heads": 16}, {"heads": 32, "key_heads": 32}
 _NEMOTRON = {"heads": 128, "key_heads": 8, "value_dim": 64}
 
@@ -66,10 +67,10 @@ SUITES = {
         *_cases("Kimi Linear", "kda", _SIZES, **_KIMI),
     ),
     "conv-delta-rule": (
-        *_cases("Qwen3-Next", "delta", ((1, 1), (8, 1), (32, 1), (64, 1)), **_QWEN, convolves=True),
-        *_cases("Qwen3-Next, SGLang's states", "delta", _SIZES[2:4], **_QWEN, convolves=True, channels_last=False),
-        *_cases("Qwen3.5, 48 heads", "delta", _SIZES[2:4], heads=48, key_heads=16, convolves=True),
-        *_cases("Qwen3.5, 64 heads", "delta", _SIZES[2:4], heads=64, key_heads=16, convolves=True),
+        *_cases("Qwen3-Next", "delta", (*_FEW, (8, 1)), **_QWEN, convolves=True),
+        *_cases("Qwen3-Next, SGLang's states", "delta", _FEW, **_QWEN, convolves=True, channels_last=False),
+        *_cases("Qwen3.5, 48 heads", "delta", _FEW, heads=48, key_heads=16, convolves=True),
+        *_cases("Qwen3.5, 64 heads", "delta", _FEW, heads=64, key_heads=16, convolves=True),
     ),
     "mamba": (
         *_cases("Nemotron-H", "scan", _SIZES, **_NEMOTRON),

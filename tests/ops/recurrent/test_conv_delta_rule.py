@@ -76,8 +76,8 @@ def test_decoding_in_any_layout_with_fresh_slots_padding_and_states_that_move(
 
 @pytest.mark.gpu
 def test_no_block_reads_a_state_that_another_has_moved_on():
-    call = draw("cuda", 50, 50, key_heads=16)
-    assert_equals_its_parts(call | {"slots": torch.randperm(50, device="cuda")}, steps=20)
+    call = draw("cuda", 7, 7, key_heads=16)
+    assert_equals_its_parts(call | {"slots": torch.randperm(7, device="cuda")}, steps=200)
 
 
 @pytest.mark.parametrize("by_channel", [False, True])

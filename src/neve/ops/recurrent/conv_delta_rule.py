@@ -26,8 +26,8 @@ from neve.runtime.records import A, Hint, Output, Rows, Strided, StridedUpdated
 from neve.runtime.steps import Steps
 
 _TAPS, _BLOCK_VALUES, _LARGEST_CLUSTER = 4, 32, 16
-# With more, the clusters cost more time than a launch. So they do at once with a decay for each channel.
-_MOST_BLOCKS_FOR_AN_SM = 64
+# With more blocks, or a decay for each channel, the fused kernel costs more time than the launch that it saves.
+_MOST_BLOCKS_FOR_AN_SM = 8
 
 
 def conv_delta_rule_(
