@@ -52,7 +52,7 @@ test-engines: $(call with,test) $(ENGINES:%=build/engines/%/installed)
 test-nix: $(call with,lint)
 	$(PYTEST) tests/nix -m nix --require=nix
 
-synccheck: export NVCC_APPEND_FLAGS = -DNEVE_TRAP_ON_STALL -DNEVE_FOR_SYNCCHECK
+synccheck: export NVCC_APPEND_FLAGS = -DNEVE_FOR_SYNCCHECK
 # Left to itself it makes room for too few barriers, and then ends the kernel.
 synccheck: TOOL_OPTIONS = --num-cuda-barriers 4096
 

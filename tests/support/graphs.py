@@ -8,6 +8,8 @@ from tests.support.memory import as_bytes, assert_same_bits
 
 def capture(function):
     """A CUDA graph of the call, and the results that each replay overwrites."""
+    # torch cannot create its cuBLAS handle during a capture, and this may be the process's first product.
+    torch.cuda.current_blas_handle()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         results = function()
