@@ -89,6 +89,8 @@ class Nix:
     def _add(self, name, files):
         staged = self.folder / "staging" / name
         _gather(staged, files)
+        for bytecode in staged.rglob("*.pyc"):
+            _stop_checking_source(bytecode)
         path = self("store", "add", str(staged)).stdout.strip()
         shutil.rmtree(staged)
         return path
@@ -141,6 +143,13 @@ def _gather(folder, files):
         if source.is_file():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(source, folder / name)
+
+
+def _stop_checking_source(bytecode):
+    """The store resets times, after which every process would compile torch anew. The flag is PEP 552's."""
+    with bytecode.open("r+b") as file:
+        file.seek(4)
+        file.write(b"\x01")
 
 
 def _files(distribution, prefix=""):

@@ -65,10 +65,11 @@ def tiny_config(model_type, keeps_layers=False):
 
 
 def build(config, attention, auto=transformers.AutoModel):
-    """The same weights whichever the attention."""
-    with torch.device("meta"):
-        size = auto.from_config(copy.deepcopy(config), attn_implementation="eager").num_parameters()
-    if size > _MOST_PARAMETERS:
-        raise ValueError(f"it has {size} parameters")
+    """The same weights whichever the attention. Eager's comes first, so it alone has its size checked."""
+    if attention == "eager":
+        with torch.device("meta"):
+            size = auto.from_config(copy.deepcopy(config), attn_implementation=attention).num_parameters()
+        if size > _MOST_PARAMETERS:
+            raise ValueError(f"it has {size} parameters")
     torch.manual_seed(0)
     return auto.from_config(copy.deepcopy(config), attn_implementation=attention, dtype=torch.float32).eval()

@@ -45,10 +45,13 @@ def draw_inputs(model, with_media):
 def run_eagerly(model_type):
     """The first configuration and inputs that eager attention runs, and its results; or None."""
     for keeps_layers in (False, True):
+        try:
+            config = tiny_models.tiny_config(model_type, keeps_layers)
+            eager = tiny_models.build(config, "eager")
+        except Exception:
+            continue
         for with_media in (False, True):
             with contextlib.suppress(Exception):
-                config = tiny_models.tiny_config(model_type, keeps_layers)
-                eager = tiny_models.build(config, "eager")
                 cases = draw_inputs(eager, with_media)
                 return config, cases, {name: run(eager, *case) for name, case in cases.items()}
     return None

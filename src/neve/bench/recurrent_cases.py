@@ -78,7 +78,6 @@ SUITES = {
     ),
     "conv": (
         *_cases("Convolution", "conv", _SIZES, **_QWEN),
-        *_cases("Convolution, SGLang's states", "conv", _SIZES[2:], **_QWEN, channels_last=False),
         *_cases("Gated norm", "norm", ((1, 8192), (32, 1)), **_QWEN),
     ),
 }
