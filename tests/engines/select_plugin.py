@@ -100,7 +100,7 @@ def in_vllm():
     config = mock.Mock(**{"speculative_config.method": "ngram", "model_config.dtype": torch.bfloat16})
     layer = mock.Mock(activation="silu", head_k_dim=128, head_v_dim=128, get_state_dtype=lambda: [torch.bfloat16] * 2)
     layer.conv1d.weight = torch.zeros(384, 1, 4)
-    type(layer).__module__, _, type(layer).__name__ = recurrent._QWEN.rpartition(".")
+    type(layer).__module__, _, type(layer).__qualname__ = recurrent._QWEN.rpartition(".")
     with pytest.raises(neve.UnsupportedError, match="with drafts by 'ngram', vLLM's recurrent layers"):
         recurrent.take(layer, config)
 

@@ -20,7 +20,7 @@ _ROTATIONS = ("RotaryEmbedding", "Llama3RotaryEmbedding", "YaRNScalingRotaryEmbe
 
 def can_fuse(module: Any, classes: Collection[str]) -> bool:
     """`classes` are the modules and names of those whose `forward` is known."""
-    if f"{type(module).__module__}.{type(module).__name__}" not in classes:
+    if torch.typename(type(module)) not in classes:
         return False
     has_plain_norms = all(type(norm).__name__ == "RMSNorm" for norm in _norms(module))
     return type(module.rotary_emb).__name__ in _ROTATIONS and has_plain_norms and module.head_dim % 8 == 0

@@ -37,7 +37,7 @@ def hooks() -> dict[str, Any]:
 
 
 def take(module: Any, model_config: Any, *, batch_invariant: bool) -> None:
-    rule, config = _RULES.get(f"{type(module).__module__}.{type(module).__name__}"), model_config.hf_config
+    rule, config = _RULES.get(torch.typename(type(module))), model_config.hf_config
     if rule is None or getattr(config, "mamba_chunk_size", _SNAPSHOT_INTERVAL) % _SNAPSHOT_INTERVAL != 0:
         return
     state_dtypes = mamba2_state_dtype(config)

@@ -28,7 +28,7 @@ _MAY_DRAFT_NOTHING = "ngram", "ngram_gpu", "suffix"
 
 
 def take(module: Any, config: Any) -> None:
-    kind = f"{type(module).__module__}.{type(module).__name__}"
+    kind = torch.typename(type(module))
     if kind == _QWEN:
         layer = "delta", module.conv1d.weight, module.activation, module.head_k_dim, module.head_v_dim
         _replace(module, config, layer, "_forward_core", _qwen)
