@@ -25,7 +25,10 @@ if TYPE_CHECKING:
     from neve.ops.gemm.grouped.grouped_linear import grouped_linear as grouped_linear
     from neve.ops.gemm.norm_linear import norm_linear as norm_linear
     from neve.ops.gemm.project_qkv import project_qkv_ as project_qkv_
+    from neve.ops.indexer.index_scores import index_scores as index_scores
+    from neve.ops.indexer.top_k_indices import top_k_indices as top_k_indices
     from neve.ops.kv_cache.append_kv import append_kv_ as append_kv_
+    from neve.ops.kv_cache.append_latent import append_latent_ as append_latent_
     from neve.ops.moe.lora import lora_ as lora_
     from neve.ops.moe.moe import moe as moe
     from neve.ops.moe.moe_route import moe_route as moe_route
@@ -57,6 +60,9 @@ _HOMES = {
     "__version__": "neve.build.version",
     "UnsupportedError": "neve.build.errors",
     "append_kv_": "neve.ops.kv_cache.append_kv",
+    "append_latent_": "neve.ops.kv_cache.append_latent",
+    "index_scores": "neve.ops.indexer.index_scores",
+    "top_k_indices": "neve.ops.indexer.top_k_indices",
     "attention": "neve.ops.attention.dense",
     "causal_conv_": "neve.ops.recurrent.causal_conv",
     "conv_delta_rule_": "neve.ops.recurrent.conv_delta_rule",

@@ -27,6 +27,8 @@ _UNDER_NEVE_RUN = {
         Run("llama", "fa3", "chain"), Run("llama", "flashinfer", "tree"), Run("qwen3-fp8", "fa3"),
         Run("qwen3_moe-fp8_blocks", "flashinfer"), Run("deepseek_v3", "fa3"), Run("deepseek_v3", "flashinfer"),
     ],
+    # Later versions take FlashMLA from a package of its own.
+    "sglang-0.5.17": [Run("deepseek_v3", "flashmla")],
     "vllm": [Run("llama", None), Run("qwen3_moe-fp8_blocks", "FLASHINFER")],
 }  # fmt: skip
 # With the parts that the plugin must serve, beside attention and the linear layers.
@@ -51,7 +53,7 @@ def _in_each_version(runs):
         pytest.param(f"{engine}-{version}", run, marks=marks, id="-".join([engine, version, *filter(None, run)]))
         for engine, versions in SUPPORTED_VERSIONS.items()
         for version in versions
-        for run in runs[engine]
+        for run in (*runs[engine], *runs.get(f"{engine}-{version}", ()))
     ]
 
 

@@ -7,8 +7,9 @@ import torch
 
 import neve
 from tests.fuzz.draw import BF16, FP32
-from tests.support.batches import Batch, offsets
+from tests.support.batches import Batch, draw_indices, offsets
 from tests.support.gradients import assert_gradients_match
+from tests.support.latent import latent_batch
 from tests.support.products import CONVERTED_PAIRS, PAIRS, STREAMED_PAIRS, own_dtype
 
 E4M3 = torch.float8_e4m3fn
@@ -104,7 +105,10 @@ def paged_attention(d):
         "tree_mask": d.maybe(torch.rand(sum(map(len, batch.q)), 8) < 0.7, 0.15),
     }
     arguments = batch.paged(d.one(1, 16, 64, d.size(100)), flat=d.flag(), head_major=d.flag()) | options
-    return Call(arguments, judge=_by_the_oracle(batch, options, masks=_tree_masks(batch, options["tree_mask"])))
+    masks = _tree_masks(batch, options["tree_mask"])
+    if masks is None and options["alibi_slopes"] is None:
+        arguments["indices"], masks = _chosen_keys(d, batch)
+    return Call(arguments, judge=_by_the_oracle(batch, options, masks=masks))
 
 
 def _tree_masks(batch, tree_mask):
@@ -118,16 +122,46 @@ def _tree_masks(batch, tree_mask):
     return masks
 
 
+def _chosen_keys(d, batch):
+    """`indices` or None, and the masks that stand for them."""
+    if not d.maybe(True, 0.3):
+        return None, None
+    return draw_indices(batch, d.size(300))
+
+
 def mla_attention(d):
-    requests, heads = d.size(5), d.size(40)
-    q_lens = d.one(None, [2, *d.lengths(requests, 9)])
-    batch = Batch.random("cpu", [3, *d.lengths(requests, 1500)], q_lens, heads=(heads, 1), width=576, dtype=d.half)
+    requests, widths = d.size(5), d.one((512, 64), (512, 64), (256, 64), (d.size(512, 16), d.one(0, 16, 48)))
+    kv_lens, q_lens = [3, *d.lengths(requests, 1500)], d.one(None, [2, *d.lengths(requests, 9)])
+    batch = latent_batch("cpu", kv_lens, q_lens, d.size(40), widths, dtype=d.half, cache_dtype=d.maybe(E4M3))
     arguments = batch.paged(d.one(1, 16, 64, d.size(100)), flat=d.flag())
-    parts = *arguments.pop("q").split(512, -1), *arguments.pop("k_cache")[:, :, 0].split(512, -1)
+    parts = [x for rows in (arguments.pop("q"), arguments.pop("k_cache")[:, :, 0]) for x in rows.split(widths, -1)]
     del arguments["v_cache"]
-    arguments |= zip(("q_latent", "q_rope", "latent_cache", "rope_cache"), parts, strict=True)
-    options, batch.v = {"scale": 0.03, "return_lse": True, "batch_invariant": d.flag()}, [k[..., :512] for k in batch.k]
-    return Call(arguments | options, judge=_by_the_oracle(batch, options))
+    for name, part in zip(("q_latent", "q_rope", "latent_cache", "rope_cache"), parts, strict=True):
+        arguments[name] = part if part.shape[-1] else None
+    options = {"scale": 0.03, "return_lse": True, "batch_invariant": d.flag(), "causal": d.flag()}
+    options["sinks"] = d.maybe(d.values(batch.q[0].shape[1]))
+    arguments["indices"], masks = _chosen_keys(d, batch)
+    return Call(arguments | options, judge=_by_the_oracle(batch, options, masks=masks))
+
+
+def index_scores(d):
+    requests, heads, width = d.size(9), d.size(64), d.one(128, d.size(256, 16))
+    q_lens, dtype = d.one(None, [2, *d.lengths(requests, 70)]), d.one(d.half, E4M3)
+    batch = Batch.random("cpu", [3, *d.lengths(requests, 900)], q_lens, heads=(heads, 1), width=width)
+    # Small integers, whose products and sums are exact in every format.
+    arguments = batch.paged(d.one(1, 16, 64, d.size(100)))
+    q, cache = arguments.pop("q").round().clamp(-2, 2).to(dtype), arguments.pop("k_cache")[:, :, 0].round().to(dtype)
+    del arguments["v_cache"]
+    arguments |= {"q": q, "key_cache": cache, "weights": d.values(len(q), heads).round()}
+    arguments |= {name: d.maybe(d.ids(900, len(q))) for name in ("lens", "starts")}
+    return Call(arguments | {"key_scales": d.maybe(torch.rand(cache.shape[:2]))}, 0)
+
+
+def top_k_indices(d):
+    rows, columns = d.size(9), d.size(160_000)
+    scores = d.values(rows, columns, spread=d.one(1, 1e-3)) + d.one(0, 7)
+    limits = {name: d.maybe(d.ids(columns, rows)) for name in ("lens", "starts")}
+    return Call({"scores": scores.where(torch.rand(columns) < 0.9, -torch.inf), "k": d.size(9000), **limits}, 0)
 
 
 def merge_attention(d):
@@ -222,6 +256,25 @@ def append_kv_(d):
         arguments[f"{side}_cache"] = d.values(pages, page_size, heads, own, dtype=cache_dtype)
         arguments[f"{side}_scale"] = d.maybe(d.one(0.5, torch.rand(heads) + 0.5))
     return Call(arguments)
+
+
+def append_latent_(d):
+    tokens, page_size, is_packed = d.size(200), d.size(40), d.flag()
+    pages, cache_dtype = tokens // page_size + 2, d.one(d.half, E4M3, torch.float8_e5m2)
+    width, rope_width = 512 if is_packed else d.size(600, 8), d.one(64, 0, d.size(100, 8))
+    arguments = {"slots": torch.randperm(pages * page_size + 2)[:tokens] - 1}
+    for name, own in (("latent", width), ("rope", rope_width)):
+        arguments[name] = d.values(tokens, own, dtype=d.half) if own else None
+        arguments[f"{name}_cache"] = d.values(pages, page_size, own, dtype=cache_dtype) if own else None
+    if not is_packed:
+        return Call(arguments | {"latent_scale": d.maybe(d.one(0.5, torch.rand(()) + 0.5))}, 0)
+
+    def packed(latent_cache, **others):
+        neve.append_latent_(latent_cache, **others)
+        return latent_cache
+
+    cache = torch.zeros(pages, page_size, 528 + 2 * rope_width, dtype=torch.uint8)
+    return Call(arguments | {"latent_cache": cache, "rope_cache": None}, 0, packed)
 
 
 def _rows(d, step=1):

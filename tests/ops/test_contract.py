@@ -9,14 +9,10 @@ import neve
 from tests.support.graphs import assert_same_bits_side_by_side, capture
 from tests.support.memory import Embedded, as_bytes, assert_same_bits, needs_gpu_memory, poisoned_allocations
 from tests.support.routing import OpRecorder
-from tests.support.samples import SAMPLES
+from tests.support.samples import SAMPLES, is_index
 
 pytestmark = [pytest.mark.curated, pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: sample.operator)]
 gpu, no_memcheck = pytest.mark.gpu, pytest.mark.no_memcheck
-
-
-def is_index(tensor):
-    return not tensor.is_floating_point()
 
 
 def layouts(tensors):
@@ -29,7 +25,7 @@ def assert_agrees_with_the_cpu(sample, arguments):
         results = sample.run({name: tensor.cuda() for name, tensor in arguments.items()})
     for actual, reference in zip(results, expected, strict=True):
         # Two roundings of the same value; accuracy has its own tests.
-        unit = 0 if is_index(actual) else torch.finfo(actual.dtype).eps
+        unit = torch.finfo(actual.dtype).eps if actual.is_floating_point() else 0
         if "states" in sample.written:  # A state in float32 is a sum of products in the tokens' precision.
             unit = torch.finfo(results[0].dtype).eps
         torch.testing.assert_close(actual.cpu().double(), reference.double(), rtol=4 * unit, atol=4 * unit)

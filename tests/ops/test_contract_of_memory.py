@@ -10,7 +10,7 @@ from neve.runtime.operator import forget_signatures
 from tests.support.extra_samples import EVERY_SAMPLE
 from tests.support.memory import as_bytes, assert_same_bits
 from tests.support.routing import OpRecorder
-from tests.support.samples import SAMPLES
+from tests.support.samples import SAMPLES, is_index
 
 pytestmark = [pytest.mark.curated, pytest.mark.no_memcheck]
 # It equals no other dimension of any sample.
@@ -123,7 +123,7 @@ def test_neve_check_names_an_index_that_is_out_of_range(sample, device, monkeypa
     results = sample.run({name: tensor.clone() for name, tensor in arguments.items()})
     # Any integer is a valid setting, or length of a tree's prefix.
     unlimited = ("top_k", "seed", "position", *(["kv_lens"] if sample.operator == "build_draft_tree" else []))
-    for name in (name for name, x in arguments.items() if not x.is_floating_point() and name not in unlimited):
+    for name in (name for name, x in arguments.items() if is_index(x) and name not in unlimited):
         wild = arguments[name].clone()
         wild[(slice(1, None), ...) if name.endswith("offsets") else ...] = 10**6
         with pytest.raises(ValueError, match=rf"NEVE_CHECK: {name}\[.* is 1000000, but must be from"):

@@ -187,12 +187,23 @@ def attend(arguments, operator=None, **options):
             operator or (neve.attention if q.dim() == 4 else neve.ragged_attention),
             arguments["v"].shape[-1],
         )
-    out = Embedded(poisoned((*q.shape[:-1], width), q.dtype, q.device))
+    out = Embedded(poisoned((*q.shape[:-1], width), torch.bfloat16 if q.itemsize == 1 else q.dtype, q.device))
     with poisoned_allocations():
         returned, lse = operator(**arguments, **{"causal": True, **options}, return_lse=True, out=out.view)
     assert returned is out.view
     out.assert_guards_intact()
     return returned, lse
+
+
+def draw_indices(batch, count):
+    """So many positions for each query, some of them -1 or past its request; and the masks that they mean."""
+    indices, masks = [], []
+    for q, k in zip(batch.q, batch.k, strict=True):
+        choices = max(len(k), count) + count // 4
+        own = torch.rand(len(q), choices).topk(count).indices
+        masks.append(torch.zeros(len(q), choices, dtype=torch.bool).scatter(1, own, True)[:, : len(k)].to(q.device))
+        indices.append(own.masked_fill((own >= len(k)) & (own % 2 == 0), -1))
+    return torch.cat(indices).to(batch.q[0].device, torch.int32), masks
 
 
 def assert_unattended(out, lse):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 import neve
+from tests.support.latent import packed_latents
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,10 @@ class Sample:
             returned = returned.data, returned.scale
         returned = () if returned is None else (returned,) if isinstance(returned, torch.Tensor) else returned
         return (*returned, *(arguments[name] for name in self.written))
+
+
+def is_index(tensor):
+    return tensor.dtype in (torch.int32, torch.int64)
 
 
 def randn(*shape):
@@ -104,6 +109,40 @@ def _mla_attention(tokens):
         "page_table": torch.randint(41, (requests, 10), dtype=torch.int32),
         "kv_lens": torch.randint(320, (requests,), dtype=torch.int32),
         "q_offsets": _offsets(requests, tokens),
+    }
+
+
+def _sparse_mla_attention(tokens):
+    arguments = _mla_attention(tokens)
+    rows = arguments["latent_cache"].flatten(0, 1), arguments.pop("rope_cache").flatten(0, 1)
+    packed = packed_latents(*rows).view(41, 32, 656)
+    return arguments | {"latent_cache": packed, "indices": integers(-1, 320, tokens, 96), "sinks": torch.randn(16)}
+
+
+def _index_scores(tokens):
+    requests = tokens and tokens // 2 + 2
+    return {
+        # Sums of small integers are exact, in any order.
+        "q": randn(tokens, 16, 128).round(),
+        "weights": torch.randn(tokens, 16).round(),
+        "key_cache": randn(41, 32, 128).round(),
+        "page_table": torch.randint(41, (requests, 10), dtype=torch.int32),
+        "kv_lens": torch.randint(320, (requests,), dtype=torch.int32),
+        "q_offsets": _offsets(requests, tokens),
+        "key_scales": torch.rand(41, 32),
+    }
+
+
+def _top_k_indices(tokens):
+    return {"scores": torch.randn(tokens, 704), "lens": torch.randint(705, (tokens,), dtype=torch.int32)}
+
+
+def _append_latent(tokens):
+    return {
+        "latent_cache": torch.randint(256, (41, 16, 656), dtype=torch.uint8),
+        "latent": randn(tokens, 512),
+        "rope": randn(tokens, 64),
+        "slots": torch.randperm(41 * 16, dtype=torch.int32)[:tokens].clone(),
     }
 
 
@@ -384,6 +423,10 @@ SAMPLES = [
     Sample("ragged_attention", _ragged_attention, differentiable=("q", "k", "v", "sinks")),
     Sample("paged_attention", _paged_attention),
     Sample("mla_attention", _mla_attention, constants={"scale": 0.05}),
+    Sample("mla_attention", _sparse_mla_attention, constants={"scale": 0.05, "rope_cache": None}),
+    Sample("index_scores", _index_scores),
+    Sample("top_k_indices", _top_k_indices, constants={"k": 96}),
+    Sample("append_latent_", _append_latent, written=("latent_cache",), constants={"rope_cache": None}),
     Sample("lightning_attention_", _lightning_attention, written=("state",)),
     Sample("gated_delta_rule_", _gated_delta_rule, written=("states",)),
     Sample("conv_delta_rule_", _conv_delta_rule, written=("conv_states", "states")),

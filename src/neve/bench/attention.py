@@ -3,14 +3,14 @@
 import functools
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import neve
-from neve.bench.attention_cases import AttentionCase
+from neve.bench.attention_cases import PACKED_ROW_BYTES, AttentionCase
 from neve.bench.timing import Call
 from neve.ops.attention.kernels import LATENT_DIM
 
@@ -29,14 +29,24 @@ class Inputs:
     kv_lens: Tensor
     q_offsets: Tensor
     sinks: Tensor | None
+    indices: Tensor | None
 
     def dense(self) -> tuple[Tensor, Tensor, Tensor]:
         k, v = self.pool.unbind(1)
         return self.q.unflatten(0, (len(k), -1)), k, v[..., : self.case.value_dim]
 
+    def queries(self) -> Tensor:
+        return self.q.to(self.pool.dtype) if self.case.in_8_bits else self.q
+
     def latent(self) -> list[Tensor]:
         """The two parts of the queries, then of the cache."""
-        return [part.contiguous() for x in (self.q, self.pool[:, 0, :, 0]) for part in x.split(LATENT_DIM, -1)]
+        return [part.contiguous() for x in (self.queries(), self.pool[:, 0, :, 0]) for part in x.split(LATENT_DIM, -1)]
+
+    def packed(self) -> Tensor:
+        latent, rope = self.pool.flatten(0, 3).bfloat16().split(LATENT_DIM, -1)
+        cache: Tensor = latent.new_empty(len(self.pool), self.case.page_size, PACKED_ROW_BYTES, dtype=torch.uint8)
+        neve.append_latent_(cache, None, latent, rope, torch.arange(len(latent), device=latent.device))
+        return cache
 
     def flat_pages(self) -> tuple[Tensor, Tensor]:
         """Returns where each request's pages start, and the list of them."""
@@ -47,16 +57,13 @@ class Inputs:
 
 def draw_inputs(case: AttentionCase, device: str = "cuda") -> Inputs:
     """Random bfloat16 values in shuffled pages."""
-    page_size = case.kv_lens[0] if case.kind in ("dense", "backward") else case.page_size
+    page_size = case.kv_lens[0] if case.kind in ("dense", "ragged", "backward") else case.page_size
     counts = [-(-length // page_size) for length in case.kv_lens]
-    if case.kind == "sparse":
-        pages = case.context * (1 if case.one_prompt else len(counts))
-        firsts = torch.arange(len(counts), device=device)[:, None] * case.context % pages
-        page_table = (firsts + torch.rand(len(counts), case.context, device=device).topk(counts[0]).indices).int()
-    else:
-        pages = sum(counts)
-        shuffled = torch.randperm(pages, dtype=torch.int32).split(counts)
-        page_table = torch.nn.utils.rnn.pad_sequence(list(shuffled), batch_first=True).to(device)
+    pages, indices = sum(counts), None
+    shuffled = torch.randperm(pages, dtype=torch.int32).split(counts)
+    page_table = torch.nn.utils.rnn.pad_sequence(list(shuffled), batch_first=True).to(device)
+    if case.chosen:
+        indices = torch.rand(sum(case.q_lens), case.kv_lens[0], device=device).topk(case.chosen).indices.int()
     randn = functools.partial(torch.randn, dtype=torch.bfloat16, device=device)
     pool = randn(pages, 1 if case.is_latent else 2, page_size, case.kv_heads, case.head_dim)
     return Inputs(
@@ -67,6 +74,7 @@ def draw_inputs(case: AttentionCase, device: str = "cuda") -> Inputs:
         kv_lens=torch.tensor(case.kv_lens, dtype=torch.int32, device=device),
         q_offsets=torch.tensor([0, *itertools.accumulate(case.q_lens)], dtype=torch.int32, device=device),
         sinks=randn(case.heads) if case.sinks else None,
+        indices=indices,
     )
 
 
@@ -78,11 +86,16 @@ def neve_call(inputs: Inputs) -> Call:
     if case.kind == "backward":
         options = {"causal": case.causal, "window": (case.window, None), "softcap": case.softcap}
         return backward_call(inputs, functools.partial(neve.attention, deterministic=case.deterministic, **options))
+    if case.kind == "ragged":
+        q, k, v = (x.flatten(0, 1) for x in inputs.dense())
+        return lambda: neve.ragged_attention(q, k, v, inputs.q_offsets, inputs.q_offsets, causal=case.causal)
     if case.is_latent:
-        q, q_rope, cache, rope_cache = inputs.latent()
+        q, q_rope, *parts = inputs.latent()
+        cache, rope_cache = (inputs.packed(), None) if case.chosen and case.fp8 else parts
         return lambda: neve.mla_attention(
-            q, q_rope, cache, rope_cache, inputs.page_table, inputs.kv_lens,
-            q_offsets=inputs.q_offsets if max(case.q_lens) > 1 else None, scale=LATENT_SCALE,
+            q, q_rope, cache, rope_cache, inputs.page_table, inputs.kv_lens, scale=LATENT_SCALE, causal=case.causal,
+            q_offsets=inputs.q_offsets if max(case.q_lens) > 1 else None, indices=inputs.indices,
+            precision="8bit" if case.in_8_bits else None,
         )  # fmt: skip
     return _paged(inputs, 0, len(case.kv_lens), tree=case.tree)
 
@@ -93,6 +106,16 @@ def backward_call(inputs: Inputs, attend: Callable[..., Any]) -> Call:
     out = attend(*operands)
     d_out = torch.randn(out.shape, dtype=out.dtype, device=out.device)
     return lambda: torch.autograd.grad(out, operands, d_out, retain_graph=True)[0]
+
+
+def neve_exact(inputs: Inputs) -> Call:
+    return neve_call(replace(inputs, case=replace(inputs.case, in_8_bits=False)))
+
+
+def neve_16_bit(inputs: Inputs) -> Call:
+    return neve_call(
+        replace(inputs, case=replace(inputs.case, fp8=False, in_8_bits=False), pool=inputs.pool.bfloat16())
+    )
 
 
 def neve_without_tree(inputs: Inputs) -> Call:
@@ -116,7 +139,7 @@ def neve_apart(inputs: Inputs) -> Call:
 def _paged(inputs: Inputs, first: int, end: int, *, tree: bool = False, out: Tensor | None = None) -> Call:
     q_lens = inputs.case.q_lens
     tokens, longest = slice(sum(q_lens[:first]), sum(q_lens[:end])), max(q_lens[first:end])
-    q, (k_cache, v_cache) = inputs.q[tokens], inputs.pool.unbind(1)
+    q, (k_cache, v_cache) = inputs.queries()[tokens], inputs.pool.unbind(1)
     page_table, kv_lens = inputs.page_table[first:end], inputs.kv_lens[first:end]
     q_offsets = inputs.q_offsets[first : end + 1] - tokens.start if longest > 1 else None
     # A chain costs what any tree does, and gives a result that can be compared.
@@ -125,5 +148,5 @@ def _paged(inputs: Inputs, first: int, end: int, *, tree: bool = False, out: Ten
     return lambda: neve.paged_attention(
         q, k_cache, v_cache, page_table, kv_lens, q_offsets=q_offsets, causal=inputs.case.causal, max_q_len=longest,
         window=(inputs.case.window, None), softcap=inputs.case.softcap, sinks=inputs.sinks, tree_mask=chain,
-        out=own_out,
+        out=own_out, precision="8bit" if inputs.case.in_8_bits else None,
     )  # fmt: skip

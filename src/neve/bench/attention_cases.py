@@ -7,15 +7,16 @@ from typing import Any, Literal
 
 from neve.ops.attention.kernels import LATENT_DIM, ROPE_DIM
 
+PACKED_ROW_BYTES = 656
+
 
 @dataclass(frozen=True)
 class AttentionCase:
     name: str
     kv_lens: Sequence[int]
     queries: int | Sequence[int] = 1
-    kind: Literal["decode", "dense", "paged", "mixed", "latent", "sparse", "backward"] = "decode"
-    """Which operator runs, and beside which peers. Decode, paged and mixed are all `paged_attention`. A sparse
-    request is one query, whose pages of one key are the keys that it has chosen."""
+    kind: Literal["decode", "dense", "ragged", "paged", "mixed", "latent", "sparse", "backward"] = "decode"
+    """Which operator runs, and beside which peers. Decode, paged and mixed are all `paged_attention`."""
     heads: int = 32
     kv_heads: int = 8
     head_dim: int = 128
@@ -25,12 +26,13 @@ class AttentionCase:
     window: int | None = None
     softcap: float = 0.0
     fp8: bool = False
+    """Whether the cache is e4m3. A sparse case's is then packed."""
+    in_8_bits: bool = False
+    """Whether the queries are e4m3 too, with `precision="8bit"`."""
     sinks: bool = False
     tree: bool = False
-    context: int = 0
-    """How many keys a sparse query chooses among."""
-    one_prompt: bool = False
-    """Whether all sparse queries choose among the same keys."""
+    chosen: int = 0
+    """How many of its request's keys a sparse query sees."""
     deterministic: bool = False
     input_sets: int | None = None
     """How many sets of inputs take turns. None is the fewest that exceed L2."""
@@ -49,6 +51,8 @@ class AttentionCase:
     def bytes(self) -> int:
         """The least that a call reads: every key and value that it sees, once."""
         width = self.head_dim + (0 if self.is_latent else self.value_dim)
+        if self.chosen:
+            return sum(self.q_lens) * self.chosen * (PACKED_ROW_BYTES if self.fp8 else 2 * width)
         seen = sum(
             keys if self.window is None else min(keys, self.window + queries)
             for queries, keys in zip(self.q_lens, self.kv_lens, strict=True)
@@ -91,9 +95,15 @@ def _of_128(kind: Literal["dense", "paged", "backward"]) -> tuple[AttentionCase,
     )
 
 
-def _sparse(name: str, queries: int, heads: int, one_prompt: bool) -> AttentionCase:
-    case = _latent(name, [2048] * queries, heads, page_size=1)
-    return replace(case, kind="sparse", context=16384, one_prompt=one_prompt)
+def _sparse(name: str, requests: int, queries: int, heads: int) -> AttentionCase:
+    """As in FlashMLA, decoding reads a packed cache, and a prompt one in 16 bits."""
+    case = _latent(name, [16384] * requests, heads, queries)
+    return replace(case, kind="sparse", chosen=2048, causal=False, fp8=queries == 1)
+
+
+def _encoder(batch: int, length: int, heads: int, head_dim: int, kind: str = "dense") -> AttentionCase:
+    note = f"{heads} heads, D {head_dim}, full{', ragged' * (kind == 'ragged')}"
+    return _prompts(kind, batch, length, note, heads=heads, kv_heads=heads, head_dim=head_dim, causal=False)
 
 
 def _between(count: int, shortest: int, longest: int) -> list[int]:
@@ -129,6 +139,18 @@ def _of_model(
 
 
 _UNEVEN = [100 + i * 1571 % 6901 for i in range(48)]
+_IN_8_BITS: dict[str, Any] = {"fp8": True, "in_8_bits": True}
+_LATENT = (
+    _latent("1 x 16384", [16384], 16),
+    _latent("32 x 500 to 9000", _between(32, 500, 9000), 16),
+    _latent("128 x 2048", [2048] * 128, 16),
+    _latent("64 x 3000, 2 queries", [3000] * 64, 16, queries=2),
+    _latent("8 x 6000", [6000] * 8, 20),
+    _latent("48 x 6000", [6000] * 48, 64),
+    _latent("128 x 1000 to 12000", _between(128, 1000, 12000), 128),
+    _latent("64 x 8192, 2 queries", [8192] * 64, 128, queries=2),
+    _latent("4 x 3000", [3000] * 4, 128),
+)
 
 SUITES = {
     "decode": (
@@ -222,10 +244,10 @@ SUITES = {
         _of_model("gpt-oss", "2 x 3000, window 128", [3000] * 2, None, window=127),
     ),
     "attention-fp8": (
-        _of_model("Qwen3-32B TP4", "4 prompts of 2000", [2000] * 4, None, fp8=True),
-        _of_model("Qwen3-32B", "2048 queries to 20000 keys", [20000], 2048, fp8=True),
-        _of_model("Qwen3-32B TP4", "48 x 6000, decoding", [6000] * 48, fp8=True),
-        _of_model("Qwen3-235B TP4", "32 x 6000, 4 queries", [6000] * 32, 4, fp8=True),
+        _of_model("Qwen3-32B TP4", "4 prompts of 2000", [2000] * 4, None, **_IN_8_BITS),
+        _of_model("Qwen3-32B", "2048 queries to 20000 keys", [20000], 2048, **_IN_8_BITS),
+        _of_model("Qwen3-32B TP4", "48 x 6000, decoding", [6000] * 48, **_IN_8_BITS),
+        _of_model("Qwen3-235B TP4", "32 x 6000, 4 queries", [6000] * 32, 4, **_IN_8_BITS),
     ),
     "prefill-paged-shapes": (
         *_of_128("paged"),
@@ -246,22 +268,13 @@ SUITES = {
         AttentionCase("32 x 4096, 4 nodes", [4096] * 32, 4, tree=True),
         AttentionCase("8 x 2048, 64 nodes", [2048] * 8, 64, tree=True),
     ),
-    "mla": (
-        _latent("1 x 16384", [16384], 16),
-        _latent("32 x 500 to 9000", _between(32, 500, 9000), 16),
-        _latent("128 x 2048", [2048] * 128, 16),
-        _latent("64 x 3000, 2 queries", [3000] * 64, 16, queries=2),
-        _latent("8 x 6000", [6000] * 8, 20),
-        _latent("48 x 6000", [6000] * 48, 64),
-        _latent("128 x 1000 to 12000", _between(128, 1000, 12000), 128),
-        _latent("64 x 8192, 2 queries", [8192] * 64, 128, queries=2),
-        _latent("4 x 3000", [3000] * 4, 128),
-    ),
+    "mla": _LATENT,
+    "mla-fp8": tuple(replace(case, **_IN_8_BITS) for case in _LATENT),
     "sparse": (
-        _sparse("64 decoding", 64, 128, False),
-        _sparse("8 decoding", 8, 64, False),
-        _sparse("4096 of a prompt", 4096, 128, True),
-        _sparse("4096 of a prompt", 4096, 16, True),
+        _sparse("64 decoding", 64, 1, 128),
+        _sparse("8 decoding", 8, 1, 64),
+        _sparse("4096 of a prompt", 1, 4096, 128),
+        _sparse("4096 of a prompt", 1, 4096, 16),
     ),
     "mla-shapes": (
         _latent("64 x 4096", [4096] * 64, 16),
@@ -274,5 +287,22 @@ SUITES = {
         _latent("256 x 512", [512] * 256, 32),
         _latent("32 x 4096, 4 queries", [4096] * 32, 64, queries=4),
         _latent("64 x 4096, pages of 1", [4096] * 64, 16, page_size=1),
+    ),
+    "attention-sweep": (
+        *(_latent(f"131072 among {count} of 512", [512] * count + [131072], 16) for count in (255, 256, 1000)),
+        *(_latent(f"{count} x 2048", [2048] * count, 128) for count in (256, 270)),
+        *(_encoder(8, 1024, 16, head_dim) for head_dim in (64, 72, 80, 96, 128)),
+        _encoder(50000, 9, 8, 64),
+        _encoder(50000, 9, 8, 64, "ragged"),
+        *(_encoder(2**17 // length, length, 12, 64) for length in (32, 64, 96, 197)),
+        _encoder(2048, 64, 12, 128),
+        AttentionCase("32 x 8192, 16/2 heads, D 512", [8192] * 32, heads=16, kv_heads=2, head_dim=512),
+        AttentionCase("1 x 8192, 16/2 heads, D 512", [8192], heads=16, kv_heads=2, head_dim=512),
+        AttentionCase("2000 x 300", [300] * 2000),
+        AttentionCase("1 x 1000000", [10**6]),
+        AttentionCase("64 x 4096, 48/1 heads", [4096] * 64, heads=48, kv_heads=1),
+        AttentionCase("300 x 2048, 16 queries", [2048] * 300, 16, "paged"),
+        _prompts("paged", 4, 4096, "64/8 heads, D 64, FP8 cache", heads=64, head_dim=64, fp8=True),
+        _prompts("paged", 4, 4096, "16/8 heads, D 256, FP8 cache", heads=16, head_dim=256, fp8=True),
     ),
 }

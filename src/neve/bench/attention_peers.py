@@ -100,7 +100,7 @@ def fa3_of_vllm(inputs: Inputs, *, splits: int) -> Call:
     """With 0 splits it chooses. Its schedule is left out of the time, as an engine makes it once for all layers."""
     case, kernels, q, scale = inputs.case, operators("_vllm_fa3_C"), inputs.q, inputs.case.head_dim**-0.5
     q_latent = k_offsets = schedule = None
-    if case.kind == "dense":
+    if case.kind in ("dense", "ragged"):
         k, v = (x.flatten(0, 1) for x in inputs.dense()[1:])
         k_offsets = torch.nn.functional.pad(inputs.kv_lens.cumsum(0), (1, 0)).int()
     elif case.is_latent:
@@ -153,16 +153,27 @@ def flashmla(inputs: Inputs) -> Call:
     return lambda: attend(*schedule, None)[0]
 
 
+def flashmla_fp8(inputs: Inputs) -> Call:
+    kernels, q = operators("_flashmla_extension_C"), inputs.queries().unflatten(0, (len(inputs.kv_lens), -1))
+    schedule = kernels.get_mla_decoding_metadata_dense_fp8(inputs.kv_lens, q.shape[1] * q.shape[2], 1)
+    one = torch.ones(1, device=q.device)
+    return lambda: kernels.fwd_kvcache_mla_fp8(
+        q, inputs.pool[:, 0], LATENT_DIM, inputs.kv_lens, inputs.page_table, LATENT_SCALE, q.shape[1] > 1, *schedule,
+        one, one,
+    )[0]  # fmt: skip
+
+
 def flashmla_sparse(inputs: Inputs) -> Call:
-    """It decodes only from its own FP8 cache, where a key is its latent codes, four scales and the rest in bfloat16."""
-    kernels, keys, indices = operators("_flashmla_C"), inputs.pool.flatten(0, 2), inputs.page_table[:, None]
-    if inputs.case.one_prompt:
-        return lambda: kernels.sparse_prefill_fwd(inputs.q, keys, indices, LATENT_SCALE, LATENT_DIM, None, None, None)[
-            0
-        ]
-    latent, rope = keys.split(LATENT_DIM, -1)
-    parts = latent.to(torch.float8_e4m3fn), torch.ones(len(keys), 1, 4, device=keys.device), rope.contiguous()
-    cache = torch.cat([part.view(torch.uint8) for part in parts], -1).unflatten(0, (-1, 64))
+    """It takes slots of the cache, and finding them is left out of the time."""
+    assert inputs.indices is not None
+    kernels, page_size = operators("_flashmla_C"), inputs.case.page_size
+    pages = inputs.page_table.expand(len(inputs.q), -1).gather(1, inputs.indices.long() // page_size)
+    indices = (pages * page_size + inputs.indices % page_size)[:, None]
+    if not inputs.case.fp8:
+        keys = inputs.pool.flatten(0, 2)
+        prefill = functools.partial(kernels.sparse_prefill_fwd, inputs.q, keys, indices, LATENT_SCALE, LATENT_DIM)
+        return lambda: prefill(None, None, None)[0]
+    cache = inputs.packed()[:, :, None]
 
     def attend(*schedule: Tensor | None) -> Any:
         return kernels.sparse_decode_fwd(

@@ -7,6 +7,7 @@ from neve.bench import (
     engine_cases,
     fused_cases,
     gemm_cases,
+    indexer_cases,
     model_cases,
     moe_cases,
     recurrent_cases,
@@ -16,6 +17,7 @@ from neve.bench import (
 
 Case = (
     attention_cases.AttentionCase
+    | indexer_cases.IndexerCase
     | row_cases.RowCase
     | sampling_cases.SamplingCase
     | gemm_cases.GemmCase
@@ -28,6 +30,7 @@ Case = (
 
 SUITES: dict[str, Sequence[Case]] = {
     **attention_cases.SUITES,
+    "indexer": indexer_cases.CASES,
     **row_cases.SUITES,
     **sampling_cases.SUITES,
     **gemm_cases.SUITES,
@@ -45,6 +48,7 @@ RIVALS = {
     "attention-fp8": ("fa3",),
     "backward": ("fa4", "cudnn"),
     "mla": ("flashmla", "fa3"),
+    "mla-fp8": ("flashmla",),
     "sparse": ("flashmla",),
     "rows": ("flashinfer", "torch"),
     "sampling": ("flashinfer",),

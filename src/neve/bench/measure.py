@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from neve.bench import attention, fused, gemm, model, moe, recurrent, rows, sampling
+from neve.bench import attention, fused, gemm, indexer, model, moe, recurrent, rows, sampling
 from neve.bench.attention_cases import AttentionCase
 from neve.bench.cases import Case
 from neve.bench.engine_cases import EngineCase
 from neve.bench.fused_cases import FusedCase
 from neve.bench.gemm_cases import GemmCase
+from neve.bench.indexer_cases import IndexerCase
 from neve.bench.model_cases import ModelCase
 from neve.bench.moe_cases import MoeCase
 from neve.bench.peers import Adapter, Peer
@@ -23,6 +24,7 @@ from neve.bench.timing import Call, Timer, input_sets, read_bandwidth
 
 _FAMILIES = {
     AttentionCase: attention,
+    IndexerCase: indexer,
     RowCase: rows,
     SamplingCase: sampling,
     GemmCase: gemm,
@@ -45,7 +47,7 @@ def measure(case: Case, peers: Mapping[str, Peer], left_out: Callable[[str, str]
         """Calls the adapter on inputs of its own, as some calls change theirs."""
         torch.manual_seed(0)
         result = adapter(inputs := family.draw_inputs(case))()
-        return (sampling.comparable(inputs, result) if family is sampling else result).float().flatten()
+        return (family.comparable(inputs, result) if family in (sampling, indexer) else result).float().flatten()
 
     ours = result_of(family.neve_call)
     sets = [family.draw_inputs(case) for _ in range(case.input_sets or input_sets(case.bytes))]

@@ -13,6 +13,7 @@ from neve.bench import (
     fused,
     gemm,
     gemm_peers,
+    indexer,
     model,
     moe,
     moe_peers,
@@ -25,6 +26,7 @@ from neve.bench.attention_cases import AttentionCase
 from neve.bench.cases import Case
 from neve.bench.fused_cases import FusedCase
 from neve.bench.gemm_cases import GemmCase, Side
+from neve.bench.indexer_cases import IndexerCase
 from neve.bench.model_cases import ModelCase
 from neve.bench.moe_cases import MoeCase
 from neve.bench.recurrent_cases import RecurrentCase
@@ -46,9 +48,18 @@ class Peer(NamedTuple):
 
 
 def _attends(*kinds: str, sinks: bool = True) -> Serves:
-    return lambda case: (
-        isinstance(case, AttentionCase) and case.kind in kinds and not case.tree and (sinks or not case.sinks)
-    )
+    """Few peers have a latent cache in FP8, so those cases are a kind of their own."""
+
+    def serves(case: Case) -> bool:
+        if not isinstance(case, AttentionCase) or case.tree or (case.sinks and not sinks):
+            return False
+        return ("latent-fp8" if case.kind == "latent" and case.fp8 else case.kind) in kinds
+
+    return serves
+
+
+def _indexes(operator: str) -> Serves:
+    return lambda case: isinstance(case, IndexerCase) and case.operator == operator
 
 
 def _torch_attention(backend: SDPBackend, *kinds: str) -> Peer:
@@ -111,14 +122,24 @@ PEERS = {
     "fa3-vllm": Peer(
         "vllm",
         attention_peers.fa3_of_vllm,
-        _attends("dense", "paged", "decode", "latent"),
+        _attends("dense", "ragged", "paged", "decode", "latent"),
         [{"splits": count} for count in (0, 1, 32)],
     ),
     "fa4": Peer("flash-attn-4", attention_peers.fa4, _attends("dense", "paged", "backward")),
     "flashmla": Peer("vllm", attention_peers.flashmla, _attends("latent")),
+    "flashmla-fp8": Peer("vllm", attention_peers.flashmla_fp8, _attends("latent-fp8")),
     "flashmla-sparse": Peer("vllm", attention_peers.flashmla_sparse, _attends("sparse")),
     "cudnn": _torch_attention(SDPBackend.CUDNN_ATTENTION, "dense", "backward"),
     "torch-fa2": _torch_attention(SDPBackend.FLASH_ATTENTION, "backward"),
+    "torch-efficient": Peer(
+        "torch",
+        functools.partial(attention_peers.torch_attention, backend=SDPBackend.EFFICIENT_ATTENTION),
+        lambda case: isinstance(case, AttentionCase) and case.kind in ("dense", "ragged") and case.kv_lens[0] < 256,
+    ),
+    "neve-exact": Peer(None, attention.neve_exact, lambda case: isinstance(case, AttentionCase) and case.in_8_bits),
+    "neve-16-bit": Peer(None, attention.neve_16_bit, lambda case: isinstance(case, AttentionCase) and case.fp8),
+    "deepgemm-logits": Peer("vllm", indexer.deepgemm_call, _indexes("index_scores")),
+    "torch-topk": Peer("torch", indexer.torch_call, _indexes("top_k_indices")),
     "neve-apart": Peer(None, attention.neve_apart, _attends("mixed")),
     "neve-without-tree": Peer(
         None, attention.neve_without_tree, lambda case: isinstance(case, AttentionCase) and case.tree

@@ -14,6 +14,9 @@ from neve.bench.gemm_cases import GemmCase
 from neve.bench.moe_cases import MoeCase
 from neve.build.cache import write_atomically
 
+# The other two show what a precision costs, and are no part of a ratio.
+_NO_PEERS = ("neve", "neve-exact", "neve-16-bit")
+
 
 @dataclass(frozen=True)
 class Row:
@@ -55,9 +58,9 @@ class Results:
     def ratios(self, suite: str) -> dict[str, float]:
         """The fastest peer's time over neve's, for each case that a peer serves."""
         return {
-            case: min(us for impl, us in impls.items() if impl != "neve") / impls["neve"]
+            case: min(peers) / impls["neve"]
             for case, impls in self.times(suite).items()
-            if len(impls) > 1
+            if (peers := [us for impl, us in impls.items() if impl not in _NO_PEERS])
         }
 
     def missing_rivals(self, suite: str) -> list[str]:

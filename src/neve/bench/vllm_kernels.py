@@ -16,6 +16,7 @@ _LIBRARIES = {
     "_moe_C": "_moe_C_stable_libtorch",
     "_vllm_fa3_C": "vllm_flash_attn/_vllm_fa3_C",
     "_flashmla_C": "_flashmla_C",
+    "_flashmla_extension_C": "_flashmla_extension_C",
 }
 
 

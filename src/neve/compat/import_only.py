@@ -28,7 +28,6 @@ IMPORT_ONLY: dict[str | None, dict[str, list[str]]] = {
         ],
         "flashinfer.fused_moe.core": ["_maybe_get_cached_w3_w1_permute_indices", "get_w2_permute_indices_with_cache"],
         "flashinfer.prefill": ["cudnn_batch_prefill_with_kv_cache"],
-        "sgl_kernel.flash_mla": ["flash_mla_with_kvcache", "get_mla_metadata"],
         "sgl_kernel.kvcacheio": _KV_TRANSFERS,
         "sgl_kernel.quantization": [
             "ggml_dequantize", "ggml_moe_a8", "ggml_moe_a8_vec", "ggml_moe_get_block_size", "ggml_mul_mat_a8",

@@ -11,7 +11,7 @@ from jax import Array
 
 from neve.build.arch import parse_target
 from neve.build.kernel import Constant, Kernel
-from neve.jax.requests import own_requests
+from neve.jax.requests import count_keys, own_requests
 from neve.jax.varying import vary_alike
 from neve.ops.attention.backward.steps import Forward, Gradients, add_backward
 from neve.ops.attention.call import Constants, Inputs
@@ -27,11 +27,13 @@ _ABSENT = arrays.Array("", (0,), "uint8", (1,))
 def attend(x: Inputs[Array], c: Constants) -> tuple[Array, Array]:
     steps, values = Steps(_gpu(), len(x)), _by_slot(x)
     out, lse = steps.empty(x.out_shape(), x.q.dtype.name), steps.empty(x.q.shape[:-1], "float32")
-    most_decoded = add_forward(Inputs(*describe_all(x)), c, out, lse, steps)
+    taken = add_forward(Inputs(*describe_all(x)), c, out, lse, steps)
     # With two launches, each writes the rows of its own requests.
     first, *others = (_call(launch, values) for launch in steps.steps)
     for second in others:
-        prefilled = (own_requests(x).queries > most_decoded)[:, None]
+        owners = own_requests(x)
+        has_many_keys = False if x.kv_offsets is None else count_keys(x, owners.request) > taken.keys
+        prefilled = ((owners.queries > taken.queries) | (has_many_keys & (owners.queries > 0)))[:, None]
         first[out.slot] = jnp.where(prefilled[..., None], second[out.slot], first[out.slot])
         first[lse.slot] = jnp.where(prefilled, second[lse.slot], first[lse.slot])
     return first[out.slot], first[lse.slot]

@@ -24,3 +24,10 @@ def own_requests(x: Inputs[Array]) -> Owners:
     request = ((starts <= token[:, None]).sum(1) - 1).clip(0, max(x.requests() - 1, 0))
     owned = (token >= starts[0]) & (token < starts[-1])
     return Owners(request, token - starts[request], jnp.where(owned, starts[request + 1] - starts[request], 0))
+
+
+def count_keys(x: Inputs[Array], request: Array) -> Array:
+    """Of ragged requests."""
+    assert x.kv_offsets is not None
+    first, end = (x.kv_offsets[request + i].clip(0, len(x.k)) for i in (0, 1))
+    return jnp.maximum(end - first if x.kv_lens is None else jnp.minimum(x.kv_lens[request], end - first), 0)

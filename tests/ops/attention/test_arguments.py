@@ -66,6 +66,9 @@ def merge(width=64, dtype=BF16, **changes):
     return neve.merge_attention(**{"out_a": out, "lse_a": lse, "out_b": out, "lse_b": lse, **changes})
 
 
+PACKED = meta(9, 64, 656, dtype=torch.uint8)
+
+
 @pytest.mark.parametrize(
     ("call", "changes", "error", "message"),
     [
@@ -122,7 +125,21 @@ def merge(width=64, dtype=BF16, **changes):
         (peers_ragged, {"rope_theta": 0.0}, ValueError, "rope_theta must be finite"),
         (nvfp4, {"v_block_scales": None}, ValueError, "v_block_scales is missing"),
         (nvfp4, {"k_block_scales": meta(9, 16, 2, 4, dtype=E4M3)}, ValueError, "one for 16 values of k_cache"),
-        (mla, {"width": 256}, UnsupportedError, "latent_cache is 256 wide; on a GPU it must be 512"),
+        (mla, {"width": 1024}, UnsupportedError, "the width of q_latent is 1024; on a GPU it must be at most 512"),
+        (mla, {"rope_cache": None}, ValueError, "q_rope needs a rope_cache"),
+        (mla, {"latent_cache": meta(9, 64, 512, dtype=E4M3)}, TypeError, "rope_cache must be float8_e4m3fn"),
+        (mla, {"latent_cache": PACKED}, ValueError, "rope_cache must be None"),
+        (mla, {"latent_cache": PACKED[..., :576], "rope_cache": None}, ValueError, r"must have shape \[9, 64, 656\]"),
+        (mla, {"latent_cache": PACKED, "rope_cache": None, "latent_scale": 2.0}, ValueError, "holds its own scales"),
+        (mla, {"latent_scale": meta(4)}, ValueError, r"latent_scale must have shape \[\]"),
+        (mla, {"latent_scale": 0.0}, ValueError, "latent_scale must be"),
+        (mla, {"sinks": meta(8)}, ValueError, r"sinks must have shape \[16\]"),
+        (mla, {"indices": ints(2, 64)}, ValueError, r"indices must have shape \[3, 64\]"),
+        (mla, {"indices": ints(3, 0)}, ValueError, "indices has no columns"),
+        (mla, {"precision": "fp8"}, ValueError, "precision must be .*8bit"),
+        (paged, {"q": meta(3, 8, 64, dtype=E4M3)}, TypeError, "so k_cache must be FP8 too"),
+        (paged, {"indices": ints(3, 9), "alibi_slopes": meta(8)}, ValueError, "indices and alibi_slopes cannot"),
+        (paged, {"indices": ints(3, 9), "rope_theta": 1e4}, ValueError, "indices and rope_theta cannot"),
         (mla, {"q_rope": meta(3, 8, 64)}, ValueError, r"q_rope must have shape \[3, 16, 64\]"),
         (mla, {"rope_cache": meta(9, 16, 64)}, ValueError, r"rope_cache must have shape \[9, 64, 64\]"),
         (mla, {"scale": None}, TypeError, "scale must be a number"),

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support.batches import attend
-from tests.support.latent import LATENT_SCALE, latent_batch, mla
+from tests.support.latent import E4M3, LATENT_SCALE, latent_batch, make_packable, mla
 from tests.support.memory import as_bytes, assert_same_bits, needs_gpu_memory
 
 MIXED = {"kv_lens": [1, 63, 64, 65, 700, 0, 130, 300], "q_lens": [1, 1, 1, 2, 1, 1, 0, 5]}
@@ -12,7 +12,8 @@ MIXED = {"kv_lens": [1, 63, 64, 65, 700, 0, 130, 300], "q_lens": [1, 1, 1, 2, 1,
 
 def check(batch, arguments=None, **options):
     results = attend(arguments or batch.paged(64), mla, **options)
-    batch.assert_matches(*results, scale=LATENT_SCALE)
+    options.pop("packed", None)
+    batch.assert_matches(*results, scale=LATENT_SCALE, **options)
     return results
 
 
@@ -28,6 +29,37 @@ def test_any_number_of_heads(device, heads, dtype):
 def test_the_layout_does_not_change_a_bit(device, page_size):
     batch = latent_batch(device, **MIXED)
     assert_same_bits(attend(batch.paged(page_size, flat=True), mla, separate=True), check(batch))
+
+
+@pytest.mark.curated
+@pytest.mark.parametrize("cache_dtype", [None, E4M3], ids=str)
+@pytest.mark.parametrize("widths", [(256, 64), (512, 0), (256, 0), (384, 32), (64, 16)], ids=str)
+def test_other_widths(device, widths, cache_dtype):
+    batch = latent_batch(device, **MIXED, heads=20, widths=widths, cache_dtype=cache_dtype)
+    assert_same_bits(attend(batch.paged(3), mla), check(batch))
+
+
+@pytest.mark.curated
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("cache_dtype", "heads"), [(E4M3, 16), (E4M3, 128), (torch.float8_e5m2, 16)], ids=str)
+def test_an_fp8_cache_with_one_scale(device, dtype, cache_dtype, heads):
+    batch = latent_batch(device, **MIXED, heads=heads, dtype=dtype, cache_dtype=cache_dtype)
+    scale = torch.tensor(0.75, device=device)
+    by_pages = check(batch, k_scale=scale, v_scale=scale)
+    assert_same_bits(attend(batch.paged(1), mla, separate=True, k_scale=0.75, v_scale=0.75), by_pages)
+
+
+@pytest.mark.curated
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("page_size", "rope_width"), [(64, 64), (5, 64), (16, 0)])
+def test_a_packed_cache(device, dtype, page_size, rope_width):
+    batch = make_packable(latent_batch(device, **MIXED, heads=32, dtype=dtype, widths=(512, rope_width)))
+    check(batch, batch.paged(page_size), packed=True)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_sinks(device, causal):
+    check(latent_batch(device, **MIXED), sinks=torch.linspace(-3, 9, 16, device=device), causal=causal)
 
 
 def test_a_page_out_of_range_is_masked(device):

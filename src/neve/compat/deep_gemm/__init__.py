@@ -1,6 +1,13 @@
 """DeepGEMM's interface, under its early and its later names."""
 
 from neve.compat.deep_gemm import utils
+from neve.compat.deep_gemm.logits import (
+    fp8_fp4_mqa_logits,
+    fp8_fp4_paged_mqa_logits,
+    fp8_mqa_logits,
+    fp8_paged_mqa_logits,
+    get_paged_mqa_logits_metadata,
+)
 from neve.compat.deep_gemm.products import (
     bf16_gemm_nt,
     fp8_gemm_nt,

@@ -3,10 +3,11 @@
 from typing import Any, Generic, Literal, NamedTuple
 
 from neve.ops.kv_cache.checks import kv_scale_constant
-from neve.runtime.checks import SMALLEST_NORMAL, as_count, as_float
+from neve.runtime.checks import SMALLEST_NORMAL, as_choice, as_count, as_float
 from neve.runtime.records import A, Hint, Output, Rows, Strided
 
 Window = tuple[int | None, int | None]
+Precision = Literal["8bit"]
 Layout = Literal["dense", "ragged", "paged", "latent"]
 
 OPEN_WINDOW = 2**30 - 1
@@ -36,12 +37,14 @@ class Inputs(NamedTuple, Generic[A]):
     k_block_scales: Rows[A] | None = None
     v_block_scales: Rows[A] | None = None
     q_rope: Rows[A] | None = None
+    """Always given in MLA, if only with a width of 0."""
     rope_cache: Rows[A] | None = None
+    indices: Strided[A] | None = None
 
     @property
     def layout(self) -> Layout:
         """Each of these fields is required by one operator, and taken by none before it in this list."""
-        if self.rope_cache is not None:
+        if self.q_rope is not None:
             return "latent"
         return "paged" if self.page_table is not None else "ragged" if self.kv_offsets is not None else "dense"
 
@@ -52,6 +55,8 @@ class Inputs(NamedTuple, Generic[A]):
 
     def out_shape(self) -> tuple[int, ...]:
         x: Any = self
+        if x.q_rope is not None:
+            return tuple(x.q.shape)
         return (*x.q.shape[:-1], x.v.shape[-1] * (1 if x.v_block_scales is None else 2))
 
 
@@ -70,6 +75,7 @@ class Options(NamedTuple):
     rope_scale: float = 1.0
     max_q_len: Hint[int] | None = None
     deterministic: bool = False
+    precision: str | None = None
 
 
 class Attention(NamedTuple, Generic[A]):
@@ -94,6 +100,7 @@ class Constants(NamedTuple):
     rope_scale: float
     max_q_len: int | None
     deterministic: bool
+    allows_8_bits: bool = False
 
 
 def public_names(**renamed: str) -> dict[str, str]:
@@ -135,4 +142,5 @@ def settle_constants(options: Options, head_dim: int) -> Constants:
         rope_scale=as_float("rope_scale", options.rope_scale, low=SMALLEST_NORMAL) if has_rope else 1.0,
         max_q_len=None if options.max_q_len is None else as_count("max_q_len", options.max_q_len),
         deterministic=bool(options.deterministic),
+        allows_8_bits=options.precision is not None and as_choice("precision", options.precision, ["8bit"]) == "8bit",
     )

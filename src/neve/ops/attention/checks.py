@@ -6,7 +6,8 @@ from neve.build.errors import UnsupportedError
 from neve.build.own import FP8, HALF
 from neve.ops.attention.call import OPEN_WINDOW, Inputs
 from neve.ops.attention.kernels import LATENT_DIM, ROPE_DIM, WIDEST_DIFFERENTIATED_HEAD, WIDEST_HEAD
-from neve.ops.kv_cache.checks import check_caches, check_kv_scale, check_served_head_dim, check_served_pages
+from neve.ops.kv_cache.checks import check_caches, check_kv_scale, check_page_table, check_served_head_dim
+from neve.ops.kv_cache.latent import check_latent_caches, check_latent_scale
 from neve.runtime.arrays import Array
 from neve.runtime.checks import (
     FLOATS,
@@ -24,12 +25,13 @@ _MOST_QUERY_ROWS = 2**28
 
 
 def check_inputs(x: Inputs[Array], on_gpu: bool) -> None:
-    for indices in (x.page_table, x.kv_lens, x.q_offsets, x.kv_offsets, x.page_offsets, x.mask_offsets):
+    for indices in (x.kv_lens, x.q_offsets, x.kv_offsets, x.mask_offsets, x.indices):
         if indices is not None:
             check_dtype(indices, INDICES)
     _CHECKS[x.layout](x, on_gpu)
     requests = x.requests()
     _check_packed_mask(x, requests)
+    _check_indices(x, on_gpu)
     if on_gpu:
         check_served_count(f"{x.q.name}'s tokens times its heads", math.prod(x.q.shape[:-1]), _MOST_QUERY_ROWS)
         check_served_count("the number of requests", requests, _MOST_QUERY_ROWS)
@@ -79,7 +81,7 @@ def _check_paged(x: Inputs[Array], on_gpu: bool) -> None:
     check_axes(q, "tokens", "heads", "head dim")
     if x.k_block_scales is not None or x.v_block_scales is not None:
         k, v = _as_unpacked_nvfp4(k, x.k_block_scales), _as_unpacked_nvfp4(v, x.v_block_scales)
-    check_caches(k, v, q, on_gpu)
+    check_caches(k, v, _as_widened(q, x.k), on_gpu)
     _check_pages(x, on_gpu)
     _check_heads(x, k, v, on_gpu)
     if (tree_mask := x.tree_mask) is not None:
@@ -91,25 +93,38 @@ def _check_paged(x: Inputs[Array], on_gpu: bool) -> None:
 
 
 def _check_latent(x: Inputs[Array], on_gpu: bool) -> None:
-    assert x.q_rope is not None and x.rope_cache is not None
-    q, latent, rope = x.q, x.k, x.rope_cache
-    check_dtype(q, FLOATS)
-    for queries, cache in ((q, latent), (x.q_rope, rope)):
+    assert x.q_rope is not None
+    q, q_rope = x.q, x.q_rope
+    for queries in (q, q_rope):
         check_axes(queries, "tokens", "heads", "width")
-        check_axes(cache, "pages", "page size", "width")
-        check_dtype(queries, [q.dtype])
-        check_dtype(cache, [q.dtype])
-        check_shape(queries, [*q.shape[:2], cache.shape[2]], f"q_latent's tokens and heads, and {cache.name}'s width")
-    check_shape(rope, [*latent.shape[:2], rope.shape[2]], "that of latent_cache, but for the width")
-    if latent.shape[1] == 0 or q.shape[1] == 0:
-        raise ValueError("the page size of latent_cache and the heads of q_latent must not be 0")
+    check_dtype(q, [*FLOATS, *FP8])
+    check_dtype(q_rope, [q.dtype])
+    check_shape(q_rope, [*q.shape[:2], q_rope.shape[2]], "that of q_latent, but for the width")
+    if q.shape[1] == 0:
+        raise ValueError("q_latent must have at least one head")
+    check_latent_caches(x.k, x.rope_cache, _as_widened(q, x.k), q_rope, on_gpu)
+    check_latent_scale(x.k_scales, on_gpu)
     _check_pages(x, on_gpu)
+    if x.sinks is not None:
+        check_float(x.sinks, on_gpu)
+        check_shape(x.sinks, [q.shape[1]], "one for each head of q_latent")
     if on_gpu:
-        check_served_dtype(q, HALF)
-        check_served_pages(latent)
-        for cache, width in ((latent, LATENT_DIM), (rope, ROPE_DIM)):
-            if cache.shape[2] != width:
-                raise UnsupportedError(f"{cache.name} is {cache.shape[2]} wide; on a GPU it must be {width}")
+        check_served_count("the width of q_latent", q.shape[2], LATENT_DIM)
+        check_served_count("the width of q_rope", q_rope.shape[2], ROPE_DIM)
+        for cache in (x.k, x.rope_cache):
+            if cache is not None and cache.itemsize == 1 and (cache.shape[2] % 16 or not cache.rows_start_on(16)):
+                raise UnsupportedError(
+                    f"on a GPU every row of {cache.name} must start and end on a multiple of 16 bytes"
+                )
+
+
+def _as_widened(q: Array, cache: Array) -> Array:
+    """FP8 queries, which need an FP8 cache, meet the other checks as the 16-bit ones that hold them."""
+    if q.dtype not in FP8:
+        return q
+    if cache.dtype not in FP8:
+        raise TypeError(f"{q.name} is {q.dtype}, so {cache.name} must be FP8 too, not {cache.dtype}")
+    return q._replace(dtype="bfloat16")
 
 
 _CHECKS = {"dense": _check_dense, "ragged": _check_ragged, "paged": _check_paged, "latent": _check_latent}
@@ -117,23 +132,7 @@ _CHECKS = {"dense": _check_dense, "ragged": _check_ragged, "paged": _check_paged
 
 def _check_pages(x: Inputs[Array], on_gpu: bool) -> None:
     assert x.page_table is not None and x.kv_lens is not None
-    table = x.page_table
-    check_axes(x.kv_lens, "requests")
-    tokens, requests = x.q.shape[0], x.kv_lens.shape[0]
-    for offsets in (x.q_offsets, x.page_offsets):
-        if offsets is not None:
-            check_shape(offsets, [requests + 1], "one more than kv_lens")
-    if x.q_offsets is None and tokens != requests:
-        raise ValueError(
-            f"{x.q.name} has {tokens} tokens and kv_lens {requests} requests: without q_offsets they must agree"
-        )
-    if x.page_offsets is not None:
-        check_axes(table, "pages of all requests", hint=". With page_offsets it is a flat list")
-    else:
-        check_axes(table, "requests", "pages of a request", hint=". A flat list needs page_offsets")
-        check_shape(table, [requests, table.shape[1]], "a row for each of kv_lens")
-    if on_gpu:
-        check_served_count("the last dimension of page_table", table.shape[-1])
+    check_page_table(x.q, x.page_table, x.kv_lens, x.q_offsets, x.page_offsets, on_gpu)
 
 
 def _check_unpaged_keys(x: Inputs[Array], on_gpu: bool) -> None:
@@ -177,6 +176,20 @@ def _check_packed_mask(x: Inputs[Array], requests: int) -> None:
         check_dtype(x.packed_mask, ["uint8"])
         check_axes(x.packed_mask, "bytes of all requests")
         check_shape(x.mask_offsets, [requests + 1], "one more than there are requests")
+
+
+def _check_indices(x: Inputs[Array], on_gpu: bool) -> None:
+    if (indices := x.indices) is None:
+        return
+    check_axes(indices, "tokens", "chosen keys")
+    check_shape(indices, [x.q.shape[0], indices.shape[1]], f"a row for each token of {x.q.name}")
+    if indices.shape[1] == 0:
+        raise ValueError("indices has no columns: list -1 for a query that sees no key")
+    for other in (x.tree_mask, x.packed_mask, x.alibi_slopes):
+        if other is not None:
+            raise ValueError(f"indices and {other.name} cannot be given together")
+    if on_gpu:
+        check_served_count("the last dimension of indices", indices.shape[1], OPEN_WINDOW)
 
 
 def _as_unpacked_nvfp4(cache: Array, scales: Array | None) -> Array:

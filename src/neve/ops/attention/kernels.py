@@ -3,16 +3,18 @@
 from pathlib import Path
 
 from neve.build.kernel import Kernel, Variant
-from neve.build.own import FP8, HALF, SERVED_FLOATS, own_kernel
+from neve.build.own import FP8, HALF, HOPPER, SERVED_FLOATS, own_kernel
 
 DECODE_DIMS = (64, 128, 192, 256)
 WIDEST_HEAD, WIDEST_DIFFERENTIATED_HEAD = 512, 256
 LATENT_DIM, ROPE_DIM = 512, 64
-# Of the keys and of the values. The last is MLA's.
-PREFILL_DIMS = (
-    (64, 64), (128, 128), (192, 128), (192, 192), (256, 256), (WIDEST_HEAD, WIDEST_HEAD),
-    (LATENT_DIM + ROPE_DIM, LATENT_DIM),
-)  # fmt: skip
+# Of the keys and of the values, from the narrowest.
+Dims = tuple[tuple[int, int], ...]
+PREFILL_DIMS: Dims = ((64, 64), (128, 128), (192, 128), (192, 192), (256, 256), (WIDEST_HEAD, WIDEST_HEAD))
+# Vision models' heads, from 72 wide, come in 16 bits.
+PLAIN_PREFILL_DIMS: Dims = (PREFILL_DIMS[0], (80, 96), (96, 96), *PREFILL_DIMS[1:])
+LATENT_DIMS: Dims = ((256 + ROPE_DIM, 256), (LATENT_DIM + ROPE_DIM, LATENT_DIM))
+EIGHT_BIT_DIMS: Dims = ((128, 128), (256, 256), LATENT_DIMS[-1])
 
 _HERE = Path(__file__).parent
 _CACHE_FORMATS: list[Variant] = [{"dtype": dtype, "cache_dtype": cache} for dtype in HALF for cache in (dtype, *FP8)]
@@ -23,8 +25,19 @@ PAGED_ATTENTION = own_kernel(
 )
 PREFILL_ATTENTION = own_kernel(
     _HERE / "prefill/prefill_attention.cu",
-    [{"dtype": dtype, "qk_dim": qk, "v_dim": v} for dtype in HALF for qk, v in PREFILL_DIMS],
+    [
+        {"dtype": dtype, "qk_dim": qk, "v_dim": v, "converts": converts}
+        for dtype in HALF
+        for converts, dims in enumerate((PLAIN_PREFILL_DIMS, PREFILL_DIMS))
+        for qk, v in (*dims, *LATENT_DIMS)
+    ],
 )
+ATTENTION_8_BIT = own_kernel(
+    _HERE / "prefill/attention_8_bit.cu",
+    [{"dtype": dtype, "qk_dim": qk, "v_dim": v} for dtype in HALF for qk, v in EIGHT_BIT_DIMS],
+    HOPPER,
+)
+SHORT_ATTENTION = own_kernel(_HERE / "short/short_attention.cu", [{"dtype": dtype} for dtype in HALF])
 ATTENTION_BACKWARD = own_kernel(
     _HERE / "backward/attention_backward.cu",
     [
@@ -41,8 +54,10 @@ SAMPLES: tuple[tuple[Kernel, Variant], ...] = (
     (PAGED_ATTENTION, {"dtype": "bfloat16", "cache_dtype": "bfloat16", "head_dim": 128}),
     (PAGED_ATTENTION, {"dtype": "bfloat16", "cache_dtype": "float8_e4m3fn", "head_dim": 256}),
     (PAGED_ATTENTION, {"dtype": "float16", "cache_dtype": "float8_e5m2", "head_dim": 64}),
-    (PREFILL_ATTENTION, {"dtype": "bfloat16", "qk_dim": 128, "v_dim": 128}),
-    (PREFILL_ATTENTION, {"dtype": "float16", "qk_dim": LATENT_DIM + ROPE_DIM, "v_dim": LATENT_DIM}),
+    (PREFILL_ATTENTION, {"dtype": "bfloat16", "qk_dim": 128, "v_dim": 128, "converts": 0}),
+    (PREFILL_ATTENTION, {"dtype": "float16", "qk_dim": LATENT_DIM + ROPE_DIM, "v_dim": LATENT_DIM, "converts": 1}),
+    (ATTENTION_8_BIT, {"dtype": "bfloat16", "qk_dim": 128, "v_dim": 128}),
+    (SHORT_ATTENTION, {"dtype": "bfloat16"}),
     (ATTENTION_BACKWARD, {"dtype": "bfloat16", "qk_dim": 128, "v_dim": 128, "extras": 0}),
     (MERGE_ATTENTION, {"dtype": "float16"}),
 )

@@ -3,19 +3,21 @@
 from collections.abc import Iterable, Iterator
 from typing import TypedDict
 
-import torch
 from torch import Tensor
 
+from neve.build.own import FP8
 from neve.ops.attention import checks, gradients, reference
 from neve.ops.attention.backward import steps as backward
 from neve.ops.attention.call import DIFFERENTIABLE, Attention, Inputs, Window, public_names, settle_constants
 from neve.ops.attention.features import check_served
 from neve.ops.attention.select import add_forward
 from neve.ops.attention.views import for_kernels
+from neve.ops.kv_cache.latent import check_packed_needs_no_scale
+from neve.ops.kv_cache.pages import page_ranges
 from neve.runtime.arrays import Allocation, Array
 from neve.runtime.checks import Outputs
 from neve.runtime.operator import Operator, Results
-from neve.runtime.ranges import Range, offset_ranges
+from neve.runtime.ranges import PADDING, Range, offset_ranges
 from neve.runtime.steps import Steps
 
 Result = Tensor | tuple[Tensor, Tensor]
@@ -60,6 +62,10 @@ def _check(call: Attention[Array], on_gpu: bool) -> Outputs:
     x = call.x
     checks.check_inputs(x, on_gpu)
     constants = settle_constants(call.options, x.q.shape[-1])
+    if x.indices is not None and constants.rope_theta:
+        raise ValueError("indices and rope_theta cannot be given together")
+    if x.q_rope is not None:
+        check_packed_needs_no_scale(x.k, x.k_scales, call.options.k_scale)
     needs_gradients = any(array is not None and array.needs_gradient for array in (x.q, x.k, x.v, x.sinks))
     if needs_gradients:
         if call.out is not None:
@@ -67,10 +73,16 @@ def _check(call: Attention[Array], on_gpu: bool) -> Outputs:
         check_served("attention's gradient", x, constants, backward.SERVES)
         if on_gpu:
             checks.check_differentiated_widths(x.q.shape[-1], x.v.shape[-1])
-    outputs = {"out": Allocation(x.out_shape(), x.q.dtype)}
+    outputs = {"out": Allocation(x.out_shape(), _out_dtype(call))}
     if call.return_lse or needs_gradients:
         outputs["lse"] = Allocation(x.q.shape[:-1], "float32")
     return outputs
+
+
+def _out_dtype(call: Attention[Array]) -> str:
+    if call.x.q.dtype not in FP8:
+        return call.x.q.dtype
+    return "float16" if call.out is not None and call.out.dtype == "float16" else "bfloat16"
 
 
 def _reference(call: Attention[Tensor]) -> None:
@@ -97,14 +109,5 @@ def _ranges(call: Attention[Tensor]) -> Iterator[Range]:
         yield Range("kv_lens", x.kv_lens, 0, x.kv_offsets.diff().clamp(min=0))
     if x.page_table is None or x.kv_lens is None:
         return
-    table, (pages, page_size) = x.page_table, x.k.shape[:2]
-    yield from offset_ranges("page_offsets", x.page_offsets, table.shape[-1])
-    listed = table.shape[-1] if x.page_offsets is None else x.page_offsets.diff().clamp(min=0)
-    yield Range("kv_lens", x.kv_lens, 0, listed * page_size)
-    # Only the entries that a request's length reaches are read.
-    places, used = torch.arange(table.shape[-1], device=table.device), -(-x.kv_lens[:, None] // page_size)
-    if x.page_offsets is None:
-        is_read = places < used
-    else:
-        is_read = ((places >= x.page_offsets[:-1, None]) & (places < x.page_offsets[:-1, None] + used)).any(0)
-    yield Range("page_table", table.masked_fill(~is_read, 0), 0, max(pages - 1, 0))
+    yield from page_ranges(x.k, x.page_table, x.kv_lens, x.page_offsets)
+    yield Range("indices", x.indices, PADDING, x.page_table.shape[-1] * x.k.shape[1] - 1)

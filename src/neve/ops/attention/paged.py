@@ -4,7 +4,7 @@ from typing import Literal, Unpack, overload
 
 from torch import Tensor
 
-from neve.ops.attention.call import Attention, Inputs, Options, Window, window_sides
+from neve.ops.attention.call import Attention, Inputs, Options, Precision, Window, window_sides
 from neve.ops.attention.operator import Result, SharedOptions, attention_operator, delivered
 from neve.ops.kv_cache.scales import split_scale
 
@@ -20,6 +20,8 @@ class _Options(SharedOptions, total=False):
     mask_offsets: Tensor | None
     k_block_scales: Tensor | None
     v_block_scales: Tensor | None
+    indices: Tensor | None
+    precision: Precision | None
 
 
 @overload
@@ -60,11 +62,13 @@ def paged_attention(
     v_block_scales: Tensor | None = None,
     rope_theta: float | None = None,
     rope_scale: float = 1.0,
+    indices: Tensor | None = None,
+    precision: Precision | None = None,
 ) -> Result:
     """Attention of each request's queries to its keys and values in a paged cache: decoding, prompts or both.
 
     Args:
-        q: `[tokens, heads, head dim]`.
+        q: `[tokens, heads, head dim]`. Beside FP8 caches it may be FP8, and the output is then bfloat16.
         k_cache, v_cache: `[pages, page size, KV heads, head dim]`, in q's dtype or FP8. Only the last dimension must be
             contiguous.
         page_table: `[requests, pages]`, or a flat list with `page_offsets`. A page out of range is masked.
@@ -72,6 +76,8 @@ def paged_attention(
         q_offsets: `[requests + 1]`, where each request's queries start. Without it each has one.
         page_offsets: `[requests + 1]`, where each request's pages start in a flat `page_table`.
         tree_mask: bool `[tokens, n]`. A query sees its request's j-th new token only where its row has True at j.
+        indices: `[tokens, n]`, the positions in its request of the only keys that a query may see. -1 is skipped.
+        precision: "8bit" allows the products with an e4m3 cache to run in 8 bits, which rounds queries and weights.
         max_q_len: a hint, which keeps a batch of short requests on the decode kernel. A wrong one costs speed only.
         k_block_scales, v_block_scales: the caches are NVFP4, as uint8 `[..., D / 2]` with the even column in the low
             nibble. These are their e4m3 scales `[..., D / 16]`, and `k_scale` and `v_scale` the global ones.
@@ -95,17 +101,18 @@ def paged_attention(
 
     Raises:
         ValueError, TypeError: if the tensors or options do not fit each other.
-        UnsupportedError: on a GPU, unless q is bfloat16 or float16 and the head dims are multiples of 8 up to 512,
-            and the caches' rows start on multiples of 8 elements.
+        UnsupportedError: on a GPU, for float32 or float64, unless the head dims are multiples of 8 up to 512, and
+            unless the caches' rows start on multiples of 8 elements.
     """
     (k_scales, k_constant), (v_scales, v_constant) = split_scale(k_scale), split_scale(v_scale)
     inputs = Inputs(
         q, k_cache, v_cache, sinks, alibi_slopes, q_offsets, kv_lens=kv_lens, page_table=page_table,
         page_offsets=page_offsets, tree_mask=tree_mask, packed_mask=packed_mask, mask_offsets=mask_offsets,
         k_scales=k_scales, v_scales=v_scales, k_block_scales=k_block_scales, v_block_scales=v_block_scales,
+        indices=indices,
     )  # fmt: skip
     options = Options(
         causal, scale, *window_sides(window), softcap, batch_invariant, k_constant, v_constant, rope_theta, rope_scale,
-        max_q_len,
+        max_q_len, precision=precision,
     )  # fmt: skip
     return delivered(_OPERATOR(Attention(inputs, options, return_lse, out)), return_lse)

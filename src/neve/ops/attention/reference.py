@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from neve.ops.attention.call import LOWEST_BIAS, Constants, Inputs
+from neve.ops.kv_cache.packed_latents import unpack_latents
+from neve.ops.kv_cache.pages import paged_requests
 from neve.ops.kv_cache.scales import scale_of_heads
 from neve.ops.quant.formats import E2M1
 from neve.ops.quant.reference import decode
@@ -27,10 +29,12 @@ class _Request(NamedTuple):
 
 
 def attend(x: Inputs[Tensor], c: Constants, out: Tensor, lse: Tensor | None) -> None:
-    if x.rope_cache is not None:  # MLA's caches get an axis for their one head.
-        x = x._replace(k=x.k[:, :, None], v=x.v[:, :, None], rope_cache=x.rope_cache[:, :, None])
+    if x.q_rope is not None:  # MLA's caches get an axis for their one head.
+        rope_cache = None if x.rope_cache is None else x.rope_cache[:, :, None]
+        x = x._replace(k=x.k[:, :, None], v=x.v[:, :, None], rope_cache=rope_cache)
     all_out, all_lse = torch.zeros_like(out), x.q.new_full(x.q.shape[:-1], -torch.inf, dtype=torch.float32)
-    for request in _requests(x, c):
+    x = x._replace(q=x.q.to(out.dtype))
+    for request in _requests(x, c) if x.indices is None else _choices(x, c):
         q, k, v = _operands(x, c, request)
         for rows, weights, own_lse, _ in _weigh(x, c, request, q, k):
             all_out[request.rows][rows] = _by_keys(weights[..., :-1], v)
@@ -80,10 +84,11 @@ def _operands(x: Inputs[Tensor], c: Constants, request: _Request) -> tuple[Tenso
     """A request's queries, keys and values, as [tokens, heads, head dim]."""
     dtype = torch.promote_types(x.q.dtype, torch.float32)
     q = x.q[request.rows].to(dtype)
+    if x.q_rope is not None:
+        k = _read_latents(x, request, dtype) * scale_of_heads(x.k_scales, c.k_scale, q)
+        return torch.cat([q, x.q_rope[request.rows].to(dtype)], -1), k, k[..., : q.shape[-1]]
     k = _read(x.k, x.k_block_scales, request, dtype) * scale_of_heads(x.k_scales, c.k_scale, q)
     v = _read(x.v, x.v_block_scales, request, dtype) * scale_of_heads(x.v_scales, c.v_scale, q)
-    if x.q_rope is not None and x.rope_cache is not None:
-        q, k = torch.cat([q, x.q_rope[request.rows]], -1), torch.cat([k, x.rope_cache[request.places]], -1)
     if c.rope_theta:
         positions = torch.arange(request.length - len(q), request.length, device=q.device)
         q, k = _rotate(c, q, positions), _rotate(c, k, request.keys)
@@ -138,26 +143,38 @@ def _requests(x: Inputs[Tensor], c: Constants) -> Iterator[_Request]:
             yield _Request(number, number, x.k.shape[1], keys, (number, keys))
         return
 
-    tokens, (pages, page_size) = len(x.q), x.k.shape[:2]
-    q_offsets = torch.arange(tokens + 1) if x.q_offsets is None else x.q_offsets
-    starts = q_offsets.clamp(0, tokens).cummax(0).values.tolist()
+    pages, page_size = x.k.shape[:2]
     # Ragged keys are pages of one key, listed in order.
     table, page_size = (torch.arange(pages), 1) if x.page_table is None else (x.page_table, page_size)
     page_offsets = x.kv_offsets if x.page_table is None else x.page_offsets
-    for number in range(len(starts) - 1):
-        if page_offsets is None:
-            own_pages = table[number]
-        else:
-            first, end = page_offsets[number : number + 2].clamp(min=0).tolist()
-            own_pages = table[first:end]
-        length = len(own_pages) * page_size
-        if x.kv_lens is not None:
-            length = min(max(int(x.kv_lens[number]), 0), length)
-        keys = seen_keys(starts[number + 1] - starts[number], length)
+    requests = paged_requests(len(x.q), page_size, table, x.kv_lens, x.q_offsets, page_offsets)
+    for number, (rows, own_pages, length) in enumerate(requests):
+        keys = seen_keys(rows.stop - rows.start, length)
         page = own_pages[keys // page_size].long()
         present = (page >= 0) & (page < pages)
         places = page[present], keys[present] % page_size
-        yield _Request(number, slice(*starts[number : number + 2]), length, keys[present], places[: x.k.dim() - 2])
+        yield _Request(number, rows, length, keys[present], places[: x.k.dim() - 2])
+
+
+def _choices(x: Inputs[Tensor], c: Constants) -> Iterator[_Request]:
+    """With `indices` each query is a request, of the keys that it lists. They keep their distances from it."""
+    assert x.indices is not None
+    for number, rows, length, keys, places in _requests(x, c):
+        assert isinstance(rows, slice)
+        for token in range(rows.start, rows.stop):
+            listed = x.indices[token].long()
+            found = torch.searchsorted(keys, listed[torch.isin(listed, keys)])
+            own_places = tuple(torch.as_tensor(place)[found] for place in places)
+            yield _Request(number, slice(token, token + 1), length - (rows.stop - 1 - token), keys[found], own_places)
+
+
+def _read_latents(x: Inputs[Tensor], request: _Request, dtype: torch.dtype) -> Tensor:
+    """Each key's latent, and then its RoPE part."""
+    rows = x.k[request.places]
+    if rows.dtype == torch.uint8:
+        return torch.cat(unpack_latents(rows, x.q.shape[-1], x.q.dtype), -1).to(dtype)
+    parts = [rows] if x.rope_cache is None else [rows, x.rope_cache[request.places]]
+    return torch.cat([part.to(dtype) for part in parts], -1)
 
 
 def _read(cache: Tensor, block_scales: Tensor | None, request: _Request, dtype: torch.dtype) -> Tensor:

@@ -2,7 +2,8 @@
 
 from neve.ops.attention.call import Constants, Inputs
 from neve.ops.attention.decode import steps as decode
-from neve.ops.attention.prefill.steps import add_prefill
+from neve.ops.attention.prefill.steps import Taken, add_8_bit, add_prefill, multiplies_in_8_bits
+from neve.ops.attention.short import steps as short
 from neve.runtime.arrays import Array
 from neve.runtime.checks import INT32_MAX
 from neve.runtime.gpu import Gpu
@@ -15,14 +16,27 @@ _DECODE_ROWS = 32
 _FEW_REQUESTS = 128
 
 
-def add_forward(x: Inputs[Array], c: Constants, out: Array, lse: Array | None, steps: Steps) -> int:
-    """Returns the most queries of a request that goes to the decode kernel. Longer ones go to the prefill kernel."""
-    most_queries = _most_decoded_queries(x, c, steps.gpu)
-    if most_queries > 0:
-        decode.add_decode(x, c, out, lse, most_queries, steps)
-    if most_queries < ALL_QUERIES:
-        add_prefill(x, c, out, lse, steps, fewest_queries=most_queries + 1)
-    return most_queries
+def add_forward(x: Inputs[Array], c: Constants, out: Array, lse: Array | None, steps: Steps) -> Taken:
+    """Returns which requests go to the decode kernel or the short one. The others go to the prefill kernel."""
+    if short.is_faster(x, c, steps.gpu):
+        short.add_short(x, c, out, lse, steps)
+        taken = Taken(short.MOST_TOKENS, short.MOST_TOKENS)
+        if x.layout == "ragged":
+            add_prefill(x, c, out, lse, steps, taken=taken)
+        return taken
+
+    has_fp8_queries = x.q.itemsize == 1
+    taken = Taken(_most_decoded_queries(x._replace(q=x.q._replace(dtype=out.dtype)), c, steps.gpu))
+    in_8_bits = taken.queries < ALL_QUERIES and multiplies_in_8_bits(x, c, steps.gpu)
+    if has_fp8_queries and in_8_bits:  # A copy of all the queries would cost more than the decode kernel saves.
+        taken = Taken()
+    elif has_fp8_queries:
+        x = x._replace(q=steps.copied(x.q, out.dtype), q_rope=x.q_rope and steps.copied(x.q_rope, out.dtype))
+    if taken.queries > 0:
+        decode.add_decode(x, c, out, lse, taken.queries, steps)
+    if taken.queries < ALL_QUERIES:
+        (add_8_bit if in_8_bits else add_prefill)(x, c, out, lse, steps, taken=taken)
+    return taken
 
 
 def _most_decoded_queries(x: Inputs[Array], c: Constants, gpu: Gpu) -> int:

@@ -103,7 +103,7 @@ def _check(call: AppendKv[Array], on_gpu: bool) -> Outputs:
     return {}
 
 
-def _steps(call: AppendKv[Array], steps: Steps) -> None:
+def append_steps(call: AppendKv[Array], steps: Steps) -> None:
     if call.k.size == 0:
         return
     steps.launch(
@@ -115,6 +115,6 @@ def _steps(call: AppendKv[Array], steps: Steps) -> None:
 
 
 _OPERATOR = Operator(
-    "append_kv", AppendKv, check=_check, reference=append_reference, steps=_steps, names=SCALE_NAMES,
+    "append_kv", AppendKv, check=_check, reference=append_reference, steps=append_steps, names=SCALE_NAMES,
     ranges=append_ranges,
 )  # fmt: skip

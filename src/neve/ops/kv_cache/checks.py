@@ -5,6 +5,7 @@ from neve.build.own import FP8, HALF
 from neve.runtime.arrays import VECTOR, Array
 from neve.runtime.checks import (
     FLOATS,
+    INDICES,
     SMALLEST_NORMAL,
     as_float,
     check_axes,
@@ -31,6 +32,30 @@ def check_caches(k_cache: Array, v_cache: Array, rows: Array, on_gpu: bool) -> N
         check_served_head_dim(k_cache)
         check_served_head_dim(v_cache)
         check_served_pages(k_cache)
+
+
+def check_page_table(
+    q: Array, table: Array, kv_lens: Array, q_offsets: Array | None, page_offsets: Array | None, on_gpu: bool
+) -> None:
+    for indices in (table, kv_lens, q_offsets, page_offsets):
+        if indices is not None:
+            check_dtype(indices, INDICES)
+    check_axes(kv_lens, "requests")
+    tokens, requests = q.shape[0], kv_lens.shape[0]
+    for offsets in (q_offsets, page_offsets):
+        if offsets is not None:
+            check_shape(offsets, [requests + 1], "one more than kv_lens")
+    if q_offsets is None and tokens != requests:
+        raise ValueError(
+            f"{q.name} has {tokens} tokens and kv_lens {requests} requests: without q_offsets they must agree"
+        )
+    if page_offsets is not None:
+        check_axes(table, "pages of all requests", hint=". With page_offsets it is a flat list")
+    else:
+        check_axes(table, "requests", "pages of a request", hint=". A flat list needs page_offsets")
+        check_shape(table, [requests, table.shape[1]], "a row for each of kv_lens")
+    if on_gpu:
+        check_served_count("the last dimension of page_table", table.shape[-1])
 
 
 def check_kv_scale(scale: Array | None, kv_heads: int, on_gpu: bool) -> None:

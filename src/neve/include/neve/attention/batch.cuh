@@ -74,6 +74,16 @@ __device__ inline int query_offset(const Batch& b, int index) {
   return b.q_offsets ? clamp(b.q_offsets[index], 0, b.tokens) : index;
 }
 
+// The first request from `earliest` that ends after the token, or `requests`. A whole warp calls it.
+__device__ inline int owner_of(const Batch& b, int token, int earliest) {
+  if (!b.q_offsets) return token;
+  for (int first = earliest;; first += 32) {
+    const int index = first + threadIdx.x % 32;
+    const uint32_t later = __ballot_sync(kAllLanes, index >= b.requests || query_offset(b, index + 1) > token);
+    if (later) return first + __ffs(later) - 1;
+  }
+}
+
 // All that a schedule reads from memory about one request, clamped.
 struct Lengths {
   int end_token, first_page, keys;

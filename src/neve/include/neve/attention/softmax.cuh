@@ -3,6 +3,7 @@
 
 #include <neve/numeric.cuh>
 #include <neve/ptx/math.cuh>
+#include <neve/ptx/wgmma.cuh>
 #include <neve/reduce.cuh>
 
 namespace neve {
@@ -42,6 +43,23 @@ struct Decay {
   }
 };
 
+// Of the scores that the lane holds of its row 0 or 1.
+template <int kFragments>
+__device__ inline float largest_in_lane(const float (&scores)[kFragments][4], int row) {
+  float even = scores[0][2 * row], odd = scores[0][2 * row + 1];
+#pragma unroll
+  for (int n = 1; n < kFragments; ++n) {
+    even = fmaxf(even, scores[n][2 * row]);
+    odd = fmaxf(odd, scores[n][2 * row + 1]);
+  }
+  return fmaxf(even, odd);
+}
+
+// The tensor cores truncate their sums, which therefore drift low: by 1.8 units in float16's last place after 131,072
+// terms. So no kernel lets them add more than this many for a result of type `T`, before it adds with rounding.
+template <class T>
+constexpr int kMostChainedTerms = std::is_same_v<T, float16> ? 16384 : 131072;
+
 // The two rows that a lane holds of a tensor-core accumulator: elements 0 and 1 of a fragment, and 2 and 3.
 // `Weight` is the 16-bit type to which the weights are rounded for their product with the values.
 template <class Weight>
@@ -62,13 +80,7 @@ class OnlineSoftmax {
     bool settled = true;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      float even = scores[0][2 * row], odd = scores[0][2 * row + 1];
-#pragma unroll
-      for (int n = 1; n < kFragments; ++n) {
-        even = fmaxf(even, scores[n][2 * row]);
-        odd = fmaxf(odd, scores[n][2 * row + 1]);
-      }
-      largest[row] = __fmul_rn(fmaxf(even, odd), factor);
+      largest[row] = __fmul_rn(largest_in_lane(scores, row), factor);
       settled &= largest[row] <= maximum_[row] + kSlack & fabsf(maximum_[row]) <= kLargestFused;
     }
 
@@ -128,6 +140,8 @@ class OnlineSoftmax {
     return true;
   }
 
+  __device__ float maximum(int row) const { return maximum_[row]; }
+
   // Every lane calls it.
   __device__ Masses masses() const {
     return {{{maximum_[0], quad_reduce(lane_sum_[0], Sum())}, {maximum_[1], quad_reduce(lane_sum_[1], Sum())}}};
@@ -160,15 +174,32 @@ class OnlineSoftmax {
   float lane_sum_[2] = {0, 0};
 };
 
-// Leaves tanh(score x factor). The short form is off by up to 2^-22 even near 0, which only a large cap would show.
+// Within 3.3e-7 up to a magnitude of 1. Unlike an exponential and a reciprocal, it leaves the softmax its units.
+__device__ inline float tanh_near_zero(float x) {
+  const float square = x * x;
+  float series = fmaf(-0.0029830781f, square, 0.016532807f);
+  series = fmaf(series, square, -0.051425345f);
+  series = fmaf(series, square, 0.13275614f);
+  series = fmaf(series, square, -0.3332867f);
+  return x * fmaf(series, square, 1);
+}
+
+// Leaves tanh(score x factor).
 template <int kFragments>
-__device__ inline void cap_scores(float (&scores)[kFragments][4], float factor, float cap) {
+__device__ inline void cap_scores(float (&scores)[kFragments][4], float factor) {
   const auto apply = [&](auto function) {
 #pragma unroll
-    for (int i = 0; i < 4 * kFragments; ++i) scores[i / 4][i % 4] = function(scores[i / 4][i % 4]);
+    for (int i = 0; i < 4 * kFragments; ++i) scores[i / 4][i % 4] = function(scores[i / 4][i % 4] * factor);
   };
-  if (cap > 128) apply([&](float score) { return tanhf(score * factor); });
-  else apply([&](float score) { return fmaf(rcp(1 + ex2(score * (2 * kLog2E * factor))), -2, 1); });
+  float largest[4] = {};
+#pragma unroll
+  for (int i = 0; i < 4 * kFragments; ++i) largest[i % 4] = fmaxf(largest[i % 4], fabsf(scores[i / 4][i % 4]));
+  if (__all_sync(kAllLanes, fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3])) * fabsf(factor) <= 1)) {
+    apply([](float x) { return tanh_near_zero(x); });
+  } else {
+    pin(scores);  // There are no registers to compute ahead what the two forms have in common.
+    apply([](float x) { return tanhf(x); });
+  }
 }
 
 // Weights as the left operand of their product with the values, 16 keys to a fragment.

@@ -1,7 +1,7 @@
 // A warp's products with a tile in shared memory, on mma.sync.
 #pragma once
 
-#include <neve/ptx/math.cuh>
+#include <neve/ptx/products_8_bit.cuh>
 #include <neve/swizzled_tile.cuh>
 
 namespace neve::attention {
@@ -12,7 +12,7 @@ __device__ inline void load_fragment(uint32_t (&fragment)[4], const Tile& tile, 
   ldmatrix(fragment, tile.address(row + threadIdx.x % 16, column + threadIdx.x % 32 / 16 * 8));
 }
 
-// sums += left tile^T, over the tile's 16 columns from `column`.
+// sums += left tile^T, over the tile's 16 columns from `column`. In FP8 each column is a pair of values.
 template <class T, int kFragments, class Tile>
 __device__ inline void add_by_rows(float (&sums)[kFragments][4], const uint32_t (&left)[4], const Tile& tile,
                                    int column) {
@@ -21,8 +21,11 @@ __device__ inline void add_by_rows(float (&sums)[kFragments][4], const uint32_t 
   for (int n = 0; n < kFragments; n += 2) {
     uint32_t right[4];
     ldmatrix(right, tile.address(lane / 16 * 8 + lane % 8, column + lane / 8 % 2 * 8) + n * 8 * 128);
-    mma_m16n8k16<T>(sums[n], left, right[0], right[1]);
-    mma_m16n8k16<T>(sums[n + 1], left, right[2], right[3]);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if constexpr (sizeof(T) == 1) mma_m16n8k32<T, T>(sums[n + i], left, right[2 * i], right[2 * i + 1]);
+      else mma_m16n8k16<T>(sums[n + i], left, right[2 * i], right[2 * i + 1]);
+    }
   }
 }
 

@@ -5,7 +5,7 @@
 //           other side's rows past it. Holding keys gives dK and dV, summed over a KV head's group; holding queries
 //           gives dQ by the same code. No two blocks then write one value, so the bits never change.
 //           With `query_sums`, the keys' pass adds to dQ as well: five products, not seven, in no fixed order.
-//           Heads over 128 wide take a pass for each gradient.
+//           Heads over 128 wide take a pass for dQ, and most also one each for dK and dV.
 // Layouts   Those of the forward kernel. The gradients are contiguous.
 // Roofline  With dQ, a step of 128 keys and 64 queries at width 128 keeps the tensor cores busy for 2,560 cycles,
 //           and shared memory for about 2,750: three of the products have both operands there and are 64 wide.
@@ -58,8 +58,9 @@ void launch_pass(const Launcher& launcher, Problem p, const Side& queries, const
 // `softmax_stats` are the forward kernel's, and are given under an additive mask.
 void attention_backward(Tensor q, Tensor k, Tensor v, Tensor kv_lens, Tensor q_offsets, Tensor kv_offsets, Tensor mask,
                         Tensor alibi_slopes, Tensor out, Tensor lse, Tensor d_out, Tensor d_lse, Tensor softmax_stats,
-                        Tensor dq, Tensor dk, Tensor dv, Tensor stats, Tensor placed, Tensor query_sums, double scale,
-                        double softcap, int64_t window_left, int64_t window_right, bool paired, int64_t sm_count) {
+                        Tensor dq, Tensor dk, Tensor dv, Tensor stats, Tensor placed, Tensor query_sums,
+                        Tensor segment_sums, double scale, double softcap, int64_t window_left, int64_t window_right,
+                        bool paired, int64_t sm_count) {
   const Tensor none(nullptr);
   Problem p{Batch({q, k, none, kv_lens, q_offsets, kv_offsets, none, none, none, lse, scale, softcap, 1, 1, window_left,
                    window_right, false})};
@@ -68,6 +69,7 @@ void attention_backward(Tensor q, Tensor k, Tensor v, Tensor kv_lens, Tensor q_o
   p.stats = stats.data<RowStats>();
   p.placed = placed.data<PlacedRequest>();
   p.query_sums = query_sums.data<float>();
+  p.segment_sums = segment_sums.data<float>();
   p.all_tokens = lse.elements() / p.q_heads.value;
   p.paired = paired;
   p.logit_scale = scale;
@@ -97,17 +99,14 @@ void attention_backward(Tensor q, Tensor k, Tensor v, Tensor kv_lens, Tensor q_o
     return launcher.launch<round_query_sums>(parts * ceil_div(p.all_tokens, kRoundingThreads / 4), kRoundingThreads, p);
   }
 #endif
-#if QK_DIM <= 128
-  launch_pass<kDk | kDv>(launcher, p, queries, keys);
-#else
-  launch_pass<kDk>(launcher, p, queries, keys);
-  launch_pass<kDv>(launcher, p, queries, keys);
-#endif
+  launch_pass<kSumsKeysAndValues ? kDk | kDv : kDk>(launcher, p, queries, keys);
+  if constexpr (!kSumsKeysAndValues) launch_pass<kDv>(launcher, p, queries, keys);
   launch_pass<kDq>(launcher, p, queries, keys);
 }
 
 void list_facts(Facts& facts) {
   facts.add_line({{"tile_rows", kResidentRows},
+                  {"most_chained_rows", kMostChainedTerms<Element>},
                   {"row_stats_words", sizeof(RowStats) / 4},
                   {"placed_request_bytes", sizeof(PlacedRequest)},
                   {"adds_to_queries", kMayAddToQueries}});

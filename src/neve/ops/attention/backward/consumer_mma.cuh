@@ -76,6 +76,7 @@ __global__ void __launch_bounds__(kThreads, 1) pass_kernel(const __grid_constant
         pack_weights<Element>(packed, scores);
         add_by_columns<Element>(sums.value, packed, streamed.value, 0);
       }
+      share.end_step(p, item.first_resident + 16 * warp, done, item.steps, sums);
     }
     share.write(p, item.first_resident + 16 * warp, sums);
   }

@@ -145,6 +145,9 @@ __device__ inline void consume(const Problem& p, const Share<Pass>& share, Share
         pin(packed_slopes);
       }
       ring.release();
+      share.end_step(p, item.first_resident + 16 * warp, done, item.steps, sums);
+      pin(sums.qk);
+      pin(sums.value);
     }
 
     if (item.steps > 0) {

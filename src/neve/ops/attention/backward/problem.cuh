@@ -11,14 +11,18 @@ namespace neve::backward {
 
 using namespace attention;
 
+#ifndef FUSED_ROWS
+#define FUSED_ROWS 48
+#endif
 using Element = DTYPE;
 constexpr int kQkDim = QK_DIM, kValueDim = V_DIM;
 constexpr bool kExtras = EXTRAS;  // A soft cap, ALiBi or the caller's mask.
 
 // A warp holds 16 of a tile's resident rows.
 constexpr int kResidentRows = tier::kLargeShared || kQkDim <= 128 ? 128 : 64, kConsumers = kResidentRows / 16;
-// Whether a warp has the registers for dK and dV at once.
+// Whether a warp has the registers for dK and dV at once, and whether then for a part of dQ too.
 constexpr bool kNarrow = kQkDim <= 128;
+constexpr bool kSumsKeysAndValues = kNarrow || (tier::kWgmma && kValueDim <= 128 && !kExtras);
 
 enum Gradient { kDq = 1, kDk = 2, kDv = 4 };
 
@@ -30,13 +34,17 @@ struct Pass {
   static constexpr bool kAddsToQueries = kHoldsKeys && kGradients & kDq;
 
   // The streamed rows of a step.
-  static constexpr int kRows = tier::kWgmma ? (kQkDim == 64             ? 128
-                                               : kNarrow && !kHoldsKeys ? 96
-                                               : kQkDim <= 192          ? 64
-                                                                        : 48)
+  static constexpr int kRows = tier::kWgmma ? (kQkDim == 64                         ? 128
+                                               : kNarrow && !kHoldsKeys             ? 96
+                                               : !kNarrow && kOfScores && kOfValues ? FUSED_ROWS
+                                               : kQkDim <= 192                      ? 64
+                                                                                    : 48)
                                             : (kQkDim == 64    ? 64
                                                : kQkDim <= 192 ? 32
                                                                : 16);
+
+  // The sums of a longer run of steps go to global memory in segments, which are added with rounding.
+  static constexpr int kSegmentSteps = kMostChainedTerms<Element> / kRows;
 
   using Scores = float[kRows / 8][4];
   using Packed = uint32_t[kRows / 16][4];
@@ -93,6 +101,7 @@ struct Problem : Batch {
   RowStats* stats;
   PlacedRequest* placed;  // One more than the requests.
   float* query_sums;
+  float* segment_sums;  // A row for each of `gradients`, unless no item can have more than one segment.
 
   int all_tokens;
   int block_heads;  // The heads of `gradients`. A KV head may have several, each for a part of its GQA group.

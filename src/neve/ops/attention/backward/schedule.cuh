@@ -5,6 +5,8 @@
 // same time: each row comes from memory once or twice, and from L2 for the other blocks.
 #pragma once
 
+#include <neve/ptx/registers.cuh>
+
 #include "problem.cuh"
 
 namespace neve::backward {
@@ -86,12 +88,45 @@ struct Share {
     const int first = met_by(p, first_resident).first,
               end = met_by(p, min(first_resident + kResidentRows, resident_rows()) - 1).end;
     const int runs = ceil_div(max(end - first, 0), Pass::kRows);
-    const int heads = Pass::kHoldsKeys ? uniform(p.q_heads.value / p.block_heads) : 1;
-    const int first_head = Pass::kHoldsKeys ? head * heads : p.group.divide(head).quotient;
+    // The parts of a group may differ by a head.
+    const auto first_head_of = [&](uint32_t part) { return uniform<int>(part * p.q_heads.value / p.block_heads); };
+    const int first_head = Pass::kHoldsKeys ? first_head_of(head) : p.group.divide(head).quotient;
+    const int heads = Pass::kHoldsKeys ? first_head_of(head + 1) - first_head : 1;
     const bool downwards = Pass::kHoldsKeys && p.paired && number == 0;
     const int row = downwards ? first + (runs - 1) * Pass::kRows : first;
     const int stride = downwards ? -Pass::kRows : Pass::kRows;
     return {first_resident, runs * heads, {row, first_head}, stride, row + runs * stride, first_head + heads};
+  }
+
+  // It follows each of an item's steps, for the warp's 16 rows from `first`. The last leaves the sums of all segments.
+  __device__ void end_step(const Problem& p, int first, int done, int steps, Sums<Pass>& sums) const {
+    if (steps <= Pass::kSegmentSteps) [[likely]]
+      return;
+    const bool is_last = done + 1 == steps, has_earlier = done >= Pass::kSegmentSteps;
+    if (!is_last && (done + 1u) % Pass::kSegmentSteps) return;
+    constexpr int kWidth = Pass::kOfScores * kQkDim + Pass::kOfValues * kValueDim;
+    const int lane = fresh_thread_index() % 32, start = Pass::kHoldsKeys ? request.first_page : request.first_token;
+    const int64_t first_token = p.layout == Layout::kDense ? int64_t{request.index} * resident_rows() : start;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int row = first + i * 8 + lane / 4;
+      const bool exists = row < resident_rows();
+      auto* own =
+          reinterpret_cast<float2*>(p.segment_sums + ((first_token + row) * p.block_heads + head) * kWidth) + lane % 4;
+      const auto add_earlier = [&](auto& fragments) {
+#pragma unroll
+        for (float (&four)[4] : fragments) {
+          const float2 earlier = exists && has_earlier ? *own : float2{};
+          const float2 total{four[2 * i] + earlier.x, four[2 * i + 1] + earlier.y};
+          if (exists) *own = total;
+          four[2 * i] = is_last ? total.x : 0;
+          four[2 * i + 1] = is_last ? total.y : 0;
+          own += 4;
+        }
+      };
+      if constexpr (Pass::kOfScores) add_earlier(sums.qk);
+      if constexpr (Pass::kOfValues) add_earlier(sums.value);
+    }
   }
 
   // Writes the warp's 16 rows from `first`. Nothing adds up the gradients of keys that requests share, so they are NaN.

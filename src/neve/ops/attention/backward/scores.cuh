@@ -110,7 +110,7 @@ class WarpScores {
   // Leaves logits in base 2, and multiplies `slopes` by the cap's derivative.
   __device__ void make_logits(Step step, Scores& scores, Scores& slopes) const {
     if (p_.softcap != 0) {
-      cap_scores(scores, p_.scale, p_.softcap);
+      cap_scores(scores, p_.scale);
 #pragma unroll
       for (int i = 0; i < kOwnScores * Pass::kOfScores; ++i) {
         slopes[i / 4][i % 4] *= fmaf(scores[i / 4][i % 4], -scores[i / 4][i % 4], 1);

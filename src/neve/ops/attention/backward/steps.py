@@ -1,11 +1,11 @@
 """The backward kernel's launch. Needs no framework."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from neve.ops.attention.call import OPEN_WINDOW, Constants, Inputs
-from neve.ops.attention.kernels import ATTENTION_BACKWARD
-from neve.ops.attention.prefill.steps import add_prefill, prefill_variant
+from neve.ops.attention.kernels import ATTENTION_BACKWARD, PREFILL_DIMS
+from neve.ops.attention.prefill.steps import add_prefill, padded_dims
 from neve.runtime.arrays import Array, ceil_div
 from neve.runtime.exports import read_facts
 from neve.runtime.steps import Steps
@@ -39,7 +39,7 @@ def add_backward(
     """
     *leading, heads, _ = x.q.shape
     has_extras = c.softcap != 0 or x.mask is not None or x.alibi_slopes is not None
-    variant = {**prefill_variant(x), "extras": int(has_extras)}
+    variant: dict[str, Any] = {"dtype": x.q.dtype, **padded_dims(x, PREFILL_DIMS), "extras": int(has_extras)}
     (facts,) = read_facts(ATTENTION_BACKWARD, steps.gpu, **variant)
     softmax_stats = None
     if x.mask is not None and x.mask.dtype != "bool":
@@ -60,12 +60,23 @@ def add_backward(
         placed = steps.empty((facts["placed_request_bytes"] * (x.requests() + 1),), "uint8")
     if facts["adds_to_queries"] and not c.deterministic and x.k.shape[-3] > 0:
         query_sums = steps.empty((heads, math.prod(leading), variant["qk_dim"]), "float32")
+    segment_sums = None
+    # The rows that a tile meets are rounded up to whole steps, and the limit down. No step is longer than a tile.
+    slack, widest = 2 * facts["tile_rows"], c.left + c.right + facts["tile_rows"]
+    queries, keys = (min(rows.shape[-3], widest) + slack for rows in (x.q, x.k))
+    words = [0]
+    if queries * ceil_div(heads, key_heads) > facts["most_chained_rows"]:
+        words.append(math.prod(x.k.shape[:-2]) * key_heads * (variant["qk_dim"] + variant["v_dim"]))
+    if keys > facts["most_chained_rows"] and query_sums is None:
+        words.append(math.prod(leading) * heads * variant["qk_dim"])
+    if max(words) > 0:
+        segment_sums = steps.empty((max(words),), "float32")
     steps.launch(
         ATTENTION_BACKWARD, variant, q=x.q, k=x.k, v=x.v, kv_lens=x.kv_lens, q_offsets=x.q_offsets,
         kv_offsets=x.kv_offsets, mask=x.mask, alibi_slopes=x.alibi_slopes, **forward._asdict(),
         softmax_stats=softmax_stats, **wanted._asdict(), stats=stats, placed=placed, query_sums=query_sums,
-        scale=c.scale, softcap=c.softcap, window_left=c.left, window_right=c.right, paired=paired,
-        sm_count=steps.gpu.sm_count,
+        segment_sums=segment_sums, scale=c.scale, softcap=c.softcap, window_left=c.left, window_right=c.right,
+        paired=paired, sm_count=steps.gpu.sm_count,
     )  # fmt: skip
     return wanted, stats
 
@@ -75,6 +86,10 @@ def _choose_key_heads(key_tiles: int, heads: int, kv_heads: int, sm_count: int) 
     group = heads // kv_heads
 
     def time(parts: int) -> float:
-        return ceil_div(key_tiles * kv_heads * parts, sm_count) / parts * (1 + _COST_OF_A_PART * parts / group)
+        waves = ceil_div(key_tiles * kv_heads * parts, sm_count) / parts
+        return waves * (1 + _COST_OF_A_PART * parts / group)
+
+    if forced := int(__import__("os").environ.get("PARTS", 0)):
+        return kv_heads * forced
 
     return kv_heads * min((parts for parts in range(1, min(group, sm_count) + 1) if group % parts == 0), key=time)

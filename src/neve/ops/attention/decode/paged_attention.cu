@@ -236,7 +236,11 @@ __device__ inline void attend_piece(const Problem& p, Shared& shared, Ring<kStag
     if (kWarpKeys < kMostTileKeys && row_tiles == 1) attend_tiles.template operator()<16>();
     else attend_tiles.template operator()<kMostTileKeys>();
     if (++step == piece.steps) break;
+    if (step % kSegmentSteps == 0) [[unlikely]]
+      attention.end_segment(p, step > kSegmentSteps, false);
   }
+  if (piece.steps > kSegmentSteps) [[unlikely]]
+    attention.end_segment(p, true, true);
 
   const Masses masses = attention.masses();
   bar_sync<kConsumerBarrier, kConsumers * 32>();
@@ -303,8 +307,8 @@ __global__ void __maxnreg__(kRegisters) attention_kernel(const __grid_constant__
 // Without `partials`, the cluster kernel takes the call.
 void paged_attention(Tensor q, Tensor k_cache, Tensor v_cache, Tensor page_table, Tensor kv_lens, Tensor q_offsets,
                      Tensor page_offsets, Tensor sinks, Tensor k_scales, Tensor v_scales, Tensor tree_mask, Tensor out,
-                     Tensor lse, Tensor partials, Tensor merge_tasks, double scale, double softcap, double k_scale,
-                     double v_scale, int64_t window_left, int64_t window_right, bool batch_invariant,
+                     Tensor lse, Tensor partials, Tensor merge_tasks, Tensor segment_sums, double scale, double softcap,
+                     double k_scale, double v_scale, int64_t window_left, int64_t window_right, bool batch_invariant,
                      int64_t most_queries, int64_t blocks, int64_t log_heads_per_step, int64_t log_team_blocks) {
   const int cache_alignment = 8 * sizeof(Cached);
   require(k_cache.rows_aligned(cache_alignment) && v_cache.rows_aligned(cache_alignment),
@@ -319,7 +323,8 @@ void paged_attention(Tensor q, Tensor k_cache, Tensor v_cache, Tensor page_table
             Mask(tree_mask, Tensor(nullptr)),
             Rows<Query, 2>(out),
             partials.data<PartialRow>(),
-            merge_tasks.data<PieceRows>()};
+            merge_tasks.data<PieceRows>(),
+            segment_sums.data<SegmentSums>()};
   p.most_queries = most_queries;
   p.piece_stride = partials.size(0) / (batch_invariant ? kInvariantPieces : blocks >> log_team_blocks);
   const int64_t rows = q.size(0) * q.size(1),
@@ -341,6 +346,7 @@ void list_facts(Facts& facts) {
                   {"invariant_split_queries", kInvariantSplitQueries},
                   {"invariant_pieces", kInvariantPieces},
                   {"partial_row_words", sizeof(PartialRow) / 4},
+                  {"segment_words", kConsumers * sizeof(SegmentSums) / 4},
                   {"merge_task_words", sizeof(PieceRows) / 4}});
 }
 

@@ -32,6 +32,15 @@ struct PartialRow {
   Mass mass[4];
 };
 
+// A piece of more steps goes in segments, whose outputs are added with rounding.
+constexpr int kSegmentSteps = kMostChainedTerms<Query> / kStepKeys;
+
+// The outputs of a piece's earlier segments as one warp's lanes hold them, and the maxima that they are under.
+struct SegmentSums {
+  Vector<float, 4> output[kHeadDim / 8][32];
+  Vector<float, 2> maxima[32];
+};
+
 using Cache = Rows<const Cached, 3>;
 struct PieceRows;
 
@@ -43,6 +52,7 @@ struct Problem : Batch {
   Rows<Query, 2> out;
   PartialRow* partials;
   PieceRows* merge_tasks;
+  SegmentSums* segment_sums;  // One for each consumer warp of the grid.
 
   int most_queries;  // Longer requests are left to the prefill kernel.
   int log_heads_per_step, log_team_blocks;

@@ -67,10 +67,11 @@ def add_decode(x: Inputs[Array], c: Constants, out: Array, lse: Array | None, mo
         partial_rows, tasks = facts["invariant_pieces"] * split_rows, requests * kv_heads
     else:
         partial_rows, tasks = 2 * grid.blocks * min(tokens * heads, facts["piece_rows"]), grid.blocks
-    scratch: dict[str, Array | None] = {"partials": None, "merge_tasks": None}
+    scratch: dict[str, Array | None] = dict.fromkeys(("partials", "merge_tasks", "segment_sums"))
     if not takes_clusters(x, c, steps.gpu):
         scratch["partials"] = steps.empty((partial_rows, facts["partial_row_words"]), "float32")
         scratch["merge_tasks"] = steps.empty((tasks, facts["merge_task_words"]), "int32")
+        scratch["segment_sums"] = steps.empty((grid.blocks, facts["segment_words"]), "float32")
     steps.launch(
         PAGED_ATTENTION, variant, **shared_arguments(x, c), **grid._asdict(), k_cache=x.k, v_cache=x.v,
         page_offsets=x.page_offsets, tree_mask=x.tree_mask, out=out, lse=lse, most_queries=most_queries, **scratch,

@@ -8,6 +8,7 @@
 
 #include <neve/attention/softmax.cuh>
 #include <neve/ptx/memory.cuh>
+#include <neve/ptx/registers.cuh>
 
 #include "problem.cuh"
 
@@ -89,6 +90,28 @@ class WarpAttention {
       }
     }
     multiply_values<kTileKeys, Weight>(tile, logits);
+  }
+
+  // Adds the output to that of any earlier segments. The total stays in scratch, or after the last segment here.
+  __device__ void end_segment(const Problem& p, bool has_earlier, bool is_last) {
+    const uint32_t thread = fresh_thread_index(), lane = thread % 32;
+    SegmentSums& sums = p.segment_sums[blockIdx.x * kConsumers + thread / 32];
+    const Vector<float, 2> maxima{softmax_.maximum(0), softmax_.maximum(1)};
+    const Vector<float, 2> earlier_maxima = has_earlier ? sums.maxima[lane] : maxima;
+    sums.maxima[lane] = maxima;
+    const auto decay = [&](int row) { return ex2(earlier_maxima[row] - softmax_origin(maxima[row])); };
+    const float decays[2] = {decay(0), decay(1)};
+#pragma unroll
+    for (int n = 0; n < kHeadDim / 8; ++n) {
+      Vector<float, 4> total = has_earlier ? sums.output[n][lane] : Vector<float, 4>{};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        total[i] = fmaf(total[i], decays[i / 2], output_[n][i]);
+        output_[n][i] = is_last ? total[i] : 0;
+      }
+      sums.output[n][lane] = total;
+      if (n % 4 == 3) scheduling_barrier();  // There are no registers for all the loads at once.
+    }
   }
 
   // Every lane calls it.

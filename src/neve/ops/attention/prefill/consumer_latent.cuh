@@ -134,14 +134,15 @@ __device__ inline void follow(const Problem& p, Shared& shared, WarpTile tile) {
   });
 }
 
-constexpr int kProducerRegisters = 56;
+constexpr int kLeaderRegisters = kValueDim > 256 ? 256 : 232, kFollowerRegisters = 192;
+constexpr int kProducerRegisters = 504 - kLeaderRegisters - kFollowerRegisters;
 
 __device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) {
   if (tile.warp < kRowWarps) {
-    setmaxnreg_inc<256>();
+    setmaxnreg_inc<kLeaderRegisters>();
     lead(p, shared, tile);
   } else {
-    setmaxnreg_inc<192>();
+    setmaxnreg_inc<kFollowerRegisters>();
     follow(p, shared, tile);
   }
 }

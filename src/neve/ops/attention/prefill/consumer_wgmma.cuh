@@ -49,7 +49,6 @@ __device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) 
     Scores scores;
     Weights weights;
     Presence presence;
-    bool has_output = false;
     int live_keys;  // The keys that count in the step whose weights are held.
 
     const auto start_scores = [&](auto& scores) {
@@ -79,10 +78,9 @@ __device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) 
       for (int k = 0; k < kKeys / 16; ++k) {
         if (k > 0 && 16 * k % kKeyGrain == 0 && 16 * k >= live_keys) break;
         const auto right = shared.values[values.stage()].columns_from(16 * k, tile.first_column());
-        wgmma<Element>(output, weights[k], right, k > 0 || has_output);
+        wgmma<Element>(output, weights[k], right, true);
       }
       wgmma_commit();
-      has_output = true;
       live_keys = kKeys;
     };
     const auto finish_values = [&] {
@@ -92,6 +90,7 @@ __device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) 
       values.release();
     };
 
+    clear(output);
     queries.await_full();
     if constexpr (kTiling.queries_in_registers) {
 #pragma unroll
@@ -114,10 +113,7 @@ __device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) 
 
 #pragma unroll 1
     for (; steps_left > 0; weighed = false) {
-      if (!weighed) {
-        const Decay decay = rules.weigh(p, item, tile, presence, scores, softmax, weights);
-        if (has_output) decay.apply(output);
-      }
+      if (!weighed) rules.weigh(p, item, tile, presence, scores, softmax, weights).apply(output);
 #pragma unroll 1
       while (--steps_left > 0) {
         await_tile(p, keys);

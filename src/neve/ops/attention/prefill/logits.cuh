@@ -69,6 +69,8 @@ class StepRules {
         end_plain_key_(uniform(item.end_plain_key)), factor_(uniform(item.factor)),
         reshapes_(p.softcap != 0 || is_biased(p) || !(factor_ > 0)) {}
 
+  // Whether `reshape` does more to the scores than to mask them.
+  __device__ bool reshapes() const { return reshapes_; }
   __device__ bool is_plain(const Presence& presence) const { return !reshapes_ & shows_all(presence); }
 
   // Tries to weigh a plain step under the present maxima. If it succeeds, it moves on to the next step.
@@ -96,7 +98,7 @@ class StepRules {
     float remaining = factor_;
     if (reshapes_) [[unlikely]] {
       if (p.softcap != 0) {
-        cap_scores(scores, factor_, p.softcap);
+        cap_scores(scores, factor_);
         remaining = p.softcap * kLog2E;
       }
       if (is_biased(p) || !(remaining > 0)) {

@@ -1,4 +1,4 @@
-// Writes a warp's finished rows: to the output, or to a slot if the item is split.
+// Writes a warp's finished rows: to the output, or to a slot if the item is split or goes on.
 #pragma once
 
 #include <neve/attention/fragment_rows.cuh>
@@ -60,15 +60,35 @@ __device__ inline void write_rows(const Problem& p, const Item& item, WarpTile t
   }
 }
 
-__device__ inline void write_piece(const Problem& p, const Item& item, WarpTile tile, const Output& output,
-                                   Masses mass) {
+__device__ inline int slot_of_segments(const Problem& p) { return p.slot_count + blockIdx.x; }
+
+// Leaves the rows for the item's next segment, or else for the merge of its pieces.
+__device__ inline void write_partial(const Problem& p, const Item& item, WarpTile tile, const Output& output,
+                                     Masses mass) {
   const int lane = threadIdx.x % 32;
-  PartialRows& partial = p.slots[item.first_slot + item.piece].of_warp[tile.warp];
+  const bool is_whole_piece = item.later_steps == 0;
+  PartialRows& partial =
+      p.slots[is_whole_piece ? item.first_slot + item.piece : slot_of_segments(p)].of_warp[tile.warp];
 #pragma unroll
   for (int n = 0; n < kWarpColumns / 8; ++n) st_global(&partial.output[n][lane], bit_cast<uint4>(output[n]));
   partial.mass[lane] = mass;
   __syncwarp();
-  if (lane == 0) red_release_increment(p.slots[item.first_slot].of_warp[tile.warp].finished_pieces);
+  if (lane == 0 && is_whole_piece) red_release_increment(p.slots[item.first_slot].of_warp[tile.warp].finished_pieces);
+}
+
+// Each lane reads what it wrote itself.
+__device__ inline void add_earlier_segments(const Problem& p, WarpTile tile, Output& output, Masses& mass) {
+  const int lane = threadIdx.x % 32;
+  const PartialRows& earlier = p.slots[slot_of_segments(p)].of_warp[tile.warp];
+  const Masses theirs = earlier.mass[lane];
+  const float2 weights[2] = {mass[0].merge(theirs[0]), mass[1].merge(theirs[1])};
+#pragma unroll
+  for (int n = 0; n < kWarpColumns / 8; ++n) {
+    const Vector<float, 4> part = earlier.output[n][lane];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) output[n][i] = fmaf(output[n][i], weights[i / 2].x, part[i] * weights[i / 2].y);
+    if (n % 4 == 3) __syncwarp();  // There are no registers for all the loads at once.
+  }
 }
 
 // Calls `attend(item, steps, output)`, which returns the rows' masses, and writes each item.
@@ -80,9 +100,11 @@ __device__ inline void for_each_item(const Problem& p, Shared& shared, WarpTile 
     const int steps = uniform(item.steps);
     if (steps == 0) break;
     Output output;
-    const Masses mass = attend(item, steps, output);
+    Masses mass = attend(item, steps, output);
     if (uniform(tile.first_row() >= item.rows || item.piece >= item.pieces)) continue;
-    if (uniform(item.pieces) > 1) write_piece(p, item, tile, output, mass);
+    if (!k8Bit && uniform(int{item.follows_segment})) [[unlikely]]
+      add_earlier_segments(p, tile, output, mass);
+    if (uniform(item.pieces + item.later_steps) > 1) write_partial(p, item, tile, output, mass);
     else write_rows(p, item, tile, tile.first_column(), output, mass, shared.store_buffers + tile.warp);
   }
   if constexpr (kHasStoreBuffer) StoreBuffer<kValueDim>::await_sent();

@@ -1,4 +1,4 @@
-// The prefill kernel's tile sizes, its arguments and its shared memory.
+// The prefill kernel's arguments and its shared memory.
 #pragma once
 
 #include <neve/attention/mask.cuh>
@@ -7,56 +7,17 @@
 #include <neve/ptx/registers.cuh>
 #include <neve/ptx/tma.cuh>
 #include <neve/store_buffer.cuh>
-#include <neve/swizzled_tile.cuh>
-#include <neve/tier.cuh>
+
+#include "tiling.cuh"
 
 namespace neve::prefill {
 
 using namespace attention;
 
-using Element = DTYPE;
-constexpr int kQkDim = QK_DIM, kValueDim = V_DIM;
-// In MLA the last slab of a query, and of a key, comes from a tensor of its own.
-constexpr bool kLatent = kQkDim == 576;
-constexpr bool kValuesInKeys = kLatent && tier::kWgmma;
+// A packed latent row is e4m3 codes, a float32 scale for each 128 of them, and then the tail in 16 bits.
+enum class Format { kPlain, kE4m3, kE5m2, kNvfp4, kPackedLatent };
 
-struct Tiling {
-  int rows, keys;  // The query rows and the keys that a step multiplies.
-  int key_stages, value_stages;
-  int column_parts;  // So many warps share a row, where one cannot hold its output.
-  bool queries_in_registers;
-};
-
-constexpr Tiling kTiling =
-#if NEVE_WGMMA
-    kQkDim == 64       ? Tiling{192, 96, 4, 4, 1, true}
-    : kQkDim == 128    ? Tiling{128, 128, 2, 3, 1, true}
-    : kValueDim == 128 ? Tiling{128, 128, 2, 2, 1, false}
-    : kQkDim == 192    ? Tiling{128, 96, 2, 2, 1, false}
-    : kQkDim == 256    ? Tiling{128, 80, 2, 2, 1, false}
-    : kLatent          ? Tiling{64, 64, 2, 1, 2, false}
-                       : Tiling{64, 32, 2, 2, 2, false};
-#else
-    kQkDim == 64       ? Tiling{128, 64, 4, 4, 1, false}
-    : kQkDim == 128    ? Tiling{128, 64, 2, 2, 1, false}
-    : kValueDim == 128 ? Tiling{128, 32, 2, 2, 1, false}
-    : kQkDim <= 256    ? Tiling{64, 32, 2, 2, 1, false}
-                       : Tiling{32, 16, 2, kLatent ? 1 : 2, 2, false};
-#endif
-
-constexpr int kRows = kTiling.rows, kKeys = kTiling.keys;
-constexpr int kWarpRows = 16, kRowWarps = kRows / kWarpRows, kWarpColumns = kValueDim / kTiling.column_parts;
-constexpr int kConsumers = kRowWarps * kTiling.column_parts, kProducers = 4;
-// A producer warp loads so many adjacent keys of a step, one for each lane, unless the step ends first.
-constexpr int kProducerKeys = kKeys > 64 ? 32 : kKeys / kProducers;
-// Under a window an item's keys start on a multiple of this, whatever the page size.
-constexpr int kWindowAlignment = 16;
-static_assert(kKeys % 16 == 0 && kKeys <= 32 * kProducers,
-              "a step has whole fragments, and a producer's lane for each key");
-
-enum class Format { kPlain, kE4m3, kE5m2, kNvfp4 };
-
-// Keys or values as [pages, page size, KV heads, width], with strides in bytes.
+// Keys or values as [pages, page size, KV heads, width], with the width and the strides in bytes.
 struct Cache {
   CUtensorMap map;
   Rows<const char, 3> rows;
@@ -68,6 +29,7 @@ struct Slot;
 // The items of a request, or of a band of its tiles of rows, and their tickets (work_list.cuh).
 struct Band {
   Request request;
+  int requests;  // Where all requests are alike, a band may stand for so many in a row.
   int first_ticket, end_ticket;
   int first_tile, row_tiles, section_heads;
   int splits, piece_steps, first_slot;
@@ -75,27 +37,40 @@ struct Band {
 
 struct WorkList {
   int next_ticket;
+  int first_band, end_band;
   OwnedTokens owned;
   uint64_t turns[kQkDim / 2];  // RoPE's angle for each step in position, in 2^-64 of a turn.
   Band bands[];
 };
 
+// In sparse attention each token is scheduled as a request of its own, whose keys are the entries of its row here.
+struct ChosenKeys {
+  Indices positions;
+  int count;
+  int window_left, window_right;  // They apply to the positions, so the batch's own window is open.
+};
+
 struct Problem : Batch {
   Cache k, k_tail, v;
   CUtensorMap out_map;
-  Rows<const Element, 3> q, q_tail;
+  Rows<const Operand, 3> q, q_tail;
+  const float* q_scales;  // Optional in 8 bits, and laid out like the LSE.
+  ChosenKeys chosen;
   Mask mask;
   PerHead alibi_slopes;
   Rows<Element, 3> out;
-  WorkList* work_list;
-  Slot* slots;
+  WorkList* work_list;  // Null if the host has made the schedule, which is then `only_band`.
+  Band only_band;
+  Slot* slots;  // Those for split items, and then each block's for the earlier segments of its item.
 
   int slot_count, blocks;
-  int bands, log_bands_per_request;
-  int fewest_queries;  // Shorter requests are left to the decode kernel.
+  int bands, log_bands_per_request, requests_per_band;
+  int fewest_queries, fewest_keys;  // A request that has neither is left to another kernel.
+  int knobs;
   Format format;
   int box_rows;  // The height of the tensor maps' boxes, or 0 where TMA cannot load the keys.
   bool rows_fill_boxes, rotates;
+  bool narrow_copies;  // Some row of an FP8 cache is aligned to 8 bytes only.
   double rope_theta, rope_scale;
   Mass* masses;  // Optional, and laid out like the LSE.
 };
@@ -112,6 +87,9 @@ struct alignas(16) Item {
   Request request;
   int kv_head, first_row, rows;
   int piece, pieces, first_slot;
+  int later_steps;  // Those of the segments that follow this one.
+  bool follows_segment;
+  int first_position, end_position;  // Of the keys that some row may see.
 
   // With one tile of rows, no other item reads these keys.
   __device__ CachePolicy cache_policy(const Batch& b) const {
@@ -149,10 +127,6 @@ constexpr int kQueuedItems = 4;
 constexpr bool kHasStoreBuffer = tier::kTma && kQkDim <= 128;
 struct NoStoreBuffer {};
 
-using QueryTile = SwizzledTile<kRows, kQkDim>;
-using KeyTile = SwizzledTile<kKeys, kQkDim>;
-using ValueTile = SwizzledTile<kKeys, kValueDim>;
-
 // Which of a step's keys were loaded; the others are zeros. Bits past a producer's keys are set.
 struct Presence {
   Vector<uint32_t, kProducers> of_producer;
@@ -179,10 +153,29 @@ struct Handover {
   } notes[128];
 };
 
+// The 8-bit products take their right operand with the keys along a row. Steps of 64 keys put the second half of the
+// columns beside the first. Eight rows of ones follow, whose product is the sum of the weights.
+struct TransposedValues {
+  static constexpr int kValueRows = kValueDim * kKeys / 128;
+  using Tile = SwizzledTile<kValueRows + 8, kSlabColumns>;
+
+  Tile transposed;
+
+  __device__ static int row_of(int column) { return column % kValueRows; }
+  __device__ static int pair_of(int column, int key) { return (column / kValueRows * kKeys + key) / 2; }
+};
+
+struct LandedValues : TransposedValues {
+  ValueTile landed;
+};
+
+using ValueStage = std::conditional_t<k8Bit, std::conditional_t<kLatent, TransposedValues, LandedValues>,
+                                      std::conditional_t<kHandsOver, Handover, ValueTile>>;
+
 struct Shared {
   QueryTile queries;
   KeyTile keys[kTiling.key_stages];
-  std::conditional_t<kValuesInKeys, Handover, ValueTile> values[kTiling.value_stages];
+  ValueStage values[kTiling.value_stages];
   std::conditional_t<kHasStoreBuffer, StoreBuffer<kValueDim>, NoStoreBuffer> store_buffers[kConsumers];
   Presence presence[kTiling.key_stages];
   Item items[kQueuedItems];
@@ -191,13 +184,14 @@ struct Shared {
   RingBarriers<kTiling.key_stages> key_barriers;
   RingBarriers<kTiling.value_stages> value_barriers;
   RingBarriers<kQueuedItems> item_barriers;
+  RingBarriers<2> landings[kProducers];  // They tell a producer that rows which it must still work on are there.
 };
 
-// wgmma sees gathered rows only after a fence. Where TMA loads the rest, the producer has made it.
+// wgmma sees gathered rows only after a fence. The producer has made it, unless it never waits for its copies.
 template <int kStages>
 __device__ inline void await_tile(const Problem& p, Ring<kStages>& ring) {
   ring.await_full();
-  if (!p.box_rows) fence_proxy_async();
+  if (!kConverts && !p.box_rows) fence_proxy_async();
 }
 
 // The part of an item that a consumer warp holds.
@@ -208,9 +202,5 @@ struct WarpTile {
   __device__ int first_column() const { return kTiling.column_parts > 1 ? warp / kRowWarps * kWarpColumns : 0; }
   __device__ int own_row(int i) const { return first_row() + i * 8 + threadIdx.x % 32 / 4; }
 };
-
-using Scores = float[kKeys / 8][4];
-using Weights = uint32_t[kKeys / 16][4];
-using Output = float[kWarpColumns / 8][4];
 
 }  // namespace neve::prefill

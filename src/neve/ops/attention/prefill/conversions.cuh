@@ -1,0 +1,168 @@
+// What a producer warp does to its rows after they have landed in shared memory.
+#pragma once
+
+#include <neve/ptx/bits.cuh>
+
+#include "warp_rows.cuh"
+
+namespace neve::prefill {
+
+// One lane widens the codes of its row from the slab `from` into the slabs from `to`, the last of which is `from`.
+// Eight lanes with adjacent rows then meet no bank twice, and no lane depends on another.
+template <class Narrow, class Tile, class Convert>
+__device__ inline void widen_in_place(Tile& tile, int row, int to, int from, Convert convert) {
+  const uint32_t start = Tile::offset(row, 0);
+  const auto chunk = [&](int slab, int i) -> uint4& {
+    return *reinterpret_cast<uint4*>(tile.bytes + slab * Tile::kSlabBytes + (start ^ 16 * i));
+  };
+  const auto widened = [&](uint32_t first, uint32_t second) {
+    const uint2 low = widen_fp8<Narrow>(first), high = widen_fp8<Narrow>(second);
+    return uint4{convert(low.x), convert(low.y), convert(high.x), convert(high.y)};
+  };
+  uint4 codes[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) codes[i] = chunk(from, i);
+  if (to != from) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      chunk(to, 2 * i) = widened(codes[i].x, codes[i].y);
+      const uint4 second = widened(codes[i].z, codes[i].w);
+      codes[i] = chunk(from, 4 + i);
+      chunk(to, 2 * i + 1) = second;
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    chunk(from, 2 * i) = widened(codes[i].x, codes[i].y);
+    chunk(from, 2 * i + 1) = widened(codes[i].z, codes[i].w);
+  }
+}
+
+// `convert(halves, turn)` makes two elements of two float16.
+template <class Narrow, class Rows, class Convert>
+__device__ inline void widen_runs(Rows rows, Convert convert) {
+  if (rows.own_key() >= rows.count) return;
+#pragma unroll 1
+  for (int turn = 0; turn < ceil_div(Rows::Narrow::kCount, kKeyLanes); ++turn) {
+    const int run = rows.own_run(turn);
+    if (run >= Rows::Narrow::kCount) break;
+    const int from = Rows::kBodySlabs % 2 ? Rows::Narrow::landing(run) : 2 * run + 1;
+    widen_in_place<Narrow>(rows.tile, rows.first + rows.own_key(), 2 * run, from,
+                           [&](uint32_t halves) { return convert(halves, turn); });
+  }
+}
+
+template <class Narrow, class Tile, bool kHasTail>
+__device__ inline void widen_fp8_rows(WarpRows<Tile, kHasTail> rows) {
+  const auto convert = [](uint32_t halves, int = 0) { return convert_widened_fp8<Element>(halves); };
+  widen_runs<Narrow>(rows, convert);
+  if (kHasTail && rows.lane < rows.count) {
+    widen_in_place<Narrow>(rows.tile, rows.first + rows.own_key(), rows.kBodySlabs, rows.kBodySlabs, convert);
+  }
+}
+
+// The scales of the lane's runs of a packed latent row.
+struct RunScales {
+  float of_turn[2] = {0, 0};
+
+  template <class Rows>
+  __device__ RunScales(Rows rows, const char* own_row, int code_bytes) {
+    static_assert(!kLatent || kValueDim / 128 <= 2 * kKeyLanes, "a lane has two runs at most");
+#pragma unroll
+    for (int turn = 0; turn < 2; ++turn) {
+      if (own_row && rows.own_run(turn) * 128 < code_bytes) {
+        of_turn[turn] = reinterpret_cast<const float*>(own_row + code_bytes)[rows.own_run(turn)];
+      }
+    }
+  }
+};
+
+template <class Rows>
+__device__ inline void widen_packed_latents(Rows rows, RunScales scales) {
+  widen_runs<float8_e4m3fn>(rows, [&](uint32_t halves, int turn) {
+    const float2 codes = unpack<float16>(halves);
+    const float scale = turn ? scales.of_turn[1] : scales.of_turn[0];
+    return pack<Element>(codes.x * scale, codes.y * scale);
+  });
+}
+
+// Either 16-bit type holds a code times its scale exactly.
+template <class Rows>
+__device__ inline void widen_nvfp4(Rows rows, const float8_e4m3fn* own_scales, int code_bytes) {
+  rows.template for_own_chunks<Rows::kBodySlabs>(own_scales, [&](int row, auto scales, int slab) {
+    const int column = rows.own_column(slab);
+    const float scale = scales && column < 2 * code_bytes ? static_cast<float>(scales[column / 16]) : 0;
+    const uint32_t codes = rows.tile.template at<uint32_t>(row, column);
+    Vector<uint32_t, 4> pairs;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float2 pair = widen_fp4(codes >> 8 * i);
+      pairs[i] = pack<Element>(pair.x * scale, pair.y * scale);
+    }
+    rows.tile.template at<Vector<uint32_t, 4>>(row, column) = pairs;
+  });
+}
+
+// Turns column i and column i + width / 2 of each row by its position times the i-th angle.
+template <class Rows>
+__device__ inline void rotate(const Problem& p, Rows rows, int own_position) {
+  __syncwarp();
+  const int half = p.q.width / 2;
+#pragma unroll 1
+  for (int row = 0; row < rows.count; ++row) {
+    const int64_t position = __shfl_sync(kAllLanes, own_position, row);
+#pragma unroll 1
+    for (int column = rows.lane; column < half; column += 32) {
+      const float angle = static_cast<int32_t>(position * p.work_list->turns[column] >> 32) * (6.2831853f * 0x1p-32f);
+      Element& a = rows.tile.template at<Element>(rows.first + row, column);
+      Element& b = rows.tile.template at<Element>(rows.first + row, column + half);
+      const float x = a, y = b, cos = __cosf(angle), sin = __sinf(angle);
+      a = x * cos - y * sin;
+      b = y * cos + x * sin;
+    }
+  }
+}
+
+// The whole block calls it once. It does nothing unless the stages hold transposed values.
+template <class Stage, int kStages>
+__device__ inline void write_rows_of_ones(Stage (&stages)[kStages]) {
+  if constexpr (std::is_base_of_v<TransposedValues, Stage>) {
+    constexpr uint32_t kFourOnes = 0x38383838;
+    if (threadIdx.x >= 8 * 32) return;
+    for (Stage& stage : stages) {
+      stage.transposed.template at<uint32_t>(Stage::kValueRows + threadIdx.x / 32, threadIdx.x % 32 * 2) = kFourOnes;
+    }
+  }
+}
+
+// Of each 16 keys, the four bytes from 4 i get keys 2 i, 2 i + 1, 2 i + 8 and 2 i + 9, as a lane holds their weights.
+template <class Rows>
+__device__ inline void transpose_codes(Rows rows, TransposedValues& to) {
+  constexpr int kBatch = 4;
+  const uint32_t lane = rows.lane;
+  // A register from ldmatrix holds two columns of two keys. Half of the lanes take the odd column first, so that the
+  // eight rows of a matrix that is stored lie in different banks.
+  const uint32_t selector = lane < 16 ? 0x6420 : 0x7531;
+  const uint32_t own_column = lane / 16 * 16 + lane % 8 * 2 + ((lane / 8 ^ lane / 4) & 1);
+#pragma unroll
+  for (int key = 0; key < kProducerKeys; key += 16) {
+#pragma unroll
+    for (int first = 0; first < kValueDim; first += 32 * kBatch) {
+      uint32_t read[kBatch][4];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const uint32_t in_slab = rows.tile.address(rows.first + key + lane % 16, 16 * i + lane / 16 * 8);
+        ldmatrix_trans(read[i], in_slab + rows.tile.offset(0, first / 2));
+      }
+      const uint32_t start = to.transposed.address(own_column, to.pair_of(first, rows.first + key));
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const auto [a, b, c, d] = read[i];
+        stmatrix(start + to.row_of(first + 32 * i) * 128, {prmt(a, b, selector), prmt(a, b, selector ^ 0x1111),
+                                                           prmt(c, d, selector), prmt(c, d, selector ^ 0x1111)});
+      }
+    }
+  }
+}
+
+}  // namespace neve::prefill

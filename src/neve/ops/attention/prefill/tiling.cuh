@@ -1,0 +1,79 @@
+// The widths and tile sizes of one variant of the prefill kernel.
+#pragma once
+
+#include <neve/attention/softmax.cuh>
+#include <neve/integer.cuh>
+#include <neve/swizzled_tile.cuh>
+#include <neve/tier.cuh>
+
+namespace neve::prefill {
+
+using Element = DTYPE;
+constexpr int kQkDim = QK_DIM, kValueDim = V_DIM;
+// Whether the producers widen or rotate rows after they have landed.
+constexpr bool kConverts = CONVERTS;
+// Whether the tiles hold e4m3 codes, which are multiplied as they are.
+constexpr bool k8Bit = PRODUCTS_IN_8_BITS;
+using Operand = std::conditional_t<k8Bit, float8_e4m3fn, Element>;
+
+// In MLA the last slab of a query, and of a key, comes from a tensor of its own.
+constexpr bool kLatent = kValueDim >= 256 && kQkDim == kValueDim + kSlabColumns;
+constexpr bool kValuesInKeys = kLatent && tier::kWgmma;
+// Whether one warpgroup makes the weights for both (consumer_latent.cuh).
+constexpr bool kHandsOver = kValuesInKeys && !k8Bit;
+
+struct Tiling {
+  int rows, keys;  // The query rows and the keys that a step multiplies.
+  int key_stages, value_stages;
+  int column_parts;  // So many warps share a row, where one cannot hold its output.
+  bool queries_in_registers;
+};
+
+// Converting producers get equal shares of a step, and where there is room a third stage of values to work ahead in.
+constexpr Tiling kTiling =
+#if PRODUCTS_IN_8_BITS
+    kLatent         ? Tiling{64, 64, 3, 2, 2, false}
+    : kQkDim == 128 ? Tiling{128, 128, 4, 3, 1, true}
+                    : Tiling{128, 64, 4, 3, 1, false};
+#elif NEVE_WGMMA
+    kLatent                      ? Tiling{64, 64, kValueDim == 256 ? 4 : 2, 1, 2, false}
+    : kQkDim == 64               ? Tiling{192, 96, 4, 4, 1, true}
+    : kQkDim <= 128              ? Tiling{128, 128, 2, 3, 1, true}
+    : kValueDim == 128           ? Tiling{128, 128, 2, 2, 1, false}
+    : kQkDim <= 256 && kConverts ? Tiling{128, 64, kQkDim == 192 ? 3 : 2, 3, 1, false}
+    : kQkDim <= 256              ? Tiling{128, kQkDim == 192 ? 96 : 80, 2, 2, 1, false}
+                                 : Tiling{64, 32, 2, 2, 2, false};
+#else
+    kQkDim == 64       ? Tiling{128, 64, 4, 4, 1, false}
+    : kQkDim <= 128    ? Tiling{128, 64, 2, 2, 1, false}
+    : kValueDim == 128 ? Tiling{128, 32, 2, 2, 1, false}
+    : kQkDim <= 256    ? Tiling{64, 32, 2, 2, 1, false}
+                       : Tiling{32, 16, 2, kLatent ? 1 : 2, 2, false};
+#endif
+
+constexpr int kRows = kTiling.rows, kKeys = kTiling.keys;
+constexpr int kWarpRows = 16, kRowWarps = kRows / kWarpRows, kWarpColumns = kValueDim / kTiling.column_parts;
+constexpr int kConsumers = kRowWarps * kTiling.column_parts, kProducers = 4;
+// A producer warp loads so many adjacent keys of a step, unless the step ends first.
+constexpr int kProducerKeys = kKeys > 64 ? 32 : kKeys / kProducers;
+// Under a window an item's keys start on a multiple of this, whatever the page size.
+constexpr int kWindowAlignment = 16;
+static_assert(kKeys % 16 == 0 && kKeys <= 32 * kProducers,
+              "a step has whole fragments, and a producer's lane for each key");
+
+// A block takes a longer run of steps in segments, whose sums it adds with rounding. In 8 bits it so adds each step's.
+constexpr int kSegmentSteps = k8Bit ? INT32_MAX : kMostChainedTerms<Element> / kKeys;
+
+// Rows of `kWidth` operands, in whole slabs.
+template <int kTileRows, int kWidth>
+using OperandTile = SwizzledTile<kTileRows, ceil_div<int>(kWidth * sizeof(Operand), 128) * kSlabColumns>;
+
+using QueryTile = OperandTile<kRows, kQkDim>;
+using KeyTile = OperandTile<kKeys, kQkDim>;
+using ValueTile = OperandTile<kKeys, kValueDim>;
+
+using Scores = float[kKeys / 8][4];
+using Weights = uint32_t[kKeys / 16][4];
+using Output = float[kWarpColumns / 8][4];
+
+}  // namespace neve::prefill

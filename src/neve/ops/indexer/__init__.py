@@ -1,0 +1,1 @@
+"""The indexer of sparse attention, which scores keys and chooses the best."""
