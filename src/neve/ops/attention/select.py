@@ -52,4 +52,4 @@ def _most_decoded_queries(x: Inputs[Array], c: Constants, gpu: Gpu) -> int:
     most = max(1, _DECODE_ROWS // (heads // x.k.shape[2]))
     if tokens <= most or (c.max_q_len is not None and c.max_q_len <= most):
         return ALL_QUERIES
-    return most if x.k.itemsize == 1 or x.requests() > _FEW_REQUESTS else 0
+    return most if x.requests() > _FEW_REQUESTS else 0

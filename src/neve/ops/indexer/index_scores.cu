@@ -21,8 +21,8 @@ namespace neve::indexer {
 using namespace attention;
 
 using Element = DTYPE;
-constexpr int kThreads = 128, kRowBytes = HEAD_DIM * sizeof(Element), kRowPairs = kRowBytes / 2;
-constexpr int kKeys = (32 << 10) / kRowBytes, kColumns = kRowBytes == 128 ? 128 : 64, kUnitTokens = 32;
+constexpr int kWarps = 4, kThreads = kWarps * 32, kRowBytes = HEAD_DIM * sizeof(Element), kRowPairs = kRowBytes / 2;
+constexpr int kKeys = (32 << 10) / kRowBytes, kMostColumns = kRowBytes == 128 ? 128 : 64, kUnitTokens = 32;
 constexpr int kBlocksForAnSm = kRowBytes <= 256 ? 3 : 2;
 
 struct Problem : Batch {
@@ -36,10 +36,19 @@ struct Problem : Batch {
 
 struct Shared {
   SwizzledTile<kKeys, kRowPairs> keys;
-  SwizzledTile<kColumns, kRowPairs> queries[2];
-  alignas(8) float weights[2][kColumns];
+  SwizzledTile<kMostColumns, kRowPairs> queries[2];
+  alignas(8) float weights[2][kMostColumns];
   float key_scales[kKeys];
   bool key_present[kKeys];
+};
+
+// A tile of queries.
+template <int kPaddedHeads, int kTileColumns>
+struct QueryTile {
+  static constexpr int kHeads = kPaddedHeads, kColumns = kTileColumns, kTokens = kColumns / kHeads;
+  static constexpr int kWarpColumns = kColumns / kWarps;
+
+  __device__ static int own_column() { return threadIdx.x / 32 * kWarpColumns + threadIdx.x % kWarpColumns; }
 };
 
 struct Unit {
@@ -47,59 +56,60 @@ struct Unit {
   int first_token, tokens, first_key;
 };
 
-// Eight threads share a row. A null source gives zeros.
-template <class Tile>
-__device__ inline void copy_row(Tile& tile, int row, const Element* source, int width) {
+// A warp copies up to 32 rows from `first`. Lane i brings the source of the i-th, and a null one gives zeros.
+template <int kRows, class Tile>
+__device__ inline void copy_rows(Tile& tile, int first, const Element* own_source, int width) {
+  const int lane = threadIdx.x % 32;
 #pragma unroll
-  for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-    const int pair = slab * kSlabColumns + threadIdx.x % 8 * 8, column = pair * 2 / sizeof(Element);
-    cp_async<16>(tile.address(row, pair), source + column, source && column < width);
-  }
-}
-
-__device__ inline void load_keys(const Problem& p, Shared& shared, const Unit& unit) {
-  constexpr int kOwnRows = kKeys * 8 / kThreads;
-  const auto row_of = [](int i) { return i * (kThreads / 8) + threadIdx.x / 8; };
-  const auto place_of = [&](int i) { return p.page_size.divide(unit.first_key + row_of(i)); };
-  int pages[kOwnRows];
-  p.page_table.gather(
-      pages, unit.request.index, [&](int i) { return place_of(i).quotient; },
-      [&](int i) { return unit.first_key + row_of(i) < unit.request.keys; });
+  for (int i = 0; i < kRows; i += 4) {
+    const int row = i + lane / 8;
+    const auto source =
+        reinterpret_cast<const Element*>(__shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own_source), row));
 #pragma unroll
-  for (int i = 0; i < kOwnRows; ++i) {
-    const bool present = static_cast<uint32_t>(pages[i]) < p.pages;
-    copy_row(shared.keys, row_of(i), present ? p.keys.row(pages[i], place_of(i).remainder, 0) : nullptr, p.keys.width);
-    if (threadIdx.x % 8) continue;
-    shared.key_present[row_of(i)] = present;
-    if (const PerHead& scales = p.key_scales; scales.data) {
-      cp_async<4>(shared_address(shared.key_scales + row_of(i)), scales.address(pages[i], place_of(i).remainder),
-                  present);
+    for (int slab = 0; slab < Tile::kSlabs; ++slab) {
+      const int pair = slab * kSlabColumns + lane % 8 * 8, column = pair * 2 / sizeof(Element);
+      cp_async<16>(tile.address(first + row, pair), source + column, source && column < width);
     }
   }
 }
 
-// Returns the weight of the thread's column.
-template <int kHeads>
-__device__ inline float load_queries(const Problem& p, Shared& shared, const Unit& unit, int tile) {
-  const int first = tile * (kColumns / kHeads);
-  const auto exists = [&](int column) {
-    return first + column / kHeads < unit.tokens && column % kHeads < p.q_heads.value;
-  };
-  const auto token_of = [&](int column) { return unit.first_token + first + column / kHeads; };
+__device__ inline void load_keys(const Problem& p, Shared& shared, const Unit& unit) {
+  constexpr int kWarpRows = kKeys < kThreads ? kKeys / kWarps : 32, kOwnKeys = kKeys / kWarps / kWarpRows;
+  const auto first_row = [](int i) { return (i * kWarps + threadIdx.x / 32) * kWarpRows; };
+  const auto key_of = [&](int i) { return unit.first_key + first_row(i) + threadIdx.x % kWarpRows; };
+  int pages[kOwnKeys];
+  p.page_table.gather(
+      pages, unit.request.index, [&](int i) { return p.page_size.divide(key_of(i)).quotient; },
+      [&](int i) { return key_of(i) < unit.request.keys; });
 #pragma unroll
-  for (int i = 0; i < kColumns * 8 / kThreads; ++i) {
-    const uint32_t column = i * (kThreads / 8) + threadIdx.x / 8;
-    const Element* source = exists(column) ? p.q.row(token_of(column), column % kHeads) : nullptr;
-    copy_row(shared.queries[tile % 2], column, source, p.q.width);
+  for (int i = 0; i < kOwnKeys; ++i) {
+    const bool present = static_cast<uint32_t>(pages[i]) < p.pages;
+    const int in_page = p.page_size.divide(key_of(i)).remainder, row = key_of(i) - unit.first_key;
+    copy_rows<kWarpRows>(shared.keys, first_row(i), present ? p.keys.row(pages[i], in_page, 0) : nullptr, p.keys.width);
+    shared.key_present[row] = present;
+    if (const PerHead& scales = p.key_scales; scales.data) {
+      cp_async<4>(shared_address(shared.key_scales + row), scales.address(pages[i], in_page), present);
+    }
   }
-  return threadIdx.x < kColumns && exists(threadIdx.x) ? p.weights.at(token_of(threadIdx.x), threadIdx.x % kHeads) : 0;
+}
+
+// Returns the weight of `own_column`.
+template <class Tile>
+__device__ inline float load_queries(const Problem& p, Shared& shared, const Unit& unit, int tile) {
+  const int in_unit = tile * Tile::kTokens + Tile::own_column() / Tile::kHeads,
+            head = Tile::own_column() % Tile::kHeads;
+  const bool exists = in_unit < unit.tokens && head < p.q_heads.value;
+  const Element* source = exists ? p.q.row(unit.first_token + in_unit, head) : nullptr;
+  copy_rows<Tile::kWarpColumns>(shared.queries[tile % 2], threadIdx.x / 32 * Tile::kWarpColumns, source, p.q.width);
+  return exists ? p.weights.at(unit.first_token + in_unit, head) : 0;
 }
 
 // For the 64 keys from `first_key`, of which a warp has 16.
-template <class T, class Keys, class Queries>
-__device__ inline void multiply(float (&products)[kColumns / 8][4], const Keys& keys, int first_key,
+template <class T, int kFragments, class Keys, class Queries>
+__device__ inline void multiply(float (&products)[kFragments][4], const Keys& keys, int first_key,
                                 const Queries& queries) {
   if constexpr (tier::kWgmma) {
+    __syncwarp();
     wgmma_fence();
 #pragma unroll
     for (int pair = 0; pair < kRowPairs; pair += 16) {
@@ -122,9 +132,9 @@ __device__ inline void multiply(float (&products)[kColumns / 8][4], const Keys& 
 }
 
 // `seen` are the keys of the token that has this lane's number.
-template <int kHeads>
+template <class Tile>
 __device__ inline void score_tile(const Problem& p, Shared& shared, const Unit& unit, Range seen, int tile) {
-  constexpr int kTokens = kColumns / kHeads, kTokenFragments = kHeads / 8;
+  constexpr int kColumns = Tile::kColumns, kTokens = Tile::kTokens, kTokenFragments = Tile::kHeads / 8;
   const int lane = threadIdx.x % 32, own_row = lane % 2;
   float2 weights[kColumns / 8];
 #pragma unroll
@@ -160,7 +170,7 @@ __device__ inline void score_tile(const Problem& p, Shared& shared, const Unit& 
   }
 }
 
-template <int kHeads>
+template <class Tile>
 __device__ inline void score_unit(const Problem& p, Shared& shared, const Unit& unit) {
   const Request& r = unit.request;
   const int lane = threadIdx.x % 32, token = unit.first_token + lane;
@@ -173,23 +183,23 @@ __device__ inline void score_unit(const Problem& p, Shared& shared, const Unit& 
     return;
   }
   __syncthreads();
-  float weight = load_queries<kHeads>(p, shared, unit, 0);
   load_keys(p, shared, unit);
-  const int tiles = ceil_div(unit.tokens, kColumns / kHeads);
+  float weight = load_queries<Tile>(p, shared, unit, 0);
+  const int tiles = ceil_div(unit.tokens, Tile::kTokens);
 #pragma unroll 1
   for (int tile = 0; tile < tiles; ++tile) {
-    if (threadIdx.x < kColumns) shared.weights[tile % 2][threadIdx.x] = weight;
+    shared.weights[tile % 2][Tile::own_column()] = weight;
     cp_async_wait_all();
     fence_proxy_async();
     __syncthreads();
-    if (tile + 1 < tiles) weight = load_queries<kHeads>(p, shared, unit, tile + 1);
-    score_tile<kHeads>(p, shared, unit, seen, tile);
+    if (tile + 1 < tiles) weight = load_queries<Tile>(p, shared, unit, tile + 1);
+    score_tile<Tile>(p, shared, unit, seen, tile);
   }
 }
 
 // Every warp walks through the requests, 32 at a time. The tokens before the first and after the last count as two
 // more, which have no keys.
-template <int kHeads>
+template <class Tile>
 __global__ void __launch_bounds__(kThreads, tier::kLargeShared ? kBlocksForAnSm : 1)
     scores_kernel(const __grid_constant__ Problem p) {
   extern __shared__ Shared shared_memory[];
@@ -218,8 +228,8 @@ __global__ void __launch_bounds__(kThreads, tier::kLargeShared ? kBlocksForAnSm 
       // Each run of tokens starts a block later, or one block of the grid might get only keys that are all seen.
       const int key_block = (static_cast<uint32_t>(number - uint64_t{run} * blocks) + run) % blocks;
       const int earlier = run * kUnitTokens;
-      score_unit<kHeads>(p, shared_memory[0],
-                         {r, r.first_token + earlier, min(r.queries - earlier, kUnitTokens), key_block * kKeys});
+      score_unit<Tile>(p, shared_memory[0],
+                       {r, r.first_token + earlier, min(r.queries - earlier, kUnitTokens), key_block * kKeys});
     }
     turn -= __shfl_sync(kAllLanes, through, 31);
     earlier_end = __shfl_sync(kAllLanes, end, 31);
@@ -240,7 +250,11 @@ void index_scores(Tensor q, Tensor weights, Tensor key_cache, Tensor key_scales,
                   fill};
   const Launcher launcher(out);
   const auto launch = [&]<int kHeads>() {
-    launcher.launch<scores_kernel<kHeads>, sizeof(Shared)>(kBlocksForAnSm * sm_count, kThreads, p);
+    const int blocks = kBlocksForAnSm * sm_count;
+    // Decoding would leave most of a wide tile empty.
+    using Narrow = QueryTile<kHeads, std::max(kHeads, 16)>;
+    if (p.tokens <= p.requests) launcher.launch<scores_kernel<Narrow>, sizeof(Shared)>(blocks, kThreads, p);
+    else launcher.launch<scores_kernel<QueryTile<kHeads, kMostColumns>>, sizeof(Shared)>(blocks, kThreads, p);
   };
   if (p.q_heads.value <= 8) launch.template operator()<8>();
   else if (p.q_heads.value <= 16) launch.template operator()<16>();

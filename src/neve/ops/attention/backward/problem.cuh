@@ -11,9 +11,6 @@ namespace neve::backward {
 
 using namespace attention;
 
-#ifndef FUSED_ROWS
-#define FUSED_ROWS 48
-#endif
 using Element = DTYPE;
 constexpr int kQkDim = QK_DIM, kValueDim = V_DIM;
 constexpr bool kExtras = EXTRAS;  // A soft cap, ALiBi or the caller's mask.
@@ -36,7 +33,7 @@ struct Pass {
   // The streamed rows of a step.
   static constexpr int kRows = tier::kWgmma ? (kQkDim == 64                         ? 128
                                                : kNarrow && !kHoldsKeys             ? 96
-                                               : !kNarrow && kOfScores && kOfValues ? FUSED_ROWS
+                                               : !kNarrow && kOfScores && kOfValues ? 48
                                                : kQkDim <= 192                      ? 64
                                                                                     : 48)
                                             : (kQkDim == 64    ? 64

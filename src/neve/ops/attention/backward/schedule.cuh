@@ -88,8 +88,10 @@ struct Share {
     const int first = met_by(p, first_resident).first,
               end = met_by(p, min(first_resident + kResidentRows, resident_rows()) - 1).end;
     const int runs = ceil_div(max(end - first, 0), Pass::kRows);
-    // The parts of a group may differ by a head.
-    const auto first_head_of = [&](uint32_t part) { return uniform<int>(part * p.q_heads.value / p.block_heads); };
+    // The parts of a group may differ by a head. The larger come first.
+    const auto first_head_of = [&](uint32_t part) {
+      return uniform<int>(ceil_div<uint32_t>(part * p.q_heads.value, p.block_heads));
+    };
     const int first_head = Pass::kHoldsKeys ? first_head_of(head) : p.group.divide(head).quotient;
     const int heads = Pass::kHoldsKeys ? first_head_of(head + 1) - first_head : 1;
     const bool downwards = Pass::kHoldsKeys && p.paired && number == 0;

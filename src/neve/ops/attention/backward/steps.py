@@ -11,8 +11,9 @@ from neve.runtime.exports import read_facts
 from neve.runtime.steps import Steps
 
 SERVES = frozenset(("dense", "ragged", "kv_offsets", "mask", "alibi_slopes"))
-# What a block for each head adds to the time, in loading the keys again and in summing their gradients.
-_COST_OF_A_PART = 0.1
+# What a block for each head adds to the time, in loading the keys again and in summing their gradients. For short
+# requests it is more: as much as so many queries take on an H100.
+_COST_OF_A_PART, _QUERIES_FOR_A_PART = 0.1, 380
 
 
 class Forward(NamedTuple):
@@ -51,7 +52,7 @@ def add_backward(
     paired = c.left == OPEN_WINDOW and c.right == 0
     key_tiles = ceil_div(x.k.shape[-3], facts["tile_rows"] << paired) * (x.requests() if x.layout == "dense" else 1)
     sm_count = 1 if c.deterministic and c.batch_invariant else steps.gpu.sm_count
-    key_heads = _choose_key_heads(key_tiles, heads, x.k.shape[-2], sm_count)
+    key_heads = _choose_key_heads(key_tiles, math.prod(leading) / max(x.requests(), 1), heads, x.k.shape[-2], sm_count)
     if key_heads != x.k.shape[-2]:
         dk, dv = (steps.empty((*keys.shape[:-2], key_heads, keys.shape[-1]), keys.dtype) for keys in (x.k, x.v))
         wanted = wanted._replace(dk=dk, dv=dv)
@@ -81,15 +82,15 @@ def add_backward(
     return wanted, stats
 
 
-def _choose_key_heads(key_tiles: int, heads: int, kv_heads: int, sm_count: int) -> int:
+def _choose_key_heads(key_tiles: int, queries: float, heads: int, kv_heads: int, sm_count: int) -> int:
     """How many blocks share the heads of a tile of keys: the KV heads, or a multiple where that fills the GPU."""
-    group = heads // kv_heads
+    group, cost = heads // kv_heads, max(_COST_OF_A_PART, _QUERIES_FOR_A_PART / queries)
 
     def time(parts: int) -> float:
-        waves = ceil_div(key_tiles * kv_heads * parts, sm_count) / parts
-        return waves * (1 + _COST_OF_A_PART * parts / group)
+        if group % parts:  # Blocks of two lengths end at any time.
+            in_heads = key_tiles * heads / sm_count + ceil_div(group, parts) / 2
+        else:
+            in_heads = ceil_div(key_tiles * kv_heads * parts, sm_count) * group / parts
+        return max(in_heads, ceil_div(group, parts)) * (1 + cost * parts / group)
 
-    if forced := int(__import__("os").environ.get("PARTS", 0)):
-        return kv_heads * forced
-
-    return kv_heads * min((parts for parts in range(1, min(group, sm_count) + 1) if group % parts == 0), key=time)
+    return kv_heads * min(range(1, min(group, sm_count) + 1), key=time)

@@ -4,8 +4,8 @@
 // Roofline  A step of 128 rows and 128 keys at width 128 keeps the tensor cores busy for 1,060 cycles, and its
 //           exponentials take 1,024: the softmax bounds it as much as the products do.
 // Queries   They are e4m3. A kernel in front rounds 16-bit ones, with a scale for each row.
-// Warps     The producers load keys as they are, and transpose the values, as these products need (conversions.cuh).
-//           The consumers round the weights to e4m3 (consumer_8_bit.cuh). In MLA both warpgroups make all the weights.
+// Warps     Keys are multiplied as they land. Converters transpose the values, as these products need (converter.cuh).
+//           The consumers round the weights to e4m3 (consumer_8_bit.cuh).
 #define PRODUCTS_IN_8_BITS 1
 #define CONVERTS 0
 

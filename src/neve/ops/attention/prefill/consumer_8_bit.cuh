@@ -1,7 +1,7 @@
 // The consumers of the 8-bit kernel. One warpgroup's products run while the other works on its softmax.
 //
 // e4m3 has little range, so a step's weights are rounded under that step's own maximum. And the tensor cores keep only
-// about 14 bits of a sum, so each step's P V starts from zero, 64 columns at a time, and is then added in float32.
+// about 14 bits of a sum, so each step's P V starts from zero, and is then added in float32.
 #pragma once
 
 #include <neve/ptx/products_8_bit.cuh>
@@ -11,8 +11,9 @@
 
 namespace neve::prefill {
 
-constexpr int kConsumerRegisters = 224, kProducerRegisters = 56;
-constexpr int kPartColumns = 64, kPartFragments = kPartColumns / 8, kParts = kWarpColumns / kPartColumns;
+// A wide output leaves registers for only a part of a step's sums.
+constexpr int kPartColumns = kWarpColumns > 128 ? 64 : kWarpColumns;
+constexpr int kPartFragments = kPartColumns / 8, kParts = kWarpColumns / kPartColumns;
 constexpr int kProductDepth = 32;
 
 using WeightCodes = uint32_t[kKeys / kProductDepth][4];
@@ -52,9 +53,11 @@ __device__ inline RowPair admit_step(RowPair origins, Masses& masses, Output& ou
   return {ex2(origins[0] - softmax_origin(masses[0].maximum)), ex2(origins[1] - softmax_origin(masses[1].maximum))};
 }
 
-template <int kFragments>
-__device__ inline void start_part(float (&sums)[kFragments][4], WeightCodes& codes, const TransposedValues& values,
-                                  int column) {
+// Adds the step's P V for some of the warp's columns. The last part also reads the rows of ones, for the weights' sum.
+template <bool kIsLast>
+__device__ inline void add_part(WeightCodes& codes, RowPair weights, const TransposedValues& values, int column,
+                                float (*output)[4], Masses& masses) {
+  float sums[kPartFragments + kIsLast][4];
   pin(codes);
   wgmma_fence();
 #pragma unroll
@@ -63,15 +66,13 @@ __device__ inline void start_part(float (&sums)[kFragments][4], WeightCodes& cod
     wgmma_8_bit<Operand, Operand>(sums, codes[k], right, k > 0);
   }
   wgmma_commit();
-}
-
-template <int kFragments>
-__device__ inline void add_part(Output& output, int part, float (&sums)[kFragments][4], RowPair weights) {
+  wgmma_wait<0>();
   pin(sums);
 #pragma unroll
-  for (int i = 0; i < 4 * kPartFragments; ++i) {
-    float& total = output[part * kPartFragments + i / 4][i % 4];
-    total = fmaf(sums[i / 4][i % 4], weights[i % 4 / 2], total);
+  for (int i = 0; i < 4 * kPartFragments; ++i) output[i / 4][i % 4] += sums[i / 4][i % 4] * weights[i % 4 / 2];
+  if constexpr (kIsLast) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) masses[row].sum += sums[kPartFragments][2 * row] * weights[row];
   }
 }
 
@@ -85,34 +86,59 @@ __device__ inline RowPair scales_of_queries(const Problem& p, const Item& item, 
   return scales;
 }
 
-__device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) {
-  setmaxnreg_inc<kConsumerRegisters>();
+__device__ inline void add_step(WeightCodes& codes, RowPair origins, const TransposedValues& values, WarpTile tile,
+                                Ring<kTiling.value_stages>& ring, Output& output, Masses& masses) {
+  const RowPair weights = admit_step(origins, masses, output);
+  ring.await_full();
+#pragma unroll
+  for (int part = 0; part < kParts; ++part) {
+    const int column = tile.first_column() + part * kPartColumns;
+    if (part < kParts - 1) add_part<false>(codes, weights, values, column, output + part * kPartFragments, masses);
+    else add_part<true>(codes, weights, values, column, output + part * kPartFragments, masses);
+    pin(output);
+  }
+  ring.release();
+}
+
+// MLA's second warpgroup.
+template <class Shared>
+__device__ inline void follow(const Problem& p, Shared& shared, WarpTile tile) {
+  Ring values(shared.value_barriers);
+  Ring handovers(shared.handover_barriers);
+  for_each_item(p, shared, tile, [&](const Item&, int steps_left, Output& output) {
+    Masses masses = {};
+    clear(output);
+#pragma unroll 1
+    for (; steps_left > 0; --steps_left) {
+      const Handover& handover = shared.handovers[handovers.stage()];
+      WeightCodes codes;
+      handovers.await_full();
+#pragma unroll
+      for (int k = 0; k < kKeys / kProductDepth; ++k) {
+        const uint4 words = handover.weights[k][threadIdx.x % 128];
+        memcpy(codes[k], &words, sizeof words);
+      }
+      const RowPair origins = handover.notes[threadIdx.x % 128].origins;
+      handovers.release();
+      add_step(codes, origins, shared.values[values.stage()], tile, values, output, masses);
+    }
+    return masses;
+  });
+}
+
+template <class Shared>
+__device__ inline void lead(const Problem& p, Shared& shared, WarpTile tile) {
   Ring queries(shared.query_barriers);
   Ring keys(shared.key_barriers);
   Ring values(shared.value_barriers);
+  Ring handovers(shared.handover_barriers);
 
   for_each_item(p, shared, tile, [&](const Item& item, int steps_left, Output& output) {
     StepRules rules(p, item);
     const RowPair q_scales = scales_of_queries(p, item, tile);
     uint32_t held_queries[kTiling.queries_in_registers ? kQkDim / kProductDepth : 1][4];
-    Scores scores;
     Masses masses = {};
     clear(output);
-
-    const auto start_scores = [&] {
-      await_tile(p, keys);
-      // The stage is always 0. Were that known, all the descriptors would be computed once, and spilled.
-      const QueryTile& query_tile = (&shared.queries)[queries.stage()];
-      wgmma_fence();
-#pragma unroll
-      for (int k = 0; k < kQkDim / kProductDepth; ++k) {
-        const auto right = shared.keys[keys.stage()].rows_from(0, 16 * k);
-        if constexpr (kTiling.queries_in_registers)
-          wgmma_8_bit<Operand, Operand>(scores, held_queries[k], right, k > 0);
-        else wgmma_8_bit<Operand, Operand>(scores, query_tile.rows_from(tile.first_row() & -64, 16 * k), right, k > 0);
-      }
-      wgmma_commit();
-    };
 
     queries.await_full();
     if constexpr (kTiling.queries_in_registers) {
@@ -125,60 +151,61 @@ __device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) 
     } else {
       fence_proxy_async();
     }
-    start_scores();
-    wgmma_wait<0>();
 
 #pragma unroll 1
-    for (;;) {
-      pin(scores);
+    for (; steps_left > 0; --steps_left) {
+      Scores scores;
+      await_tile(p, keys);
+      // The stage is always 0. Were that known, all the descriptors would be computed once, and spilled.
+      const QueryTile& query_tile = (&shared.queries)[queries.stage()];
+      wgmma_fence();
+#pragma unroll
+      for (int k = 0; k < kQkDim / kProductDepth; ++k) {
+        const auto right = shared.keys[keys.stage()].rows_from(0, 16 * k);
+        if constexpr (kTiling.queries_in_registers)
+          wgmma_8_bit<Operand, Operand>(scores, held_queries[k], right, k > 0);
+        else wgmma_8_bit<Operand, Operand>(scores, query_tile.rows_from(tile.first_row() & -64, 16 * k), right, k > 0);
+      }
+      wgmma_commit();
+      scheduling_barrier();
       const Presence presence = shared.presence[keys.stage()];
+      const bool plain = rules.is_plain(presence) && (kLatent || p.softcap == 0);
+      wgmma_wait<0>();
+      pin(scores);
       keys.release();
       if (!kTiling.queries_in_registers && steps_left == 1) queries.release();
+
       RowPair factors = q_scales;
-      if (rules.reshapes()) [[unlikely]] {
+      float factor;
+      if (plain) [[likely]] {
+        factor = rules.pass_step();
+      } else {
         Decay{true, {factors[0], factors[1]}}.apply(scores);
         factors = {1, 1};
+        rules.cap(p, item, scores);
+        factor = rules.reshape(p, item, tile, presence, scores);
       }
-      const float factor = rules.reshape(p, item, tile, presence, scores);
       WeightCodes codes;
       const RowPair origins = round_weights(scores, {factors[0] * factor, factors[1] * factor}, codes);
-      const RowPair weights = admit_step(origins, masses, output);
-
-      // The parts take turns in two sets of registers. The last also reads the rows of ones.
-      float even[kPartFragments][4], odd[kPartFragments + 1][4];
-      auto& narrow_odd = reinterpret_cast<float (&)[kPartFragments][4]>(odd);
-      const TransposedValues& stage = shared.values[values.stage()];
-      values.await_full();
-      start_part(even, codes, stage, tile.first_column());
+      if constexpr (kLatent) {
+        Handover& handover = shared.handovers[handovers.stage()];
+        handovers.await_empty();
 #pragma unroll
-      for (int part = 1; part < kParts; ++part) {
-        const int column = tile.first_column() + part * kPartColumns;
-        if (part == kParts - 1) start_part(odd, codes, stage, column);
-        else if (part % 2) start_part(narrow_odd, codes, stage, column);
-        else start_part(even, codes, stage, column);
-        wgmma_wait<1>();
-        add_part(output, part - 1, part % 2 ? even : narrow_odd, weights);
-        pin(output);
+        for (int k = 0; k < kKeys / kProductDepth; ++k) handover.weights[k][threadIdx.x] = bit_cast<uint4>(codes[k]);
+        handover.notes[threadIdx.x].origins = origins;
+        handovers.commit();
       }
-      wgmma_wait<0>();
-      pin(codes);
-      pin(odd);
-      values.release();
-      const auto add_last_part = [&] {
-        add_part(output, kParts - 1, odd, weights);
-#pragma unroll
-        for (int row = 0; row < 2; ++row) masses[row].sum += odd[kPartFragments][2 * row] * weights[row];
-      };
-      if (--steps_left == 0) {
-        add_last_part();
-        return masses;
-      }
-      start_scores();
-      add_last_part();
-      pin(output);
-      wgmma_wait<0>();
+      add_step(codes, origins, shared.values[values.stage()], tile, values, output, masses);
     }
+    return masses;
   });
+}
+
+template <class Shared>
+__device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) {
+  setmaxnreg_inc<kConsumersRegisters / 2>();
+  if (!kLatent || tile.warp < kRowWarps) lead(p, shared, tile);
+  else if constexpr (kLatent) follow(p, shared, tile);
 }
 
 }  // namespace neve::prefill

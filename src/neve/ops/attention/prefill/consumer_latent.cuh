@@ -19,9 +19,7 @@ __device__ inline void start_values(Output& output, uint32_t (&weights)[kSteps][
   pin(weights);
   wgmma_fence();
 #pragma unroll
-  for (int k = 0; k < kSteps; ++k) {
-    wgmma<Element>(output, weights[k], keys.columns_from(first_key + 16 * k, tile.first_column()), true);
-  }
+  for (int k = 0; k < kSteps; ++k) start_product(output, weights[k], keys, first_key + 16 * k, tile);
 }
 
 __device__ inline void finish_values(Output& output) {
@@ -33,8 +31,8 @@ __device__ inline void finish_values(Output& output) {
 __device__ inline void lead(const Problem& p, Shared& shared, WarpTile tile) {
   Ring queries(shared.query_barriers);
   Ring keys(shared.key_barriers);
-  Ring handovers(shared.value_barriers);
-  Handover& handover = shared.values[0];
+  Ring handovers(shared.handover_barriers);
+  Handover& handover = shared.handovers[0];
   for_each_item(p, shared, tile, [&](const Item& item, int steps, Output& output) {
     clear(output);
     StepRules rules(p, item);
@@ -102,8 +100,8 @@ __device__ inline void lead(const Problem& p, Shared& shared, WarpTile tile) {
 
 __device__ inline void follow(const Problem& p, Shared& shared, WarpTile tile) {
   Ring keys(shared.key_barriers);
-  Ring handovers(shared.value_barriers);
-  const Handover& handover = shared.values[0];
+  Ring handovers(shared.handover_barriers);
+  const Handover& handover = shared.handovers[0];
   const int leader = threadIdx.x % 128;
   for_each_item(p, shared, tile, [&](const Item&, int steps, Output& output) {
     clear(output);
@@ -134,8 +132,7 @@ __device__ inline void follow(const Problem& p, Shared& shared, WarpTile tile) {
   });
 }
 
-constexpr int kLeaderRegisters = kValueDim > 256 ? 256 : 232, kFollowerRegisters = 192;
-constexpr int kProducerRegisters = 504 - kLeaderRegisters - kFollowerRegisters;
+constexpr int kLeaderRegisters = kConverts ? 232 : 256, kFollowerRegisters = kConsumersRegisters - kLeaderRegisters;
 
 __device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) {
   if (tile.warp < kRowWarps) {

@@ -7,8 +7,6 @@
 
 namespace neve::prefill {
 
-constexpr int kProducerRegisters = 0;  // Registers move on Hopper alone.
-
 __device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) {
   Ring queries(shared.query_barriers);
   Ring keys(shared.key_barriers);
@@ -36,7 +34,10 @@ __device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) 
       keys.release();
       if (steps_left == 1) queries.release();
       Weights weights;
-      if (has_rows) rules.weigh(p, item, tile, presence, scores, softmax, weights).apply(output);
+      if (has_rows) {
+        rules.cap(p, item, scores);
+        rules.weigh(p, item, tile, presence, scores, softmax, weights).apply(output);
+      }
       values.await_full();
       if (has_rows) add_by_columns<Element>(output, weights, shared.values[values.stage()], tile.first_column());
       values.release();

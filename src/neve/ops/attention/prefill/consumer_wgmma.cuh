@@ -9,8 +9,6 @@
 namespace neve::prefill {
 
 constexpr int kWarpgroups = kConsumers / 4;
-constexpr int kConsumerRegisters = kWarpgroups == 3 ? 152 : kTiling.queries_in_registers ? 224 : 216;
-constexpr int kProducerRegisters = kWarpgroups == 3 ? 56 : 504 - 2 * kConsumerRegisters;
 
 // An item's first step is cut to the keys that its rows see, rounded up to a multiple of this.
 constexpr int kKeyGrain = 32;
@@ -36,13 +34,14 @@ class Turns {
 };
 
 __device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) {
-  setmaxnreg_inc<kConsumerRegisters>();
+  setmaxnreg_inc<kConsumersRegisters / kWarpgroups>();
   Ring queries(shared.query_barriers);
   Ring keys(shared.key_barriers);
   Ring values(shared.value_barriers);
   const Turns turns(tile.warp / 4);
 
-  for_each_item(p, shared, tile, [&](const Item& item, int steps_left, Output& output) {
+  for_each_item(p, shared, tile, [&](const Item& item, int steps, Output& output) {
+    int steps_left = steps;
     StepRules rules(p, item);
     Softmax softmax;
     uint32_t held_queries[kTiling.queries_in_registers ? kQkDim / 16 : 1][4];
@@ -77,8 +76,7 @@ __device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) 
 #pragma unroll
       for (int k = 0; k < kKeys / 16; ++k) {
         if (k > 0 && 16 * k % kKeyGrain == 0 && 16 * k >= live_keys) break;
-        const auto right = shared.values[values.stage()].columns_from(16 * k, tile.first_column());
-        wgmma<Element>(output, weights[k], right, true);
+        start_product(output, weights[k], shared.values[values.stage()], 16 * k, tile);
       }
       wgmma_commit();
       live_keys = kKeys;
@@ -109,11 +107,11 @@ __device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) 
       take_scores(live);
       weighed = kFragments < kKeys / 8;
       if constexpr (kFragments < kKeys / 8) rules.weigh_cut(p, item, tile, presence, live, softmax, weights);
+      else rules.cap(p, item, scores);
     });
 
-#pragma unroll 1
-    for (; steps_left > 0; weighed = false) {
-      if (!weighed) rules.weigh(p, item, tile, presence, scores, softmax, weights).apply(output);
+    // A soft cap is applied while the product with the values still runs.
+    const auto take_plain_steps = [&](auto is_capped) {
 #pragma unroll 1
       while (--steps_left > 0) {
         await_tile(p, keys);
@@ -123,10 +121,20 @@ __device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) 
         turns.pass();
         wgmma_wait<1>();
         take_scores(scores);
+        if (is_capped) cap_scores(scores, item.factor);
         const bool plain = rules.is_plain(presence);
         finish_values();
         if (!plain || !rules.try_weigh(scores, softmax, weights)) break;
       }
+    };
+#pragma unroll 1
+    for (; steps_left > 0; weighed = false) {
+      if (!weighed) {
+        const Decay decay = rules.weigh(p, item, tile, presence, scores, softmax, weights);
+        if (steps_left < steps) decay.apply(output);
+      }
+      if (p.softcap == 0) take_plain_steps(std::false_type());
+      else take_plain_steps(std::true_type());
     }
     start_values();
     finish_values();

@@ -1,4 +1,4 @@
-// What a producer warp does to its rows after they have landed in shared memory.
+// What a warp does to its rows after they have landed in shared memory.
 #pragma once
 
 #include <neve/ptx/bits.cuh>
@@ -29,6 +29,7 @@ __device__ inline void widen_in_place(Tile& tile, int row, int to, int from, Con
       const uint4 second = widened(codes[i].z, codes[i].w);
       codes[i] = chunk(from, 4 + i);
       chunk(to, 2 * i + 1) = second;
+      scheduling_barrier();  // There are no registers to widen further ahead.
     }
   }
 #pragma unroll
@@ -38,51 +39,48 @@ __device__ inline void widen_in_place(Tile& tile, int row, int to, int from, Con
   }
 }
 
-// `convert(halves, turn)` makes two elements of two float16.
-template <class Narrow, class Rows, class Convert>
-__device__ inline void widen_runs(Rows rows, Convert convert) {
+// `conversion_of(run)` returns the function that makes two elements of two float16.
+template <class Narrow, class Rows, class ConversionOf>
+__device__ inline void widen_runs(Rows rows, ConversionOf conversion_of) {
   if (rows.own_key() >= rows.count) return;
 #pragma unroll 1
   for (int turn = 0; turn < ceil_div(Rows::Narrow::kCount, kKeyLanes); ++turn) {
     const int run = rows.own_run(turn);
     if (run >= Rows::Narrow::kCount) break;
     const int from = Rows::kBodySlabs % 2 ? Rows::Narrow::landing(run) : 2 * run + 1;
-    widen_in_place<Narrow>(rows.tile, rows.first + rows.own_key(), 2 * run, from,
-                           [&](uint32_t halves) { return convert(halves, turn); });
+    widen_in_place<Narrow>(rows.tile, rows.first + rows.own_key(), 2 * run, from, conversion_of(run));
   }
 }
 
 template <class Narrow, class Tile, bool kHasTail>
 __device__ inline void widen_fp8_rows(WarpRows<Tile, kHasTail> rows) {
-  const auto convert = [](uint32_t halves, int = 0) { return convert_widened_fp8<Element>(halves); };
-  widen_runs<Narrow>(rows, convert);
+  const auto convert = [](uint32_t halves) { return convert_widened_fp8<Element>(halves); };
+  widen_runs<Narrow>(rows, [&](int) { return convert; });
   if (kHasTail && rows.lane < rows.count) {
     widen_in_place<Narrow>(rows.tile, rows.first + rows.own_key(), rows.kBodySlabs, rows.kBodySlabs, convert);
   }
 }
 
-// The scales of the lane's runs of a packed latent row.
-struct RunScales {
-  float of_turn[2] = {0, 0};
-
-  template <class Rows>
-  __device__ RunScales(Rows rows, const char* own_row, int code_bytes) {
-    static_assert(!kLatent || kValueDim / 128 <= 2 * kKeyLanes, "a lane has two runs at most");
+// A run's scale lands at the start of the slab that its codes leave free. The scales follow the row's codes.
+template <class Rows>
+__device__ inline void gather_run_scales(Rows rows, const char* own_row) {
 #pragma unroll
-    for (int turn = 0; turn < 2; ++turn) {
-      if (own_row && rows.own_run(turn) * 128 < code_bytes) {
-        of_turn[turn] = reinterpret_cast<const float*>(own_row + code_bytes)[rows.own_run(turn)];
-      }
-    }
+  for (int turn = 0; turn < ceil_div(Rows::Narrow::kCount, kKeyLanes); ++turn) {
+    const int run = rows.own_run(turn);
+    if (run >= Rows::Narrow::kCount) break;
+    const uint32_t to = rows.tile.address(rows.first + rows.own_key(), 2 * run * kSlabColumns);
+    cp_async<4>(to, own_row + kValueDim + 4 * run, own_row);
   }
-};
+}
 
 template <class Rows>
-__device__ inline void widen_packed_latents(Rows rows, RunScales scales) {
-  widen_runs<float8_e4m3fn>(rows, [&](uint32_t halves, int turn) {
-    const float2 codes = unpack<float16>(halves);
-    const float scale = turn ? scales.of_turn[1] : scales.of_turn[0];
-    return pack<Element>(codes.x * scale, codes.y * scale);
+__device__ inline void widen_packed_latents(Rows rows) {
+  widen_runs<float8_e4m3fn>(rows, [&](int run) {
+    return
+        [scale = rows.tile.template at<float>(rows.first + rows.own_key(), 2 * run * kSlabColumns)](uint32_t halves) {
+          const float2 codes = unpack<float16>(halves);
+          return pack<Element>(codes.x * scale, codes.y * scale);
+        };
   });
 }
 
@@ -146,7 +144,7 @@ __device__ inline void transpose_codes(Rows rows, TransposedValues& to) {
   const uint32_t own_column = lane / 16 * 16 + lane % 8 * 2 + ((lane / 8 ^ lane / 4) & 1);
 #pragma unroll
   for (int key = 0; key < kProducerKeys; key += 16) {
-#pragma unroll
+#pragma unroll 1
     for (int first = 0; first < kValueDim; first += 32 * kBatch) {
       uint32_t read[kBatch][4];
 #pragma unroll

@@ -12,19 +12,21 @@
 
 namespace neve::prefill {
 
-constexpr int kThreads = (kConsumers + kProducers) * 32;
+constexpr int kThreads = (kConsumers + kProducers + kConverters) * 32;
 
 __global__ void __launch_bounds__(kThreads, 1) attention_kernel(const __grid_constant__ Problem p) {
   extern __shared__ Shared shared_memory[];
   Shared& shared = *static_cast<Shared*>(__cvta_shared_to_generic(uniform(shared_address(shared_memory))));
   const uint32_t warp = uniform(threadIdx.x / 32);
-  shared.query_barriers.init(kProducers, kHandsOver ? kRowWarps : kConsumers);
-  shared.key_barriers.init(kProducers, kConsumers);
-  if (kHandsOver) shared.value_barriers.init(kRowWarps, kRowWarps);
-  else shared.value_barriers.init(kProducers, kConsumers);
-  shared.item_barriers.init(1, kConsumers + kProducers);
+  shared.query_barriers.init(kProducers, kValuesInKeys ? kRowWarps : kConsumers);
+  // In 8 bits MLA's keys are read by the first warpgroup, and by the converters for the values.
+  shared.key_barriers.init(kProducers, k8Bit && kLatent ? kRowWarps + kConverters : kConsumers);
+  if (k8Bit || !kValuesInKeys) shared.value_barriers.init(kProducers, kConsumers);
+  if (kValuesInKeys) shared.handover_barriers.init(kRowWarps, kRowWarps);
+  shared.item_barriers.init(1, kThreads / 32);
   if constexpr (kConverts || k8Bit) {
-    for (auto& landing : shared.landings) landing.init(1, 1);
+    shared.landed_key_barriers.init(kProducers, 1);
+    shared.landed_value_barriers.init(kProducers, 1);
   }
   if (threadIdx.x == 0) shared.last_slot = kNoSlot;
   write_rows_of_ones(shared.values);
@@ -38,16 +40,19 @@ __global__ void __launch_bounds__(kThreads, 1) attention_kernel(const __grid_con
   if constexpr (kValuesInKeys) prefetch_first_steps(p);
   __syncthreads();
   admit_next_kernel();
-  await_previous_kernel();
-  if constexpr (kValuesInKeys) fence_acquire_gpu();
 
   if (warp < kConsumers) {
+    await_inputs();
     consume(p, shared, WarpTile{warp});
     merge_pieces(p, shared.last_slot, warp);
     if (p.q_offsets && p.fewest_queries == 1) zero_unowned_rows(p, p.out.inner(), p.work_list->owned, kConsumers);
-  } else {
+  } else if (!kConverters || warp < kConsumers + kProducers) {
     setmaxnreg_dec<kProducerRegisters>();
     produce(p, shared, warp - kConsumers);
+  } else if constexpr (kConverters > 0) {
+    setmaxnreg_dec<kConverterRegisters>();
+    await_inputs();
+    convert(p, shared, warp - kConsumers - kProducers);
   }
 }
 
@@ -57,7 +62,7 @@ inline void launch_attention(const Launcher& launcher, Problem& p, Tensor work_l
   p.slots = partials.data<Slot>();
   p.slot_count = partials.elements() / sizeof(Slot) - blocks;
   p.blocks = blocks;
-  if (const char* knobs = getenv("KNOBS")) p.knobs = atoi(knobs);
+  p.only_band = {.request = {0, 0, 1}, .requests = 1, .end_ticket = 1, .row_tiles = 1, .section_heads = 1, .splits = 1};
   count_bands(p);
   expect_at_least("the size of the partial results", partials.elements(), blocks * sizeof(Slot));
   expect_at_least("the size of the work list", work_list.elements(),

@@ -9,64 +9,119 @@
 
 namespace neve::prefill {
 
+// Where an item's keys are. Shared memory is slow under the products, so this stays in the warp's uniform registers.
+struct KeySource {
+  int request, first_page, kv_head;
+  CachePolicy policy;  // With one tile of rows, no other item reads these keys.
+
+  __device__ KeySource(const Problem& p, const Item& item)
+      : request(uniform(item.request.index)), first_page(uniform(item.request.first_page)),
+        kv_head(uniform(item.kv_head)),
+        policy{uniform(createpolicy(item.request.queries * p.group.value <= kRows).bits)} {}
+
+  __device__ int row_of(const Problem& p, int key) const {
+    return p.layout == Layout::kPaged ? p.page_size.divide(key).remainder : first_page + key;
+  }
+};
+
 // The lane's key of a step.
 struct KeyPlace {
   int key, page;  // An absent key has a negative page.
 
-  __device__ int row(const Problem& p, const Item& item) const {
-    return p.layout == Layout::kPaged ? p.page_size.divide(key).remainder : item.request.first_page + key;
-  }
-
   template <class T>
-  __device__ T* in(const Rows<T, 3>& cache, const Problem& p, const Item& item) const {
-    return page < 0 ? nullptr : cache.row(page, row(p, item), item.kv_head);
+  __device__ T* in(const Rows<T, 3>& cache, const Problem& p, const KeySource& source) const {
+    return page < 0 ? nullptr : cache.row(page, source.row_of(p, key), source.kv_head);
   }
 };
 
-// `entry` counts the item's keys. It is the key's position, unless the keys are chosen.
-__device__ inline KeyPlace find_key(const Problem& p, const Item& item, int entry) {
-  const Request& r = item.request;
-  int key = entry;
-  if (const Indices& positions = p.chosen.positions) {
-    key = entry < r.keys ? positions.at(r.first_token, entry) : -1;
-    const int later = clamp(entry - kKeys, 0, r.keys - 1);
-    prefetch_l1(positions.data + r.first_token * positions.row_bytes + later * positions.column_bytes);
-  }
-  if (key < item.first_position || key >= item.end_position || p.mask.hides_from_all(r, key)) return {key, -1};
-  const int page = p.layout == Layout::kPaged ? r.page(p, key) : p.layout == Layout::kDense ? r.index : 0;
-  return {key, page < p.pages ? page : -1};
-}
+// An index on its way from memory. Nothing waits for it before `value`, which is negative if it is out of int's range.
+struct PendingIndex {
+  int low = -1, high = 0;
 
-// Asks L2 for the lane's share of its key and value.
-__device__ inline void prefetch_key(const Problem& p, const Item& item, KeyPlace place) {
-  const auto prefetch = [&](const Cache& cache) {
-    const char* row = place.in(cache.rows, p, item);
-#pragma unroll 1
-    for (int byte = producer_lane() / kProducerKeys * kLineBytes; byte < cache.rows.width;
-         byte += kKeyLanes * kLineBytes) {
-      prefetch_l2(row + byte);
+  __device__ void load(const Indices& from, uint32_t row, uint32_t column, bool wanted) {
+    const int* words = reinterpret_cast<const int*>(from.data + row * from.row_bytes + column * from.column_bytes);
+    low = wanted ? words[0] : -1;
+    high = wanted && from.wide ? words[1] : 0;
+  }
+  __device__ int value() const { return high ? -1 : low; }
+};
+
+// Looks up the lane's page a step ahead, and a chosen key's position two steps ahead.
+class KeyFinder {
+ public:
+  __device__ KeyFinder(const Problem& p, const Item& item, const KeySource& source, int first_in_step)
+      : first_entry_(uniform(item.top_key) + first_in_step), first_position_(uniform(item.first_position)),
+        end_position_(uniform(item.end_position)), token_(uniform(item.request.first_token)) {
+    if (p.chosen.positions) [[unlikely]]
+      load_position(p, first_entry_);
+    load_page(p, source);
+  }
+
+  // After an item's last step this frees the registers.
+  __device__ void forget_loads() {
+    key_ = 0;
+    position_ = page_ = {};
+  }
+
+  // The step's key for the warp's first lane, unless the keys are chosen.
+  __device__ int first_key() const { return first_entry_; }
+  __device__ KeyPlace place(const Problem& p) const { return {key_, page_.value() < p.pages ? page_.value() : -1}; }
+
+  __device__ void advance(const Problem& p, const KeySource& source) {
+    first_entry_ -= kKeys;
+    load_page(p, source);
+  }
+
+ private:
+  __device__ void load_position(const Problem& p, int first_entry) {
+    const uint32_t entry = first_entry + threadIdx.x % kProducerKeys;
+    position_.load(p.chosen.positions, token_, entry, entry < p.chosen.count);
+  }
+
+  __device__ void load_page(const Problem& p, const KeySource& source) {
+    key_ = first_entry_ + threadIdx.x % kProducerKeys;
+    if (p.chosen.positions) [[unlikely]] {
+      key_ = position_.value();
+      load_position(p, first_entry_ - kKeys);
     }
-  };
-  if (place.page < 0) return;
-  prefetch(p.k);
-  prefetch(kLatent ? p.k_tail : p.v);
-}
+    const bool is_seen = key_ >= first_position_ && key_ < end_position_;
+    if (p.layout == Layout::kPaged) {
+      page_.load(p.page_table, source.request, source.first_page + p.page_size.divide(key_).quotient, is_seen);
+    } else {
+      const bool is_present = is_seen && !p.mask.hides_from_all({source.request}, key_);
+      page_ = {!is_present ? -1 : p.layout == Layout::kDense ? source.request : 0};
+    }
+  }
+
+  int first_entry_, first_position_, end_position_, token_;
+  int key_;
+  PendingIndex position_, page_;
+};
+
+// One step of an item, as a warp sees it.
+struct Step {
+  const KeySource& source;
+  KeyPlace place;
+  int first_key;
+  bool by_tma;
+};
 
 // Fills a stage of `ring`. `kNarrow` rows land where they can be widened.
 template <bool kNarrow, class Tile, bool kHasTail, int kStages>
-__device__ inline void load_boxes(const Problem& p, const Item& item, const Cache& cache, WarpRows<Tile, kHasTail> rows,
-                                  KeyPlace place, Ring<kStages>& ring) {
+__device__ inline void load_boxes(const Problem& p, const Step& step, const Cache& cache, WarpRows<Tile, kHasTail> rows,
+                                  Ring<kStages>& ring) {
   using Narrow = WarpRows<Tile, kHasTail>::Narrow;
   constexpr int kSlabs = kNarrow ? Narrow::kCount : rows.kBodySlabs;
-  const int own_row = place.row(p, item), head = uniform(item.kv_head);
-  const CachePolicy policy = item.cache_policy(p);
 #pragma unroll 1
   for (int box = 0; box < rows.count; box += p.box_rows) {
-    const int row = __shfl_sync(kAllLanes, own_row, box), page = __shfl_sync(kAllLanes, place.page, box);
+    // Unlike a shuffle, a reduction does not queue behind the products' reads of shared memory.
+    const int page = __reduce_max_sync(kAllLanes, rows.lane == box ? step.place.page : 0);
+    const int row = step.source.row_of(p, step.first_key + box);
     if (!elect_sync()) continue;
     const auto load = [&](int slab, const Cache& from, int column) {
       const uint32_t to = rows.tile.address(0, slab * kSlabColumns) + (rows.first + box) * 128;
-      cp_async_bulk_tensor(to, from.map, {column, row, head, page}, ring.full_barrier(), policy);
+      cp_async_bulk_tensor(to, from.map, {column, row, step.source.kv_head, page}, ring.full_barrier(),
+                           step.source.policy);
     };
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) load(kNarrow ? Narrow::landing(slab) : slab, cache, slab * kSlabColumns);
@@ -78,15 +133,15 @@ __device__ inline void load_boxes(const Problem& p, const Item& item, const Cach
 
 // Starts the copies of the rows in the cache's format, and commits none.
 template <class Tile, bool kHasTail>
-__device__ inline void gather_rows(const Problem& p, const Item& item, const Cache& cache,
-                                   WarpRows<Tile, kHasTail> rows, KeyPlace place) {
-  const char* source = place.in(cache.rows, p, item);
+__device__ inline void gather_rows(const Problem& p, const Step& step, const Cache& cache,
+                                   WarpRows<Tile, kHasTail> rows) {
+  const char* source = step.place.in(cache.rows, p, step.source);
   const int bytes = cache.rows.width;
   if (!kConverts || (!kLatent && p.format == Format::kPlain)) rows.template gather<16>(source, bytes);
   else if (!kLatent && p.format == Format::kNvfp4) rows.template gather<4>(source, bytes);
   else if (!kLatent && p.narrow_copies) rows.template gather_narrow<8>(source, bytes);
   else rows.template gather_narrow<16>(source, bytes);
-  if (kHasTail) rows.gather_tail(place.in(p.k_tail.rows, p, item), p.k_tail.rows.width);
+  if (kHasTail) rows.gather_tail(step.place.in(p.k_tail.rows, p, step.source), p.k_tail.rows.width);
 }
 
 __device__ inline void load_queries(const Problem& p, const Item& item, QueryTile& tile, Ring<1>& ring, int producer) {
@@ -94,7 +149,7 @@ __device__ inline void load_queries(const Problem& p, const Item& item, QueryTil
   ring.await_empty();
 #pragma unroll 1
   for (int first = 0; first < kOwnRows; first += 32) {
-    const QueryRows rows{tile, producer * kOwnRows + first, min(kOwnRows - first, 32)};
+    const QueryRows rows{tile, producer * kOwnRows + first, min(kOwnRows - first, 32), fresh_thread_index() % 32};
     const int row = rows.first + rows.lane;
     const auto [query, head] = item.place(p, row);
     const auto source = [&](const auto& from) {

@@ -66,11 +66,16 @@ class StepRules {
  public:
   __device__ StepRules(const Problem& p, const Item& item)
       : key_(uniform(item.top_key)), first_plain_key_(uniform(item.first_plain_key)),
-        end_plain_key_(uniform(item.end_plain_key)), factor_(uniform(item.factor)),
-        reshapes_(p.softcap != 0 || is_biased(p) || !(factor_ > 0)) {}
+        end_plain_key_(uniform(item.end_plain_key)),
+        factor_(p.softcap != 0 ? p.softcap * kLog2E : uniform(item.factor)), reshapes_(is_biased(p) || !(factor_ > 0)) {
+  }
 
-  // Whether `reshape` does more to the scores than to mask them.
-  __device__ bool reshapes() const { return reshapes_; }
+  // It must come before all else that is done to a step's scores.
+  __device__ static void cap(const Problem& p, const Item& item, Scores& scores) {
+    if (!kLatent && p.softcap != 0) [[unlikely]]
+      cap_scores(scores, item.factor);
+  }
+
   __device__ bool is_plain(const Presence& presence) const { return !reshapes_ & shows_all(presence); }
 
   // Tries to weigh a plain step under the present maxima. If it succeeds, it moves on to the next step.
@@ -92,19 +97,13 @@ class StepRules {
     return decay;
   }
 
-  // Caps, biases and masks the scores, and moves on to the next step. Times the result they are logits.
+  // Biases and masks the scores, and moves on to the next step. Times the result they are logits.
   __device__ float reshape(const Problem& p, const Item& item, WarpTile tile, const Presence& presence,
                            Scores& scores) {
     float remaining = factor_;
     if (reshapes_) [[unlikely]] {
-      if (p.softcap != 0) {
-        cap_scores(scores, factor_);
-        remaining = p.softcap * kLog2E;
-      }
-      if (is_biased(p) || !(remaining > 0)) {
-        bias_scores(p, item, tile, key_, scores, remaining);
-        remaining = 1;
-      }
+      bias_scores(p, item, tile, key_, scores, factor_);
+      remaining = 1;
     }
     if (!shows_all(presence)) mask_scores(p, item, tile, key_, presence, scores);
     key_ -= kKeys;
@@ -119,7 +118,7 @@ class StepRules {
 
   // How many of the first step's keys must be multiplied for the tile's rows up to `last_row`; perhaps more than all.
   __device__ int live_keys(const Problem& p, const Item& item, int last_row) const {
-    if (reshapes_ || p.mask.has_bits()) return kKeys;
+    if (reshapes_ || p.softcap != 0 || p.mask.has_bits()) return kKeys;
     return uniform(item.request.end_key(p, item.place(p, last_row).query)) - key_;
   }
 

@@ -22,6 +22,8 @@ inline Format format_of(Tensor cache) {
 // The most rows that one box can hold: it must stay within a page, and within a producer's keys.
 inline int box_rows_of(const Problem& p, Tensor k) {
   if (!tier::kTma || !k || p.chosen.positions || p.narrow_copies) return 0;
+  // TMA is slow on rows that end within a sector: at head dim 72 a gather takes 0.73 of its time on an H100.
+  if (!kLatent && p.format == Format::kPlain && !k.rows_aligned(32)) return 0;
   if (kConverts && (p.format == Format::kPlain || p.format == Format::kNvfp4)) return 0;
   int rows = std::gcd(kProducerKeys, kKeys);
   if (p.layout == Layout::kPaged) rows = std::gcd(rows, p.page_size.value);

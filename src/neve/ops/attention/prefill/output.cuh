@@ -25,7 +25,7 @@ __device__ inline bool send_rows(const Problem& p, const Item& item, WarpTile ti
 }
 
 // The fragments hold the tile's rows from `column`.
-template <int kFragments, class Box = NoStoreBuffer>
+template <int kFragments, class Box = Nothing>
 __device__ inline void write_rows(const Problem& p, const Item& item, WarpTile tile, int column,
                                   const float (&output)[kFragments][4], Masses mass, Box* store_buffer = nullptr) {
   const Request r = item.request;
@@ -38,7 +38,7 @@ __device__ inline void write_rows(const Problem& p, const Item& item, WarpTile t
   }
   const float factors[2] = {finishes[0].apply(mass[0]), finishes[1].apply(mass[1])};
   bool sent = false;
-  if constexpr (!std::is_same_v<Box, NoStoreBuffer>) {
+  if constexpr (!std::is_same_v<Box, Nothing>) {
     sent = send_rows(p, item, tile, output, {factors[0], factors[1]}, *store_buffer);
   }
   if (!sent) {
@@ -102,9 +102,10 @@ __device__ inline void for_each_item(const Problem& p, Shared& shared, WarpTile 
     Output output;
     Masses mass = attend(item, steps, output);
     if (uniform(tile.first_row() >= item.rows || item.piece >= item.pieces)) continue;
-    if (!k8Bit && uniform(int{item.follows_segment})) [[unlikely]]
+    const int ending = uniform(item.ending);
+    if (!k8Bit && ending & Item::kFollowsSegment) [[unlikely]]
       add_earlier_segments(p, tile, output, mass);
-    if (uniform(item.pieces + item.later_steps) > 1) write_partial(p, item, tile, output, mass);
+    if (ending & Item::kIsPartial) write_partial(p, item, tile, output, mass);
     else write_rows(p, item, tile, tile.first_column(), output, mass, shared.store_buffers + tile.warp);
   }
   if constexpr (kHasStoreBuffer) StoreBuffer<kValueDim>::await_sent();

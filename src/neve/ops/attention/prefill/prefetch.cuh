@@ -22,7 +22,7 @@ __device__ inline void prefetch_first_steps(const Problem& p) {
     }
   };
   // Every warp takes some of the earliest keys.
-  const int place = threadIdx.x % 32 * (kConsumers + kProducers) + threadIdx.x / 32;
+  const int place = threadIdx.x % 32 * (kConsumers + kProducers + kConverters) + threadIdx.x / 32;
   if (turn == 0 && tiles == 1 && place < p.group.value && lengths.end_token > 0) {
     prefetch(p.q, 0, lengths.end_token - 1, place);
     prefetch(p.q_tail, 0, lengths.end_token - 1, place);

@@ -10,9 +10,9 @@
 //           and cuts long ones into pieces, which the grid merges at its end (merge.cuh).
 // Warps     Four producers fill separate rings of keys and of values (producer.cuh). Consumers hold 16 rows
 //           each, and multiply with wgmma (consumer_wgmma.cuh) or mma.sync (consumer_mma.cuh).
-// Formats   The tiles are in 16 bits. With CONVERTS the producers widen FP8 and FP4 in place, and apply RoPE.
-// Sparse    With `indices` an item is one token's heads, and its keys are gathered from that token's list.
-// Options   All else is a run-time branch, in the producers or outside a plain step (logits.cuh).
+// Formats   The tiles are in 16 bits. With CONVERTS, FP8 and FP4 are widened in place, and RoPE applied
+// (converter.cuh). Sparse    With `indices` an item is one token's heads, and its keys are gathered from that token's
+// list. Options   All else is a run-time branch, in the producers or outside a plain step (logits.cuh).
 #define PRODUCTS_IN_8_BITS 0
 
 #if NEVE_WGMMA && V_DIM >= 256 && QK_DIM > V_DIM

@@ -4,6 +4,7 @@
 #include <neve/attention/mask.cuh>
 #include <neve/attention/tile_products.cuh>
 #include <neve/pipeline.cuh>
+#include <neve/ptx/grid.cuh>
 #include <neve/ptx/registers.cuh>
 #include <neve/ptx/tma.cuh>
 #include <neve/store_buffer.cuh>
@@ -35,9 +36,12 @@ struct Band {
   int splits, piece_steps, first_slot;
 };
 
+// The kernel that makes the list has a thread for each band of a run.
+constexpr int kListWarps = 8, kListThreads = kListWarps * 32;
+
 struct WorkList {
-  int next_ticket;
-  int first_band, end_band;
+  uint32_t next_ticket;      // It counts with `atomicInc`, for whose result a warp does not wait at once.
+  int first_band, end_band;  // They matter only with more than one run.
   OwnedTokens owned;
   uint64_t turns[kQkDim / 2];  // RoPE's angle for each step in position, in 2^-64 of a turn.
   Band bands[];
@@ -66,7 +70,6 @@ struct Problem : Batch {
   int slot_count, blocks;
   int bands, log_bands_per_request, requests_per_band;
   int fewest_queries, fewest_keys;  // A request that has neither is left to another kernel.
-  int knobs;
   Format format;
   int box_rows;  // The height of the tensor maps' boxes, or 0 where TMA cannot load the keys.
   bool rows_fill_boxes, rotates;
@@ -88,13 +91,9 @@ struct alignas(16) Item {
   int kv_head, first_row, rows;
   int piece, pieces, first_slot;
   int later_steps;  // Those of the segments that follow this one.
-  bool follows_segment;
+  enum { kFollowsSegment = 1, kIsPartial = 2 };
+  int ending;
   int first_position, end_position;  // Of the keys that some row may see.
-
-  // With one tile of rows, no other item reads these keys.
-  __device__ CachePolicy cache_policy(const Batch& b) const {
-    return createpolicy(request.queries * b.group.value <= kRows);
-  }
 
   struct Place {
     int query, head;
@@ -122,10 +121,11 @@ struct Slot {
   int earlier_slot;  // The one that the same block filled before.
 };
 
+struct Nothing {};
+
 constexpr int kQueuedItems = 4;
 // Wider heads leave no room for one.
 constexpr bool kHasStoreBuffer = tier::kTma && kQkDim <= 128;
-struct NoStoreBuffer {};
 
 // Which of a step's keys were loaded; the others are zeros. Bits past a producer's keys are set.
 struct Presence {
@@ -144,19 +144,22 @@ struct Presence {
   }
 };
 
-// With the values in the keys' stages, their own ring carries this instead (consumer_latent.cuh).
+// What each thread of MLA's first warpgroup gives the one of the second that has the same rows.
 struct Handover {
-  uint4 weights[kKeys / 16][128];
+  uint4 weights[kKeys * sizeof(Operand) / 32][128];
   union {
     Decay decay;
     Masses masses;
+    Vector<float, 2> origins;
   } notes[128];
 };
+
+constexpr int kHandovers = k8Bit ? 2 : 1;
 
 // The 8-bit products take their right operand with the keys along a row. Steps of 64 keys put the second half of the
 // columns beside the first. Eight rows of ones follow, whose product is the sum of the weights.
 struct TransposedValues {
-  static constexpr int kValueRows = kValueDim * kKeys / 128;
+  static constexpr int kValueRows = k8Bit ? kValueDim * kKeys / 128 : 8;
   using Tile = SwizzledTile<kValueRows + 8, kSlabColumns>;
 
   Tile transposed;
@@ -170,22 +173,32 @@ struct LandedValues : TransposedValues {
 };
 
 using ValueStage = std::conditional_t<k8Bit, std::conditional_t<kLatent, TransposedValues, LandedValues>,
-                                      std::conditional_t<kHandsOver, Handover, ValueTile>>;
+                                      std::conditional_t<kValuesInKeys, Nothing, ValueTile>>;
 
 struct Shared {
   QueryTile queries;
   KeyTile keys[kTiling.key_stages];
   ValueStage values[kTiling.value_stages];
-  std::conditional_t<kHasStoreBuffer, StoreBuffer<kValueDim>, NoStoreBuffer> store_buffers[kConsumers];
+  std::conditional_t<kHasStoreBuffer, StoreBuffer<kValueDim>, Nothing> store_buffers[kConsumers];
+  std::conditional_t<kValuesInKeys, Handover, Nothing> handovers[kHandovers];
   Presence presence[kTiling.key_stages];
   Item items[kQueuedItems];
   int last_slot;
   RingBarriers<1> query_barriers;
   RingBarriers<kTiling.key_stages> key_barriers;
   RingBarriers<kTiling.value_stages> value_barriers;
+  RingBarriers<kHandovers> handover_barriers;
   RingBarriers<kQueuedItems> item_barriers;
-  RingBarriers<2> landings[kProducers];  // They tell a producer that rows which it must still work on are there.
+  // A stage that must still be converted is full here first.
+  RingBarriers<kTiling.key_stages> landed_key_barriers;
+  RingBarriers<kTiling.value_stages> landed_value_barriers;
 };
+
+// Every warp calls it before it reads anything but to prefetch. What was so read may be stale in L1.
+__device__ inline void await_inputs() {
+  await_previous_kernel();
+  if (kValuesInKeys || threadIdx.x / 32 == kConsumers + kProducers - 1) fence_acquire_gpu();
+}
 
 // wgmma sees gathered rows only after a fence. The producer has made it, unless it never waits for its copies.
 template <int kStages>
@@ -202,5 +215,18 @@ struct WarpTile {
   __device__ int first_column() const { return kTiling.column_parts > 1 ? warp / kRowWarps * kWarpColumns : 0; }
   __device__ int own_row(int i) const { return first_row() + i * 8 + threadIdx.x % 32 / 4; }
 };
+
+// Starts output += weights values, for the 16 keys from `key`. ptxas takes no product that needs more registers than a
+// thread starts with, and beside converters those are 128.
+template <class Tile>
+__device__ inline void start_product(Output& output, const uint32_t (&weights)[4], const Tile& values, int key,
+                                     WarpTile tile) {
+  constexpr int kColumns = kConverters && kWarpColumns == 256 ? 128 : kWarpColumns;
+#pragma unroll
+  for (int column = 0; column < kWarpColumns; column += kColumns) {
+    auto& part = reinterpret_cast<float (&)[kColumns / 8][4]>(output[column / 8]);
+    wgmma<Element>(part, weights, values.columns_from(key, tile.first_column() + column), true);
+  }
+}
 
 }  // namespace neve::prefill

@@ -8,8 +8,6 @@
 
 namespace neve::prefill {
 
-constexpr int kListWarps = 8, kListThreads = kListWarps * 32;
-
 // What some bands take of the list.
 struct Taken {
   int bands, tickets, slots;
@@ -86,16 +84,18 @@ __device__ inline int choose_piece_steps(const Problem& p, int bands, Work work,
 }
 
 // Returns the number of pieces for each item of the thread's band. With `batch_invariant` there are no slots, and so
-// no cuts.
-__device__ inline int choose_splits(const Problem& p, int bands, Work work, Taken earlier) {
+// no cuts. `all_steps` is given if other bands follow these, and counts them too.
+__device__ inline int choose_splits(const Problem& p, int bands, Work work, Taken earlier, float all_steps = 0) {
   __shared__ float step_scratch[kListWarps];
   __shared__ int slot_scratch[kListWarps];
   const int free_slots = p.slot_count - earlier.slots;
   if (free_slots == 0) return 1;
   const auto splits_for = [&](int piece_steps) { return max(ceil_div<uint32_t>(work.longest, piece_steps), 1u); };
+  const float steps = all_steps > 0 ? all_steps : block_scan(work.steps, step_scratch, Sum()).total;
   // A little more than a share, as a second wave has its cost.
-  const int splits = splits_for(__fdividef(1.1f * block_scan(work.steps, step_scratch, Sum()).total, p.blocks) + 3);
+  const int splits = splits_for(__fdividef(1.1f * steps, p.blocks) + 3);
   const auto [before, all] = claim(bands, work, splits);
+  if (all_steps > 0 && all.slots <= free_slots) return splits;
   const int tickets = work.items * splits, in_last_wave = (earlier.tickets + all.tickets) % p.blocks;
   const bool settled = before.tickets + tickets <= all.tickets - in_last_wave && all.slots <= free_slots;
   const int taken_slots = block_scan(settled && splits > 1 ? tickets : 0, slot_scratch, Sum()).total;

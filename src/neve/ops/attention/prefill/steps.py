@@ -28,7 +28,7 @@ SERVES = _SERVED_IN_8_BITS | {
     "dense", "ragged", "kv_offsets", "mask", "rope_theta", "rope_scale", "k_block_scales", "v_block_scales",
 }  # fmt: skip
 # Room for the partial results of split-KV. The kernel splits no further than this allows.
-_SLOTS_PER_SM = 3
+_SLOTS_PER_SM = 2
 _E4M3 = "float8_e4m3fn"
 
 

@@ -10,7 +10,7 @@ namespace neve::prefill {
 
 using Element = DTYPE;
 constexpr int kQkDim = QK_DIM, kValueDim = V_DIM;
-// Whether the producers widen or rotate rows after they have landed.
+// Whether rows are widened or rotated after they have landed.
 constexpr bool kConverts = CONVERTS;
 // Whether the tiles hold e4m3 codes, which are multiplied as they are.
 constexpr bool k8Bit = PRODUCTS_IN_8_BITS;
@@ -18,9 +18,8 @@ using Operand = std::conditional_t<k8Bit, float8_e4m3fn, Element>;
 
 // In MLA the last slab of a query, and of a key, comes from a tensor of its own.
 constexpr bool kLatent = kValueDim >= 256 && kQkDim == kValueDim + kSlabColumns;
+// Then the first warpgroup also makes the weights for the second.
 constexpr bool kValuesInKeys = kLatent && tier::kWgmma;
-// Whether one warpgroup makes the weights for both (consumer_latent.cuh).
-constexpr bool kHandsOver = kValuesInKeys && !k8Bit;
 
 struct Tiling {
   int rows, keys;  // The query rows and the keys that a step multiplies.
@@ -29,20 +28,27 @@ struct Tiling {
   bool queries_in_registers;
 };
 
-// Converting producers get equal shares of a step, and where there is room a third stage of values to work ahead in.
+// Converters get equal shares of a step, and their registers are the consumers' loss.
 constexpr Tiling kTiling =
 #if PRODUCTS_IN_8_BITS
-    kLatent         ? Tiling{64, 64, 3, 2, 2, false}
+    kLatent         ? Tiling{64, 64, 2, 2, 2, false}
     : kQkDim == 128 ? Tiling{128, 128, 4, 3, 1, true}
                     : Tiling{128, 64, 4, 3, 1, false};
+#elif NEVE_WGMMA && CONVERTS
+    kLatent            ? Tiling{64, 64, kValueDim == 256 ? 4 : 2, 1, 2, false}
+    : kQkDim == 64     ? Tiling{128, 128, 4, 4, 1, true}
+    : kQkDim == 128    ? Tiling{128, 128, 2, 3, 1, false}
+    : kValueDim == 128 ? Tiling{128, 128, 2, 2, 1, false}
+    : kQkDim <= 256    ? Tiling{128, 64, 3, kQkDim == 192 ? 3 : 2, 1, false}
+                       : Tiling{64, 32, 2, 2, 2, false};
 #elif NEVE_WGMMA
-    kLatent                      ? Tiling{64, 64, kValueDim == 256 ? 4 : 2, 1, 2, false}
-    : kQkDim == 64               ? Tiling{192, 96, 4, 4, 1, true}
-    : kQkDim <= 128              ? Tiling{128, 128, 2, 3, 1, true}
-    : kValueDim == 128           ? Tiling{128, 128, 2, 2, 1, false}
-    : kQkDim <= 256 && kConverts ? Tiling{128, 64, kQkDim == 192 ? 3 : 2, 3, 1, false}
-    : kQkDim <= 256              ? Tiling{128, kQkDim == 192 ? 96 : 80, 2, 2, 1, false}
-                                 : Tiling{64, 32, 2, 2, 2, false};
+    kLatent            ? Tiling{64, 64, kValueDim == 256 ? 4 : 2, 1, 2, false}
+    : kQkDim == 64     ? Tiling{192, 96, 4, 4, 1, true}
+    : kQkDim <= 96     ? Tiling{192, 80, 3, 3, 1, false}
+    : kQkDim <= 128    ? Tiling{128, 128, 2, 3, 1, true}
+    : kValueDim == 128 ? Tiling{128, 128, 2, 2, 1, false}
+    : kQkDim <= 256    ? Tiling{128, kQkDim == 192 ? 96 : 80, 2, 2, 1, false}
+                       : Tiling{64, 32, 2, 2, 2, false};
 #else
     kQkDim == 64       ? Tiling{128, 64, 4, 4, 1, false}
     : kQkDim <= 128    ? Tiling{128, 64, 2, 2, 1, false}
@@ -54,6 +60,14 @@ constexpr Tiling kTiling =
 constexpr int kRows = kTiling.rows, kKeys = kTiling.keys;
 constexpr int kWarpRows = 16, kRowWarps = kRows / kWarpRows, kWarpColumns = kValueDim / kTiling.column_parts;
 constexpr int kConsumers = kRowWarps * kTiling.column_parts, kProducers = 4;
+// On Hopper a warpgroup of its own converts, as the producers need most of a step to find and request its rows.
+constexpr int kConverters = tier::kWgmma && (kConverts || k8Bit) ? kProducers : 0;
+constexpr int kProducerRegisters = 56;
+constexpr int kConverterRegisters = !kConverters ? 0 : kLatent && kConverts ? 48 : 40;
+// What those leave to the consumers' warpgroups together. At the start all threads have the same multiple of 8.
+constexpr int kAllWarpgroups = (kConsumers + kProducers + kConverters) / 4;
+constexpr int kConsumersRegisters =
+    512 / kAllWarpgroups / 8 * 8 * kAllWarpgroups - kProducerRegisters - kConverterRegisters;
 // A producer warp loads so many adjacent keys of a step, unless the step ends first.
 constexpr int kProducerKeys = kKeys > 64 ? 32 : kKeys / kProducers;
 // Under a window an item's keys start on a multiple of this, whatever the page size.

@@ -5,10 +5,11 @@
 
 namespace neve::prefill {
 
-// Producers that also convert have no registers to keep what follows from the lane from step to step.
-__device__ inline uint32_t producer_lane() { return (kConverts || k8Bit ? fresh_thread_index() : threadIdx.x) % 32; }
-
 constexpr int kKeyLanes = 32 / kProducerKeys;
+
+__device__ inline int keys_of_warp(int warp) {
+  return kKeys == kProducers * kProducerKeys ? kProducerKeys : clamp(kKeys - warp * kProducerKeys, 0, kProducerKeys);
+}
 
 // FP8 rows that will be widened land in every second slab, and in the last, so that a lane can widen its row in place.
 template <int kSlabs>
@@ -22,7 +23,13 @@ template <class Tile, bool kHasTail = false>
 struct WarpRows {
   Tile& tile;
   int first, count;
-  uint32_t lane = producer_lane();
+  uint32_t lane;
+
+  // The keys of a step that are the warp's. The lane is read anew, or all that follows from it would hold registers.
+  __device__ static WarpRows of_step(Tile& tile, int warp) {
+    return {tile, warp * kProducerKeys, keys_of_warp(warp),
+            (kConverts || k8Bit ? fresh_thread_index() : threadIdx.x) % 32};
+  }
 
   static constexpr int kBodySlabs = Tile::kSlabs - kHasTail;
   using Narrow = NarrowSlabs<kBodySlabs>;

@@ -31,7 +31,7 @@ inline void count_bands(Problem& p) {
 // A short dense call loses more by waiting for the list than by an uneven last wave. Then this schedules it instead.
 inline bool schedule_on_host(Problem& p) {
   constexpr double kLongestShare = 64, kListSteps = 5;
-  if (p.layout != Layout::kDense || p.rotates || p.knobs & 2) return false;
+  if (p.layout != Layout::kDense || p.rotates) return false;
   const int tiles = ceil_div(p.tokens * p.group.value, kRows), heads = p.requests * p.kv_heads, keys = p.table_keys;
   const int64_t widest = int64_t{p.window_left} + p.window_right + ceil_div(kRows, p.group.value);
   const double longest = ceil_div<int64_t>(std::min<int64_t>(keys, widest), kKeys) + 0.5;
@@ -156,7 +156,9 @@ __global__ void __launch_bounds__(kListThreads, 1) list_few_kernel(const __grid_
       for (int i = index; i <= p.requests; i += kListThreads) owned.end = max(owned.end, query_offset(p, i));
       owned.end = block_scan(owned.end, scratch, Max()).total;
     }
-    return finish_list(p, {}, placed.write(p, {}), owned);
+    const Taken listed = placed.write(p, {});
+    if (index >= listed.bands) p.work_list->bands[index].end_ticket = listed.tickets;
+    return finish_list(p, {}, listed, owned);
   }
 }
 
@@ -206,7 +208,7 @@ __global__ void __launch_bounds__(kListThreads, 1) list_many_kernel(const __grid
   Taken start{kListThreads};
   if (long_count > 0) {
     const SizedBand own = threadIdx.x < long_count ? long_bands[threadIdx.x] : SizedBand{};
-    const PlacedBand placed(own, long_count, choose_splits(p, long_count, own.work, {}));
+    const PlacedBand placed(own, long_count, choose_splits(p, long_count, own.work, {}, steps));
     start = {kListThreads - long_count, -placed.taken.total.tickets};
     listed.slots = placed.write(p, start).slots;
   }

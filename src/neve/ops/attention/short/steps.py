@@ -5,7 +5,7 @@ import math
 from neve.ops.attention.call import Constants, Inputs
 from neve.ops.attention.features import unserved_features
 from neve.ops.attention.kernels import SHORT_ATTENTION
-from neve.runtime.arrays import Array
+from neve.runtime.arrays import Array, round_up
 from neve.runtime.gpu import Gpu
 from neve.runtime.steps import Steps
 
@@ -13,8 +13,8 @@ SERVES = frozenset(("dense", "ragged", "kv_offsets", "k_scales", "v_scales", "k_
 MOST_TOKENS = 64
 """Of a request's queries, and of its keys."""
 _WIDEST_HEAD = 128
-# The prefill kernel takes about as long for any tile of up to 128 rows and keys as a warp takes for so many pairs.
-_MOST_PAIRS = 64 * 64
+# Rows times keys times the head dim. On an H100 the prefill kernel is faster from somewhat more.
+_MOST_PRODUCTS = 64**3
 _FEWEST_ITEMS_FOR_AN_SM = 4
 
 
@@ -27,7 +27,8 @@ def is_faster(x: Inputs[Array], c: Constants, gpu: Gpu) -> bool:
         return False
     queries, keys = (math.prod(rows.shape[:-2]) / requests for rows in (x.q, x.k))
     longest = MOST_TOKENS if x.layout == "dense" else MOST_TOKENS // 2
-    return max(queries, keys) <= longest and queries * keys * x.q.shape[-2] / kv_heads <= _MOST_PAIRS
+    products = queries * x.q.shape[-2] / kv_heads * keys * round_up(max(x.q.shape[-1], x.v.shape[-1]), 64)
+    return max(queries, keys) <= longest and products <= _MOST_PRODUCTS
 
 
 def add_short(x: Inputs[Array], c: Constants, out: Array, lse: Array | None, steps: Steps) -> None:
