@@ -121,7 +121,7 @@ __device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) 
         turns.pass();
         wgmma_wait<1>();
         take_scores(scores);
-        if (is_capped) cap_scores(scores, item.factor);
+        if constexpr (decltype(is_capped)::value) cap_scores(scores, item.factor);
         const bool plain = rules.is_plain(presence);
         finish_values();
         if (!plain || !rules.try_weigh(scores, softmax, weights)) break;
