@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 ENGINES := sglang-0.5.17 sglang-1.0.1 vllm-0.26.0
 SANITIZED ?= tests/ops tests/fuzz
+ARCHITECTURE_STEP ?= 1
 
 # NEVE_PYTHON names an interpreter that has everything already, as in the flake's shells.
 ifdef NEVE_PYTHON
@@ -38,7 +39,7 @@ compile-all: $(call with,test)
 	$(PYTEST) $(PARALLEL) -m all_variants --require=nvcc --all-variants
 
 test-models: $(call with,test)
-	$(PYTEST) -m model --require=model
+	$(PYTEST) -m model --require=model --architecture-step=$(ARCHITECTURE_STEP)
 
 test-versions: $(call with,test)
 	$(PYTEST) -m index --require=index --require=nvcc

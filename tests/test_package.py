@@ -38,7 +38,7 @@ LAYERS = {
     "cli": 6,
 }
 # Each may import only those before it.
-FAMILIES = "quant kv_cache rows attention recurrent gemm moe sampling speculative comm extras"
+FAMILIES = "quant kv_cache rows attention indexer recurrent gemm moe sampling speculative comm extras"
 
 
 def imports_of(path):

@@ -12,6 +12,7 @@ from neve.ops.gemm import forms
 from neve.ops.gemm.dense import tiling
 from neve.ops.gemm.grouped.steps import GATINGS
 from neve.ops.gemm.streamed import plan
+from neve.ops.indexer import top_k_indices
 from neve.ops.moe import choices
 from neve.ops.moe.moe_route import SCORES
 from neve.ops.quant import formats
@@ -66,6 +67,7 @@ def test_choices_are_in_the_order_of_their_enum(path, names):
             {"kBlock": forms.BLOCK, "kSplitUnit": tiling._SPLIT_UNIT},
         ),
         (["ops/gemm/streamed/problem.cuh"], {"kMostTokens": plan.MOST_TOKENS}),
+        (["ops/indexer/top_k_indices.cu"], {"kLongestWholeRow": top_k_indices._LONGEST_WHOLE_ROW}),
         (["ops/moe/choices.cuh"], {"kMostExperts": choices.MOST_EXPERTS}),
         (["include/neve/sampling/row.cuh", "ops/sampling/summaries.cuh"], {"kChunk": filters.CHUNK}),
         (

@@ -15,10 +15,21 @@ from tests.support import tiny_models  # noqa: E402
 
 pytestmark = [pytest.mark.model, pytest.mark.filterwarnings("ignore")]
 
-MODEL_TYPES = sorted(transformers.models.auto.modeling_auto.MODEL_MAPPING_NAMES)
 # The sweep would prove little if these were skipped.
 MUST_BUILD = ("bert", "bloom", "clip", "deepseek_v3", "llama", "longformer", "mpnet", "mpt", "t5", "whisper", "xglm")
+MUST_BUILD_CAUSAL = ("llama", "llama4_text", "qwen3_next", "qwen3_5_text")
+MUST_BE_PAGED = ("llama", "mistral", "qwen3", "gemma2", "gpt_neox")
 TOKENS = 24
+
+
+def pytest_generate_tests(metafunc):
+    step, auto = metafunc.config.getoption("architecture_step"), transformers.models.auto.modeling_auto
+    for name, types, always in (
+        ("model_type", auto.MODEL_MAPPING_NAMES, MUST_BUILD),
+        ("causal_type", auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MUST_BUILD_CAUSAL + MUST_BE_PAGED),
+    ):
+        if name in metafunc.fixturenames:
+            metafunc.parametrize(name, sorted({*sorted(types)[::step], *always}))
 
 
 def draw_media(model, parameters):
@@ -67,7 +78,6 @@ def agree(result, wanted):
     return torch.allclose(result, wanted, rtol=0, atol=1e-3 * wanted.nan_to_num().abs().max().item(), equal_nan=True)
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
 @torch.no_grad()
 def test_it_gives_eagers_results(model_type):
     neve.transformers.register()
@@ -85,23 +95,22 @@ def test_it_gives_eagers_results(model_type):
         assert agree(result, wanted), f"{name}: off by {(result - wanted).abs().max():.1e}"
 
 
-@pytest.mark.parametrize("model_type", sorted(transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
 @torch.no_grad()
-def test_the_paged_example_gives_eagers_logits_or_refuses_at_load(model_type, tmp_path):
+def test_the_paged_example_gives_eagers_logits_or_refuses_at_load(causal_type, tmp_path):
     prompts = [torch.randint(5, 200, [length]).tolist() for length in (21, 3, 12)]
     try:
-        config = tiny_models.tiny_config(model_type)
+        config = tiny_models.tiny_config(causal_type)
         eager = tiny_models.build(config, "eager", transformers.AutoModelForCausalLM)
         expected = torch.stack([eager(torch.tensor([[*prompt, 7]])).logits[0, -2:] for prompt in prompts], 1)
         eager.save_pretrained(tmp_path)
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     except Exception:
-        assert model_type not in ("llama", "llama4_text", "qwen3_next", "qwen3_5_text")
+        assert causal_type not in MUST_BUILD_CAUSAL
         pytest.skip("no tiny configuration runs with eager attention")
     try:
         ours = generate.load_model(tmp_path, "cpu", torch.float32)
     except neve.UnsupportedError:
-        assert model_type not in ("llama", "mistral", "qwen3", "gemma2", "gpt_neox")
+        assert causal_type not in MUST_BE_PAGED
         return
     cache = generate.PagedCache([32] * 3, ours.device)
     assert agree(torch.stack([generate.step(ours, cache, feed) for feed in (prompts, [[7]] * 3)]), expected)
