@@ -2,9 +2,8 @@
 //
 // Layouts   Keys are the rows of a product. Its columns run through the heads, padded to a power of two, and then
 //           through the tokens. So a lane sums most of a token's heads in its own registers.
-// Schedule  A unit is a block of keys and up to 32 tokens of one request. The blocks of a fixed grid take turns at
-// them.
-//           The keys stay in shared memory while tiles of queries stream past.
+// Schedule  A unit is a block of keys and up to 32 tokens of one request. The blocks of a fixed grid take turns
+//           at them. The keys stay in shared memory while tiles of queries stream past.
 // Roofline  Decoding reads each key once, so memory bounds it. For a prompt in FP8 the products of 64 keys and 128
 //           columns take 256 cycles, and their sums about as many, so three blocks share an SM and overlap the two.
 #include <neve/attention/batch.cuh>
@@ -210,8 +209,8 @@ __global__ void __launch_bounds__(kThreads, tier::kLargeShared ? kBlocksForAnSm 
 #pragma unroll 1
   for (int first = -1, earlier_end = 0; first <= p.requests; first += 32) {
     const int index = first + lane;
-    const bool is_real = index >= 0 && index < p.requests;
-    const Lengths lengths = is_real ? read_lengths(p, index) : Lengths{index < 0 ? query_offset(p, 0) : p.tokens};
+    Lengths lengths{index < 0 ? query_offset(p, 0) : p.tokens, 0, 0};
+    if (index >= 0 && index < p.requests) lengths = read_lengths(p, index);
     const int end = warp_scan(max(lengths.end_token, earlier_end), Max()),
               end_below = __shfl_up_sync(kAllLanes, end, 1);
     const int start = lane ? end_below : earlier_end;

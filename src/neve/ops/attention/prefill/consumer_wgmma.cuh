@@ -12,6 +12,8 @@ constexpr int kWarpgroups = kConsumers / 4;
 
 // An item's first step is cut to the keys that its rows see, rounded up to a multiple of this.
 constexpr int kKeyGrain = 32;
+// Steps with no soft cap have a loop without its branch, but the widest heads have no registers for two loops.
+constexpr bool kHasUncappedLoop = kQkDim < 512;
 
 // Calls `visit` with the fewest fragments of scores that hold so many keys.
 template <int kGrains = 1, class Visit>
@@ -111,7 +113,7 @@ __device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) 
     });
 
     // A soft cap is applied while the product with the values still runs.
-    const auto take_plain_steps = [&](auto is_capped) {
+    const auto take_plain_steps = [&](auto may_cap) {
 #pragma unroll 1
       while (--steps_left > 0) {
         await_tile(p, keys);
@@ -121,7 +123,9 @@ __device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) 
         turns.pass();
         wgmma_wait<1>();
         take_scores(scores);
-        if constexpr (decltype(is_capped)::value) cap_scores(scores, item.factor);
+        if constexpr (decltype(may_cap)::value) {
+          if (kHasUncappedLoop || p.softcap != 0) cap_scores(scores, item.factor);
+        }
         const bool plain = rules.is_plain(presence);
         finish_values();
         if (!plain || !rules.try_weigh(scores, softmax, weights)) break;
@@ -133,7 +137,7 @@ __device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) 
         const Decay decay = rules.weigh(p, item, tile, presence, scores, softmax, weights);
         if (steps_left < steps) decay.apply(output);
       }
-      if (p.softcap == 0) take_plain_steps(std::false_type());
+      if (kHasUncappedLoop && p.softcap == 0) take_plain_steps(std::false_type());
       else take_plain_steps(std::true_type());
     }
     start_values();

@@ -19,31 +19,34 @@ __device__ inline void widen_in_place(Tile& tile, int row, int to, int from, Con
     const uint2 low = widen_fp8<Narrow>(first), high = widen_fp8<Narrow>(second);
     return uint4{convert(low.x), convert(low.y), convert(high.x), convert(high.y)};
   };
-  uint4 codes[4];
+  // In either order a chunk is read before it is overwritten. For float16 ptxas would spill a fourth in flight.
+  const auto widen_chunks = [&]<int kChunks>() {
+    constexpr int kAhead = std::is_same_v<Element, float16> ? 3 : 4;
+    const auto nth = [](int i) { return kChunks == 8 ? i : kChunks - 1 - i; };
+    uint4 codes[kAhead];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) codes[i] = chunk(from, i);
-  if (to != from) {
+    for (int i = 0; i < kAhead; ++i) codes[i] = chunk(from, nth(i));
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      chunk(to, 2 * i) = widened(codes[i].x, codes[i].y);
-      const uint4 second = widened(codes[i].z, codes[i].w);
-      codes[i] = chunk(from, 4 + i);
-      chunk(to, 2 * i + 1) = second;
-      scheduling_barrier();  // There are no registers to widen further ahead.
+    for (int i = 0; i < kChunks; ++i) {
+      const int slab = nth(i) < 4 ? to : from, place = nth(i) % 4 * 2;
+      uint4& own = codes[i % kAhead];
+      chunk(slab, place) = widened(own.x, own.y);
+      const uint4 second = widened(own.z, own.w);
+      if (i + kAhead < kChunks) own = chunk(from, nth(i + kAhead));
+      chunk(slab, place + 1) = second;
+      if (i + kAhead < kChunks) scheduling_barrier();  // There are no registers to widen further ahead.
     }
-  }
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    chunk(from, 2 * i) = widened(codes[i].x, codes[i].y);
-    chunk(from, 2 * i + 1) = widened(codes[i].z, codes[i].w);
-  }
+  };
+  if (to == from) widen_chunks.template operator()<4>();
+  else widen_chunks.template operator()<8>();
 }
 
 // `conversion_of(run)` returns the function that makes two elements of two float16.
 template <class Narrow, class Rows, class ConversionOf>
 __device__ inline void widen_runs(Rows rows, ConversionOf conversion_of) {
   if (rows.own_key() >= rows.count) return;
-#pragma unroll 1
+  // Unrolled, the last of an odd number of slabs needs no branch.
+#pragma unroll(Rows::kBodySlabs % 2 ? 2 : 1)
   for (int turn = 0; turn < ceil_div(Rows::Narrow::kCount, kKeyLanes); ++turn) {
     const int run = rows.own_run(turn);
     if (run >= Rows::Narrow::kCount) break;

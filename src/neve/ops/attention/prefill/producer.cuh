@@ -73,7 +73,7 @@ __device__ __forceinline__ void produce(const Problem& p, Shared& shared, int pr
   // Code is slow until it is in the SM's cache. So the first item is dealt twice, and the first time while the list is
   // still being made.
 #pragma unroll 1
-  for (bool rehearsal = deals && p.work_list && NEVE_ARCH >= 90;; rehearsal = false) {
+  for (bool rehearsal = tier::kWgmma && deals && p.work_list;; rehearsal = false) {
     if (!rehearsal) await_inputs();
     if (!deals) break;
     if (!rehearsal) dealer.start(p);
