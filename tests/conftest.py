@@ -43,7 +43,9 @@ def pytest_addoption(parser):
     parser.addoption("--engines", default="build/engines", metavar="DIR", help="holds an environment for each engine")
     parser.addoption("--inputs-on-cpu", action="store_true", help="send only neve's ops to the GPU, for a sanitizer")
     parser.addoption("--fuzz-seeds", default="0:12", metavar="FIRST:END", help="the fuzzer's seeds for each operator")
-    parser.addoption("--architecture-step", type=int, default=1, metavar="N", help="take every Nth of transformers' models")
+    parser.addoption(
+        "--architecture-step", type=int, default=1, metavar="N", help="take every Nth of transformers' models"
+    )
     parser.addoption("--all-variants", action="store_true", help="compile every variant, not only the samples")
 
 

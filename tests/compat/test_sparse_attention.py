@@ -25,12 +25,17 @@ def test_dense_decoding_in_fp8(device):
     batch = latent_batch(device, [130, 5], cache_dtype=E4M3)
     given, q = batch.paged(64), torch.stack(batch.q).to(E4M3)
     descales = {"descale_q": torch.tensor([0.5], device=device), "descale_k": torch.tensor([1.5], device=device)}
-    out, lse = flash_mla.flash_mla_with_kvcache(q, given["k_cache"], given["page_table"], given["kv_lens"], 512, **descales)
+    out, lse = flash_mla.flash_mla_with_kvcache(
+        q, given["k_cache"], given["page_table"], given["kv_lens"], 512, **descales
+    )
     Batch(list(q.bfloat16() / 2), batch.k, batch.v).assert_matches(out, lse.mT, k_scale=1.5, v_scale=1.5)
 
 
 def chosen_from(keys, q, indices, lengths):
-    rows = [keys[[i for i in own[:length].tolist() if 0 <= i < len(keys)]] for own, length in zip(indices, lengths, strict=True)]
+    rows = [
+        keys[[i for i in own[:length].tolist() if 0 <= i < len(keys)]]
+        for own, length in zip(indices, lengths, strict=True)
+    ]
     return Batch(list(q.split(1)), rows, [own[..., :512] for own in rows])
 
 
@@ -93,5 +98,7 @@ def test_paged_logits(device, lens):
     schedule = deep_gemm.get_paged_mqa_logits_metadata(lens, 64, 132)
     found = deep_gemm.fp8_paged_mqa_logits(q.unflatten(0, (2, 2)), cache, weights, lens, table, schedule, 200, True)
     for token, length in enumerate([127, 128, 69, 70]):
-        assert torch.equal(found[token, :length], expected[token].view(4, 64)[table[token // 2].long()].flatten()[:length])
+        assert torch.equal(
+            found[token, :length], expected[token].view(4, 64)[table[token // 2].long()].flatten()[:length]
+        )
         assert found[token, length:].isneginf().all() and found.shape == (4, 200)
