@@ -68,7 +68,11 @@ def test_a_second_run_gives_the_same_bits(sample, device):
 
 def test_strided_views_give_the_same_bits(sample, device):
     arguments = sample.arguments(device)
-    embedded = {name: Embedded(tensor) for name, tensor in arguments.items() if name not in sample.vectors}
+    embedded = {
+        name: Embedded(tensor, margin=16 if tensor.dtype == torch.uint8 else 8)
+        for name, tensor in arguments.items()
+        if name not in sample.vectors
+    }
     results = sample.run(arguments | {name: tensor.view for name, tensor in embedded.items()})
     assert_same_bits(results, sample.run(sample.arguments(device)))
     for tensor in embedded.values():
@@ -127,7 +131,7 @@ def test_a_replayed_graph_sees_new_contents(sample, tokens):
     graph, results = capture(lambda: sample.run(static))
     for seed in (1, 2):
         for result in results:
-            result.fill_(-2 if is_index(result) else torch.nan)
+            result.fill_(torch.nan if result.is_floating_point() else -2)
         for name, tensor in sample.arguments("cuda", tokens, seed).items():
             static[name].copy_(tensor)
         graph.replay()
@@ -182,7 +186,7 @@ def test_a_bad_argument_is_named_and_nothing_is_written(sample, device):
 def test_asking_for_a_gradient_is_an_error(sample, device):
     expected = sample.run(sample.arguments(device))
     for name, tensor in sample.arguments(device).items():
-        if not is_index(tensor) and name not in sample.differentiable:
+        if tensor.is_floating_point() and name not in sample.differentiable:
             arguments = {**sample.arguments(device), name: tensor.requires_grad_()}
             with pytest.raises(neve.UnsupportedError, match=f"{name} requires a gradient"):
                 sample.run(arguments)

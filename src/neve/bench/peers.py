@@ -58,6 +58,12 @@ def _attends(*kinds: str, sinks: bool = True) -> Serves:
     return serves
 
 
+def _suits_fa3_of_vllm(case: Case) -> bool:
+    """Near a head dim of 72 it ends the process."""
+    kinds = "dense", "ragged", "paged", "decode", "latent"
+    return isinstance(case, AttentionCase) and case.head_dim % 64 == 0 and _attends(*kinds)(case)
+
+
 def _indexes(operator: str) -> Serves:
     return lambda case: isinstance(case, IndexerCase) and case.operator == operator
 
@@ -122,7 +128,7 @@ PEERS = {
     "fa3-vllm": Peer(
         "vllm",
         attention_peers.fa3_of_vllm,
-        _attends("dense", "ragged", "paged", "decode", "latent"),
+        _suits_fa3_of_vllm,
         [{"splits": count} for count in (0, 1, 32)],
     ),
     "fa4": Peer("flash-attn-4", attention_peers.fa4, _attends("dense", "paged", "backward")),

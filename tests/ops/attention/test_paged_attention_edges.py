@@ -1,5 +1,6 @@
 """Empty, padded, poisoned, huge and shared inputs."""
 
+import gc
 import math
 
 import pytest
@@ -192,6 +193,7 @@ def test_scratch_does_not_grow_with_the_context(batch_invariant):
     def peak_bytes(kv_lens):
         batch = Batch.random("cuda", kv_lens, heads=(64, 4), width=256)
         arguments = batch.paged()
+        gc.collect()  # Garbage that is freed during the call would count as scratch.
         torch.cuda.reset_peak_memory_stats()
         out, lse = neve.paged_attention(**arguments, return_lse=True, batch_invariant=batch_invariant)
         memory = torch.cuda.memory_stats()
