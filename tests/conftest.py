@@ -28,6 +28,7 @@ OTHER_MARKERS = {
     "curated": "part of the flake's gpuCheck",
     "no_memcheck": "too slow for compute-sanitizer, or needs torch's caching allocator",
     "checkout": "reads the repository, not only the installed package",
+    "every_case": "runs whole, whatever NEVE_TEST_CASE_STEP says",
     "all_variants": "compiles every variant; runs only with --all-variants",
 }
 
@@ -95,6 +96,22 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if need := next((need for need in NEEDS if item.get_closest_marker(need) and need not in available), None):
             item.add_marker(pytest.mark.skip(f"needs {need}"))
+    items[:] = _thinned(items, int(os.environ.get("NEVE_TEST_CASE_STEP", "1")))
+
+
+def _thinned(items, step):
+    """Every `step`-th case of the tests that have many. Each starts elsewhere, so no operator is always left out."""
+    cases = collections.defaultdict(list)
+    for item in items:
+        if not any(map(item.get_closest_marker, ("skip", "model", "every_case"))):
+            cases[item.path, item.originalname].append(item)
+    dropped = {
+        item
+        for start, own in enumerate(cases.values())
+        for place, item in enumerate(own, start)
+        if len(own) > 2 * step and place % step
+    }
+    return [item for item in items if item not in dropped]
 
 
 def pytest_collection_finish():
