@@ -28,7 +28,6 @@ OTHER_MARKERS = {
     "curated": "part of the flake's gpuCheck",
     "no_memcheck": "too slow for compute-sanitizer, or needs torch's caching allocator",
     "checkout": "reads the repository, not only the installed package",
-    "every_case": "runs whole, whatever NEVE_TEST_CASE_STEP says",
     "all_variants": "compiles every variant; runs only with --all-variants",
 }
 
@@ -103,7 +102,7 @@ def _thinned(items, step):
     """Every `step`-th case of the tests that have many. Each starts elsewhere, so no operator is always left out."""
     cases = collections.defaultdict(list)
     for item in items:
-        if not any(map(item.get_closest_marker, ("skip", "model", "every_case"))):
+        if not any(map(item.get_closest_marker, ("skip", "model"))):
             cases[item.path, item.originalname].append(item)
     dropped = {
         item

@@ -45,7 +45,6 @@ def as_users_build(monkeypatch):
     ("kernel", "variant"),
     [case(k, v) if k.label(v) in SAMPLED else case(k, v, pytest.mark.all_variants) for k, v in VARIANTS],
 )
-@pytest.mark.every_case
 def test_compiles_cleanly_and_loads(kernel, variant, target):
     skip_unless_served(kernel, target.arch)
     with obtain(kernel.recipe(variant, target), find_toolchain()) as module:
