@@ -2,11 +2,16 @@
 
 import math
 
-from neve.build.errors import UnsupportedError
 from neve.build.own import FP8, HALF
 from neve.ops.attention.call import OPEN_WINDOW, Inputs
 from neve.ops.attention.kernels import LATENT_DIM, ROPE_DIM, WIDEST_DIFFERENTIATED_HEAD, WIDEST_HEAD
-from neve.ops.kv_cache.checks import check_caches, check_kv_scale, check_page_table, check_served_head_dim
+from neve.ops.kv_cache.checks import (
+    check_caches,
+    check_kv_scale,
+    check_page_table,
+    check_rows_in_16_bytes,
+    check_served_head_dim,
+)
 from neve.ops.kv_cache.latent import check_latent_caches, check_latent_scale
 from neve.runtime.arrays import Array
 from neve.runtime.checks import (
@@ -112,10 +117,8 @@ def _check_latent(x: Inputs[Array], on_gpu: bool) -> None:
         check_served_count("the width of q_latent", q.shape[2], LATENT_DIM)
         check_served_count("the width of q_rope", q_rope.shape[2], ROPE_DIM)
         for cache in (x.k, x.rope_cache):
-            if cache is not None and cache.itemsize == 1 and (cache.shape[2] % 16 or not cache.rows_start_on(16)):
-                raise UnsupportedError(
-                    f"on a GPU every row of {cache.name} must start and end on a multiple of 16 bytes"
-                )
+            if cache is not None and cache.itemsize == 1:
+                check_rows_in_16_bytes(cache)
 
 
 def _as_widened(q: Array, cache: Array) -> Array:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from neve.ops.attention.call import LOWEST_BIAS, Constants, Inputs
 from neve.ops.kv_cache.packed_latents import unpack_latents
-from neve.ops.kv_cache.pages import paged_requests
+from neve.ops.kv_cache.pages import find_keys, paged_requests
 from neve.ops.kv_cache.scales import scale_of_heads
 from neve.ops.quant.formats import E2M1
 from neve.ops.quant.reference import decode
@@ -150,9 +150,7 @@ def _requests(x: Inputs[Tensor], c: Constants) -> Iterator[_Request]:
     requests = paged_requests(len(x.q), page_size, table, x.kv_lens, x.q_offsets, page_offsets)
     for number, (rows, own_pages, length) in enumerate(requests):
         keys = seen_keys(rows.stop - rows.start, length)
-        page = own_pages[keys // page_size].long()
-        present = (page >= 0) & (page < pages)
-        places = page[present], keys[present] % page_size
+        present, places = find_keys(keys, own_pages, pages, page_size)
         yield _Request(number, rows, length, keys[present], places[: x.k.dim() - 2])
 
 

@@ -6,11 +6,10 @@ from typing import Generic, NamedTuple
 import torch
 from torch import Tensor
 
-from neve.build.errors import UnsupportedError
 from neve.ops.indexer.kernels import INDEX_DIMS, INDEX_DTYPES, INDEX_SCORES, MOST_INDEX_HEADS
 from neve.ops.indexer.seen import MOST_KEYS, check_seen, seen_keys
-from neve.ops.kv_cache.checks import check_page_table, check_served_pages
-from neve.ops.kv_cache.pages import page_ranges, paged_requests
+from neve.ops.kv_cache.checks import check_page_table, check_rows_in_16_bytes, check_served_pages
+from neve.ops.kv_cache.pages import find_keys, page_ranges, paged_requests
 from neve.runtime.arrays import Allocation, Array
 from neve.runtime.checks import (
     FLOATS,
@@ -112,8 +111,7 @@ def _check(call: IndexScores[Array], on_gpu: bool) -> Outputs:
         check_served_count("the head dim of q", q.shape[2], INDEX_DIMS[-1])
         check_served_count("the number of scores for a token", columns, MOST_KEYS)
         check_served_pages(cache)
-        if cache.shape[2] * cache.itemsize % 16 or not cache.rows_start_on(16):
-            raise UnsupportedError("on a GPU every row of key_cache must start and end on a multiple of 16 bytes")
+        check_rows_in_16_bytes(cache)
     return {"out": Allocation((q.shape[0], columns), "float64" if q.dtype == "float64" else "float32")}
 
 
@@ -125,9 +123,7 @@ def _reference(call: IndexScores[Tensor]) -> None:
         len(call.q), page_size, call.page_table, call.kv_lens, call.q_offsets, None
     ):
         keys = torch.arange(min(length, out.shape[1]), device=out.device)
-        page = own_pages[keys // page_size].long()
-        present = (page >= 0) & (page < pages)
-        places = page[present], keys[present] % page_size
+        present, places = find_keys(keys, own_pages, pages, page_size)
         cached = call.key_cache[places].to(out.dtype)
         scales = 1 if call.key_scales is None else call.key_scales[places]
         all_tokens = torch.arange(rows.start, rows.stop, device=out.device)

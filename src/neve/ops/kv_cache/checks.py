@@ -58,6 +58,11 @@ def check_page_table(
         check_served_count("the last dimension of page_table", table.shape[-1])
 
 
+def check_rows_in_16_bytes(cache: Array) -> None:
+    if cache.shape[-1] * cache.itemsize % 16 or not cache.rows_start_on(16):
+        raise UnsupportedError(f"on a GPU every row of {cache.name} must start and end on a multiple of 16 bytes")
+
+
 def check_kv_scale(scale: Array | None, kv_heads: int, on_gpu: bool) -> None:
     if scale is not None:
         check_float(scale, on_gpu)

@@ -27,6 +27,13 @@ def paged_requests(
         yield slice(*starts[number : number + 2]), own_pages, length
 
 
+def find_keys(keys: Tensor, own_pages: Tensor, pages: int, page_size: int) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    """Which of a request's keys lie in a page that is in range, and the pages and rows of those."""
+    page = own_pages[keys // page_size].long()
+    present = (page >= 0) & (page < pages)
+    return present, (page[present], keys[present] % page_size)
+
+
 def page_ranges(cache: Tensor, table: Tensor, kv_lens: Tensor, page_offsets: Tensor | None) -> Iterator[Range]:
     pages, page_size = cache.shape[:2]
     yield from offset_ranges("page_offsets", page_offsets, table.shape[-1])
