@@ -52,9 +52,10 @@ class Tensor {
     return dense;
   }
 
+  // The address is null if the tensor is absent, whatever the framework gave.
   template <class T = void>
   T* data() const {
-    if (!view_) return nullptr;
+    if (!*this) return nullptr;
     return reinterpret_cast<T*>(static_cast<char*>(view_->data) + view_->byte_offset);
   }
 

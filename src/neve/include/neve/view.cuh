@@ -138,7 +138,7 @@ struct GlobalScale {
   int64_t matrix_stride = 0, half_stride = 0;
   int half_rows = 0;
 
-  GlobalScale(Tensor scale, Tensor codes) : data(scale ? scale.data<const float>() : nullptr) {
+  GlobalScale(Tensor scale, Tensor codes) : data(scale.data<const float>()) {
     if (!scale || scale.rank() == 0) return;
     matrix_stride = scale.stride(0);
     if (scale.rank() == 2) {

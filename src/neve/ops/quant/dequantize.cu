@@ -72,7 +72,7 @@ void dequantize(Tensor data, Tensor scale, Tensor zeros, Tensor global_scale, Te
                       static_cast<Code>(code),
                       packed,
                       packing == 2,
-                      zeros ? zeros.data<const uint8_t>() : nullptr,
+                      zeros.data<const uint8_t>(),
                       Strides(zeros)};
   launch_rows<sizeof(Element) == 4>(Launcher(out), shape, source, PlainOutput<Element>(out),
                                     is_aligned(source.code, data, packed ? 32 : kRun));

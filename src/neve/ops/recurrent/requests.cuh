@@ -24,8 +24,8 @@ struct Requests {
 
   Requests(Tensor q_offsets, Tensor slots, Tensor initial_slots, Tensor fresh, int64_t tokens, int64_t pool)
       : offsets(q_offsets), slots(by_request(slots)), initial_slots(by_request(initial_slots ? initial_slots : slots)),
-        fresh(fresh ? fresh.data<const bool>() : nullptr), fresh_stride(fresh ? fresh.stride(0) : 0),
-        count(slots.size(0)), tokens(tokens), pool(pool), kept(slots.rank() == 2 ? slots.size(1) : 1) {}
+        fresh(fresh.data<const bool>()), fresh_stride(fresh ? fresh.stride(0) : 0), count(slots.size(0)),
+        tokens(tokens), pool(pool), kept(slots.rank() == 2 ? slots.size(1) : 1) {}
 
   __device__ int offset(int index) const { return offsets ? clamp(offsets[index], 0, tokens) : index; }
 

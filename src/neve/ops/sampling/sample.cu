@@ -139,9 +139,9 @@ void sample(Tensor logits, Tensor allowed, Tensor rows, Tensor temperature, Tens
       .describes = describes,
       .keeps_ties = keeps_ties,
       .ids = IndexOutput(ids),
-      .logprobs = logprobs ? logprobs.data<float>() : nullptr,
+      .logprobs = logprobs.data<float>(),
       .logprob_stride = logprobs ? logprobs.stride(0) : 0,
-      .choices = choices ? choices.data<Choice>() : nullptr,
+      .choices = choices.data<Choice>(),
   };
   const Launcher launcher(logits);
   summarize(launcher, p.summaries);

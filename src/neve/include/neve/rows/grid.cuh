@@ -100,7 +100,7 @@ struct Operand {
   bool wide;  // Whether it is in float32, whatever the rows' type.
 
   explicit Operand(Tensor tensor, int inner = 1)
-      : data(tensor ? tensor.data<T>() : nullptr), strides(tensor, inner), wide(tensor && tensor.dtype().bits == 32) {}
+      : data(tensor.data<T>()), strides(tensor, inner), wide(tensor && tensor.dtype().bits == 32) {}
 
   __device__ T* row(Place place) const { return data + strides(place); }
   __device__ const void* address(Place place, int64_t column) const {

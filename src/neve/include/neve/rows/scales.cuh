@@ -71,7 +71,7 @@ class Scales {
   enum Type { kFloat32, kE4m3, kE8m0 };
 
   // A scalar stands for every block.
-  Scales(Tensor tensor, bool swizzled) : data_(tensor ? tensor.data<uint8_t>() : nullptr), strides_(tensor) {
+  Scales(Tensor tensor, bool swizzled) : data_(tensor.data<uint8_t>()), strides_(tensor) {
     if (!tensor || tensor.rank() == 0) return;
     type_ = tensor.dtype().bits == 32 ? kFloat32 : tensor.dtype().code == kDLFloat8_e4m3fn ? kE4m3 : kE8m0;
     column_stride_ = tensor.stride(tensor.rank() - 1);

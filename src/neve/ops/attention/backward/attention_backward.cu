@@ -83,7 +83,7 @@ void attention_backward(Tensor q, Tensor k, Tensor v, Tensor kv_lens, Tensor q_o
   p.alibi_slopes = PerHead(alibi_slopes, 0);
   p.stats = stats.data<RowStats>();
   p.placed = placed.data<PlacedRequest>();
-  p.query_sums = query_sums ? query_sums.data<float>() : nullptr;
+  p.query_sums = query_sums.data<float>();
   p.segment_sums = segment_sums.data<float>();
   p.all_tokens = lse.elements() / p.q_heads.value;
   p.paired = paired;
@@ -94,8 +94,8 @@ void attention_backward(Tensor q, Tensor k, Tensor v, Tensor kv_lens, Tensor q_o
   if (query_sums && !kMayAddToQueries) fail("RuntimeError", "a fault in neve: head dim %d takes no query_sums", kQkDim);
 
   const Side queries{{q, d_out}, {dq, dq}}, keys{{k, v}, {dk_parts ? dk_parts : dk, dv_parts ? dv_parts : dv}};
-  Preparation given{Rows<const Element, 3>(out), Rows<const Element, 3>(d_out), d_lse ? d_lse.data<float>() : nullptr,
-                    softmax_stats ? softmax_stats.data<Mass>() : nullptr};
+  Preparation given{Rows<const Element, 3>(out), Rows<const Element, 3>(d_out), d_lse.data<float>(),
+                    softmax_stats.data<Mass>()};
   if (query_sums || ragged || !k) given.zeroed[0] = Zeroed(query_sums ? query_sums : dq);
   if (ragged) {
     given.zeroed[1] = Zeroed(keys.gradients.qk);

@@ -33,7 +33,7 @@ __device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) 
       }
       keys.release();
       if (steps_left == 1) queries.release();
-      Weights weights;
+      Weights weights = {};  // If unset, they would hold registers from step to step.
       if (has_rows) {
         rules.cap(p, item, scores);
         rules.weigh(p, item, tile, presence, scores, softmax, weights).apply(output);

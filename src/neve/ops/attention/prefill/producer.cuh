@@ -100,7 +100,7 @@ __device__ __forceinline__ void produce(const Problem& p, Shared& shared, int pr
       keys.start(p, step, p.k, key_rows());
 
       // The values' stage is freed half a step after the keys', which leaves time for these.
-      if (!kTiling.queries_in_registers && !kHalvesLatents && left == steps) [[unlikely]]
+      if (!kTiling.queries_in_registers && left == steps) [[unlikely]]
         load_queries(p, item, shared.queries, queries, producer);
       if (deals && left <= 2) [[unlikely]] {
         if (left == min(steps, 2) && !item.later_steps) dealer.draw(p);
@@ -119,9 +119,6 @@ __device__ __forceinline__ void produce(const Problem& p, Shared& shared, int pr
         keys.template finish<!k8Bit>(p, step, p.k, key_rows());
         values.template finish<0>(p, step, p.v, value_rows);
       }
-      // Both halves come first, as they may still have to be widened.
-      if (kHalvesLatents && left == steps) [[unlikely]]
-        load_queries(p, item, shared.queries, queries, producer);
       if constexpr (kConverts && !kConverters) converter.convert_step(step.first_key - producer * kProducerKeys);
     }
   }

@@ -169,7 +169,7 @@ void short_attention(Tensor q, Tensor k, Tensor v, Tensor kv_lens, Tensor q_offs
                   Rows<const Element, 3>(k),
                   Rows<const Element, 3>(v),
                   Rows<Element, 3>(out),
-                  starts ? starts.data<int>() : nullptr,
+                  starts.data<int>(),
                   static_cast<int>(most_queries),
                   static_cast<int>(most_keys)};
   const Launcher launcher(out);

@@ -112,7 +112,7 @@ void linear(Tensor x, Tensor x_scale, Tensor x_global_scale, Tensor w, Tensor w_
     }
     if (accumulates && !(Tile::kSwapped && operands.out.in_quads && operands.out.element_bytes == 2))
       fail_for_tile("cannot add to this result", tile_features, tile_tokens);
-    Problem p{operands, Schedule(tile, shape, choice), partials ? partials.data<float4>() : nullptr,
+    Problem p{operands, Schedule(tile, shape, choice), partials.data<float4>(),
               Tile::kSwapped && shape.tokens <= Tile::kTokens && operands.w.fills_lines(Tile::kWeightRunBytes),
               accumulates};
     const int cut_tiles = p.schedule.cut_tiles();

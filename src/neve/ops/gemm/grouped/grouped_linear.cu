@@ -121,8 +121,7 @@ void grouped_linear(Tensor x, Tensor x_scale, Tensor x_global_scale, Tensor w, T
                       Output(out), packed}};
     p.segments = {Indices(offsets), Indices(lens), Indices(weight_ids), offsets ? int(offsets.size(0)) - 1 : rows, rows,
                   int(w.size(0))};
-    p.sources = {order ? order.data<const int>() : nullptr, Divisor(std::max<int64_t>(slots_per_token, 1)),
-                 slots_per_token != 0};
+    p.sources = {order.data<const int>(), Divisor(std::max<int64_t>(slots_per_token, 1)), slots_per_token != 0};
     p.scatters = scatters;
     p.accumulates = accumulates;
     p.clears = clears;
