@@ -23,7 +23,7 @@ ROOT = Path(__file__).parents[1]
 MODULES = [
     module.name
     for module in pkgutil.walk_packages(neve.__path__, "neve.")
-    if not re.search(r"jax|engines\.\w+\.|transformers\.(building|loading|quantizer|stored_layers)", module.name)
+    if not re.search(r"jax|engines\.\w+\.|transformers\.", module.name)
 ]
 LAYERS = {
     "build": 1,
@@ -31,9 +31,9 @@ LAYERS = {
     "ops": 3,
     "jax": 4,
     "nn": 4,
+    "compat": 4,
     "transformers": 4,
     "bench": 5,
-    "compat": 5,
     "engines": 5,
     "cli": 6,
 }

@@ -58,10 +58,12 @@ def _shrunk(settings, keeps_layers):
     return settings
 
 
-def tiny_config(model_type, keeps_layers=False):
-    """Models whose settings name particular layers need all of them."""
+def tiny_config(model_type, keeps_layers=False, **settings):
+    """Models whose settings name particular layers need all of them. `settings` are those of the text model."""
     default = transformers.AutoConfig.for_model(model_type)
-    return type(default).from_dict(_shrunk(default.to_dict(), keeps_layers))
+    shrunk = _shrunk(default.to_dict(), keeps_layers)
+    shrunk.get("text_config", shrunk).update(settings)
+    return type(default).from_dict(shrunk)
 
 
 def build(config, attention, auto=transformers.AutoModel):

@@ -10,15 +10,15 @@ import neve
 
 transformers = pytest.importorskip("transformers")
 
-from examples import generate  # noqa: E402
 from tests.support import tiny_models  # noqa: E402
+from tests.support.decoding import counted_steps, decoded_logits  # noqa: E402
 
 pytestmark = [pytest.mark.model, pytest.mark.filterwarnings("ignore")]
 
 # The sweep would prove little if these were skipped.
 MUST_BUILD = ("bert", "bloom", "clip", "deepseek_v3", "llama", "longformer", "mpnet", "mpt", "t5", "whisper", "xglm")
 MUST_BUILD_CAUSAL = ("llama", "llama4_text", "qwen3_next", "qwen3_5_text")
-MUST_BE_PAGED = ("llama", "mistral", "qwen3", "gemma2", "gpt_neox")
+MUST_BE_RECORDED = ("llama", "mistral", "qwen3", "gemma2", "gpt_neox")
 TOKENS = 24
 
 
@@ -26,7 +26,7 @@ def pytest_generate_tests(metafunc):
     step, auto = metafunc.config.getoption("architecture_step"), transformers.models.auto.modeling_auto
     for name, types, always in (
         ("model_type", auto.MODEL_MAPPING_NAMES, MUST_BUILD),
-        ("causal_type", auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MUST_BUILD_CAUSAL + MUST_BE_PAGED),
+        ("causal_type", auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MUST_BUILD_CAUSAL + MUST_BE_RECORDED),
     ):
         if name in metafunc.fixturenames:
             metafunc.parametrize(name, sorted({*sorted(types)[::step], *always}))
@@ -85,7 +85,8 @@ def test_it_gives_eagers_results(model_type):
         assert model_type not in MUST_BUILD
         pytest.skip("no tiny configuration runs with eager attention")
     config, cases, expected = found
-    ours = tiny_models.build(config, "neve")
+    ours, accelerated = tiny_models.build(config, "neve"), tiny_models.build(config, "eager")
+    neve.transformers.accelerate(accelerated)
     for name, case in cases.items():
         result, wanted = run(ours, *case), expected[name]
         # Left padding has rows that see no key, which eager attention spreads over all keys and fused ones do not.
@@ -93,27 +94,22 @@ def test_it_gives_eagers_results(model_type):
         if name == "left" and ours._supports_sdpa and not agree(result, wanted):
             wanted = run(tiny_models.build(config, "sdpa"), *case)
         assert agree(result, wanted), f"{name}: off by {(result - wanted).abs().max():.1e}"
+        assert agree(run(accelerated, *case), wanted), f"{name}, accelerated"
 
 
-@torch.no_grad()
-def test_the_paged_example_gives_eagers_logits_or_refuses_at_load(causal_type, tmp_path):
-    prompts = [torch.randint(5, 200, [length]).tolist() for length in (21, 3, 12)]
+def test_an_accelerated_model_decodes_eagers_logits(causal_type):
+    """Steps are replayed without their Python, as a CUDA graph would."""
+    inputs = torch.randint(5, 200, (2, 18)), 12, [0, 5]
     try:
         config = tiny_models.tiny_config(causal_type)
-        eager = tiny_models.build(config, "eager", transformers.AutoModelForCausalLM)
-        expected = torch.stack([eager(torch.tensor([[*prompt, 7]])).logits[0, -2:] for prompt in prompts], 1)
-        eager.save_pretrained(tmp_path)
-        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+        wanted = decoded_logits(tiny_models.build(config, "eager", transformers.AutoModelForCausalLM), *inputs)
     except Exception:
         assert causal_type not in MUST_BUILD_CAUSAL
         pytest.skip("no tiny configuration runs with eager attention")
-    try:
-        ours = generate.load_model(tmp_path, "cpu", torch.float32)
-    except neve.UnsupportedError:
-        assert causal_type not in MUST_BE_PAGED
-        return
-    cache = generate.PagedCache([32] * 3, ours.device)
-    assert agree(torch.stack([generate.step(ours, cache, feed) for feed in (prompts, [[7]] * 3)]), expected)
+    neve.transformers.accelerate(ours := tiny_models.build(config, "eager", transformers.AutoModelForCausalLM))
+    with counted_steps() as steps:
+        assert agree(decoded_logits(ours, *inputs), wanted)
+    assert steps["replayed"] == 5 or causal_type not in MUST_BE_RECORDED
 
 
 @torch.no_grad()

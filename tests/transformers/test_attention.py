@@ -225,10 +225,22 @@ def test_padding_and_a_window_make_no_square_mask(monkeypatch):
     assert masks == [((3, 1, 1, LENGTH), True, (19, None)), ((3, 1, 1, LENGTH), True, (None, None))]
 
 
-def test_what_would_change_the_result_is_refused():
-    model = build("llama", "cpu", {**DECODER, "attention_dropout": 0.1})[0]
-    with pytest.raises(neve.UnsupportedError, match="no dropout"):
-        model.train()(tokens("cpu"))
+def test_dropout_zeroes_its_share_of_the_weights_and_scales_the_rest():
+    neve.transformers.register()
+    q, v = torch.zeros(1, 1, 64, 64), torch.eye(64)[None, None]
+    for softcap in (None, 5.0):
+        out, _ = transformers.AttentionInterface()["neve"](None, q, q, v, None, 0.25, is_causal=False, softcap=softcap)
+        assert 0.22 < (out == 0).float().mean() < 0.28
+        torch.testing.assert_close(out[out != 0].unique(), torch.tensor([1 / 48]))
+
+
+@torch.enable_grad()
+def test_a_position_bias_gets_its_gradient():
+    neve.transformers.register()
+    (q, k, v), bias = torch.randn(3, 1, 2, 9, 16), torch.randn(1, 2, 9, 9, requires_grad=True)
+    out, _ = transformers.AttentionInterface()["neve"](None, q, k, v, None, is_causal=False, position_bias=bias)
+    wanted = (q @ k.mT / 4 + bias).softmax(-1) @ v
+    torch.testing.assert_close(*(torch.autograd.grad(x.square().sum(), bias) for x in (out, wanted)))
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2"])

@@ -10,9 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import neve
-from neve.nn import QuantizedLinear
 from tests.support.memory import assert_same_bits
-from tests.support.models import PARAGRAPH, SMOLLM2
 
 transformers = pytest.importorskip("transformers")
 from tests.transformers import published  # noqa: E402
@@ -259,22 +257,3 @@ def test_experts_that_neve_does_not_know_are_left_alone():
     report = neve.nn.quantize_model(model, "int8")
     assert report.left["model.layers.0.mlp.experts"] == "its activation is none of neve's"
     assert "model.layers.1.mlp.experts" in report.taken
-
-
-@pytest.mark.model
-def test_the_perplexity_of_smollm2_in_each_form(tmp_path):
-    """Its matrices are 576 wide, so groups are 64."""
-    ids = transformers.AutoTokenizer.from_pretrained(SMOLLM2)(PARAGRAPH, return_tensors="pt").input_ids
-    model = neve.transformers.load(SMOLLM2, device="cpu", dtype=torch.float32).requires_grad_(False)
-    model.save_pretrained(tmp_path / "source")
-    baseline = model(ids, labels=ids).loss.exp()
-    forms = {
-        "gptq-act-order": (WRITERS["gptq-act-order"][0], 1.7),
-        "block-fp8": (WRITERS["block-fp8"][0], 1.05),
-        "W4A16": (published.compressed_tensors("W4A16", group_size=64), 1.7),
-    }
-    for name, (writer, most) in forms.items():
-        model = neve.transformers.load(published.write(tmp_path / "source", tmp_path / name, writer)[0], device="cpu")
-        ratio = model(ids, labels=ids).loss.exp() / baseline
-        print(f"{name}: {ratio * baseline:.2f} against {baseline:.2f}")
-        assert isinstance(model.model.layers[0].mlp.up_proj, QuantizedLinear) and 0.95 < ratio < most

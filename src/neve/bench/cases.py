@@ -7,6 +7,7 @@ from neve.bench import (
     engine_cases,
     fused_cases,
     gemm_cases,
+    generation_cases,
     indexer_cases,
     model_cases,
     moe_cases,
@@ -39,6 +40,7 @@ SUITES: dict[str, Sequence[Case]] = {
     **fused_cases.SUITES,
     **model_cases.SUITES,
     "engines": engine_cases.CASES,
+    "transformers": generation_cases.CASES,
 }
 
 RIVALS = {
@@ -65,6 +67,7 @@ RIVALS = {
     "model": ("cublas+flashinfer",),
     "step": ("floor",),
     "engines": ("stock",),
+    "transformers": ("compiled",),
 }
 """The main suites, and what an expert would pick in neve's place. A peer's name starts with its library's.
 

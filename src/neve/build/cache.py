@@ -69,7 +69,7 @@ def holds(recipe: Recipe, toolchain: Toolchain) -> bool:
 
 
 @contextlib.contextmanager
-def obtain(recipe: Recipe, toolchain: Toolchain) -> Iterator[Path]:
+def obtain(recipe: Recipe, toolchain: Toolchain, quiet: bool = False) -> Iterator[Path]:
     """The recipe's module, from the cache or newly compiled. Its compilers' `LOG` lies beside it."""
     entry = _entry(recipe, toolchain)
     if module := _whole_module(entry):
@@ -84,12 +84,14 @@ def obtain(recipe: Recipe, toolchain: Toolchain) -> Iterator[Path]:
         # A folder of its own, so that the compiler of a killed process cannot write into this build.
         with tempfile.TemporaryDirectory(prefix="neve-") as name:
             folder, start = Path(name), time.monotonic()
-            print(f"neve: compiling {recipe}", file=sys.stderr, flush=True)
+            if not quiet:
+                print(f"neve: compiling {recipe}", file=sys.stderr, flush=True)
             log = compile_module(recipe, toolchain, folder, jobs=job_limit())
             if _entry(recipe, toolchain) != entry:
                 raise BuildError(f"a source of {recipe} changed while it was compiling: try again")
             (folder / LOG).write_text(log, encoding="utf-8")
-            print(f"neve: compiled {recipe.name} in {time.monotonic() - start:.1f} s", file=sys.stderr, flush=True)
+            if not quiet:
+                print(f"neve: compiled {recipe.name} in {time.monotonic() - start:.1f} s", file=sys.stderr, flush=True)
             yield _publish(folder, entry)
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from neve.build import cache
 from neve.build.arch import Target
+from neve.build.background import BACKGROUND
 from neve.build.bundle import bundle_folders, find_prebuilt
 from neve.build.driver import driver_version
 from neve.build.elf import dependencies
@@ -42,6 +43,8 @@ def load_module(recipe_for: Callable[[Target], Recipe], target: Target) -> "Modu
         raise _miss(recipe, stale, str(error) if jit else "NEVE_JIT is off") from None
     if not jit and not cache.holds(recipe, toolchain):
         raise _miss(recipe, stale, "NEVE_JIT is off")
+    if (background := BACKGROUND.get()) and not (background.has_built(recipe) or cache.holds(recipe, toolchain)):
+        background.compile(recipe, toolchain)
     for reason in stale:
         warnings.warn(reason, stacklevel=4)
     with cache.obtain(recipe, toolchain) as module:

@@ -8,11 +8,12 @@ from neve.cli.bench import bench
 from neve.cli.cache import cache
 from neve.cli.demo import demo
 from neve.cli.doctor import doctor
+from neve.cli.generate import generate
 from neve.cli.listing import list_kernels
 from neve.cli.run import run
 
 
-@click.group(cls=Commands, commands=[bench, build, cache, demo, doctor, list_kernels, run, verify])
+@click.group(cls=Commands, commands=[bench, build, cache, demo, doctor, generate, list_kernels, run, verify])
 @click.version_option(__version__, prog_name="neve")
 def main() -> None:
     """GPU kernels for LLM and diffusion inference."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -44,7 +45,7 @@ def _run(suites: tuple[str, ...], folder: Path, with_peers: bool) -> None:
     from rich.console import Console
     from rich.progress import Progress
 
-    from neve.bench import engines, peers
+    from neve.bench import engines, generation, peers
     from neve.bench.measure import measure
     from neve.bench.timing import read_bandwidth
 
@@ -72,10 +73,11 @@ def _run(suites: tuple[str, ...], folder: Path, with_peers: bool) -> None:
                     console.print("  left out: it does not fit in this GPU's memory")
 
     for suite in suites:
-        if suite == "engines" and (obstacle := engines.obstacle()):
-            console.print(f"engines: left out, as {obstacle}")
+        whole: Any = {"engines": engines, "transformers": generation}.get(suite)
+        if whole and (obstacle := whole.obstacle()):
+            console.print(f"{suite}: left out, as {obstacle}")
             continue
-        measured = engines.measure(with_stock=with_peers) if suite == "engines" else time_kernels(suite)
+        measured = whole.measure(with_stock=with_peers) if whole else time_kernels(suite)
         results.replace_suite(suite, {case.name: times for case, times in measured})
         _show(results, suite)
         results.write(path)

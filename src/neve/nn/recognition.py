@@ -11,6 +11,8 @@ from torch import Tensor
 
 from neve.build.errors import UnsupportedError
 from neve.nn.experts import Activation
+from neve.nn.serving import own_class
+from neve.ops.moe.moe import moe
 from neve.ops.rows.activation import KINDS, activation
 
 
@@ -19,7 +21,7 @@ def reads_weight(model: torch.nn.Module, name: str) -> bool:
     parts = name.split(".")
     for depth in range(len(parts)):
         path = re.escape(".".join(["self", *parts[depth:], "weight"]))
-        owner: Any = type(model.get_submodule(".".join(parts[:depth])))
+        owner = own_class(model.get_submodule(".".join(parts[:depth])))
         source = _source_of_calls(owner)
         if re.search(rf"{path}\b(?!\.(dtype|device|shape)\b|, torch\.Tensor\))", source):
             return True
@@ -73,6 +75,19 @@ class Experts(NamedTuple):
 
     def bias(self, name: str) -> Tensor | None:
         return getattr(self.module, f"{name}_bias") if self.module.has_bias else None
+
+    def mix(self, x: Tensor, ids: Tensor, weights: Tensor, **options: Any) -> Tensor:
+        """`moe`, with any more of its keywords."""
+        up, down = self.names
+        options |= {"up_bias": self.bias(up), "down_bias": self.bias(down), **self.activation._asdict()}
+        return moe(x, self.weight(up), self.weight(down), weights, ids, **options)
+
+
+def find_activation_kind(function: Any) -> str:
+    """Raises `UnsupportedError` if the function of one tensor is none of `activation`'s kinds."""
+    holder: Any = torch.nn.Module()
+    holder.has_gate, holder.act_fn = False, function
+    return _find_activation(holder).activation
 
 
 @torch.no_grad()

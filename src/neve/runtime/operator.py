@@ -14,6 +14,7 @@ from typing import Any, Generic, NamedTuple
 import torch
 from torch import Tensor
 
+from neve.build.background import NotReady
 from neve.build.errors import UnsupportedError
 from neve.build.settings import is_on
 from neve.runtime import overlap, tensors
@@ -22,7 +23,7 @@ from neve.runtime.buckets import Buckets, round_signature
 from neve.runtime.checks import Outputs, check_dtype, check_shape
 from neve.runtime.library import define_op
 from neve.runtime.log import log_steps
-from neve.runtime.program import Program
+from neve.runtime.program import Program, idle_program
 from neve.runtime.ranges import Range, check_ranges
 from neve.runtime.records import Picker, R, Record, picker
 from neve.runtime.steps import Steps
@@ -159,7 +160,11 @@ class Operator(Generic[R]):
             raise _Unusual from None
         for slot in self._per_call_slots:
             signature[slot] = 0
-        return _prepare(self, *signature)
+        try:
+            return _prepare(self, *signature)
+        except NotReady as rehearsal:
+            stand_in: _Prepared = rehearsal.stand_in
+            return stand_in
 
     def _execute(self, prepared: _Prepared, values: list[Any]) -> Results:
         program, aliasing, pick_written, _ = prepared
@@ -230,7 +235,7 @@ class Operator(Generic[R]):
             return None
         try:
             program, aliasing, *rest = _prepare(self, *rounded.signature)
-        except (ValueError, TypeError, UnsupportedError):  # The error must show the call's own shapes.
+        except (ValueError, TypeError, UnsupportedError, NotReady):  # Each must have the call's own shapes.
             return None
         if not (resized := program.with_rows(rounded.tokens)):
             return None
@@ -250,6 +255,19 @@ class Operator(Generic[R]):
             steps.allocations.append(described[slot])
         for slot in self._per_call_slots:
             described[slot] = Array(self.record.fields[slot].name, (), "int64", (), slot)
+        results = list(steps.allocations)
+        try:
+            self._add_steps(described, device, steps)
+            program = Program(steps, len(described), device)
+        except NotReady as rehearsal:  # It is raised on, so that the stand-in is not cached.
+            rehearsal.stand_in = _Prepared(
+                idle_program(steps, results, len(described), device), None, picker([]), False
+            )
+            raise
+        return _Prepared(program, aliasing, picker(written), needs_gradients)
+
+    def _add_steps(self, described: list[Any], device: torch.device, steps: Steps) -> None:
+        gpu = tensors.find_gpu(device)
         if self._ranges and (gpu is None or is_on("NEVE_CHECK")):
             steps.run(self._check_ranges, device, *described)
         if gpu is None:
@@ -260,7 +278,6 @@ class Operator(Generic[R]):
             self._steps(self.record.build(described), steps)
         if gpu is not None and is_on("NEVE_LOG"):
             log_steps(self.name, described, steps)
-        return _Prepared(Program(steps, len(described), device), aliasing, picker(written), needs_gradients)
 
     def _read_signature(self, signature: tuple[Any, ...]) -> tuple[list[Any], torch.device]:
         described, found = list(signature), None

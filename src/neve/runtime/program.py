@@ -1,11 +1,13 @@
 """Runs a call's steps on torch's tensors. Names are resolved when it is made, so they cost nothing later."""
 
+import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from neve.build.background import NotReady
 from neve.runtime import exports, tally, torch_private
 from neve.runtime.arrays import Array
 from neve.runtime.records import Picker, picker
@@ -68,3 +70,16 @@ class Program:
                 slots.append(self._field_count + len(constants))
                 constants.append(argument)
         return picker(slots)
+
+
+def idle_program(unfinished: Steps, results: Iterable[Array], field_count: int, device: torch.device) -> Program:
+    """Stands in for steps that lack a module in a rehearsal, and has their other modules compiled too."""
+    for step in unfinished.steps:
+        if type(step) is Launch:
+            with contextlib.suppress(NotReady):
+                exports.load_launcher(step.kernel, unfinished.gpu, **step.variant)
+    steps = Steps(unfinished.gpu, field_count)
+    for result in results:
+        steps.allocations.append(result)
+        steps.run(Tensor.zero_, result)
+    return Program(steps, field_count, device)

@@ -1,28 +1,54 @@
-"""neve in Hugging Face transformers: its attention, and quantised checkpoints."""
+"""neve in Hugging Face transformers: its layers, and quantised checkpoints."""
 
+import contextlib
 import functools
 import importlib
-import inspect
 import os
-import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from neve.transformers.attention import attend
+from neve.nn.report import Report
+from neve.nn.serving import own_class
+from neve.transformers import batching
+from neve.transformers.attention import attend, obstacle_to_attention
+from neve.transformers.feed_forward import mix_experts
 from neve.transformers.masks import make_mask
 
-__all__ = ["load", "register"]
+__all__ = ["accelerate", "load", "register"]
 
 NAME = "neve"
+
+
+def accelerate(model: Any, *, graphs: bool = True) -> Report:
+    """Puts a model's attention, experts, norms, RoPE, MLPs and recurrent layers on neve, as far as it knows them.
+
+    The model keeps its parameters and their names. It still saves, compiles and trains: a layer that is compiled or
+    needs a gradient runs its own code, but for attention. Calling this again does no harm.
+
+    Args:
+        model: one of transformers', which is changed in place.
+        graphs: whether steps of decoding run as CUDA graphs of fused layers.
+
+    Returns:
+        A report, whose `taken` and `left` map the layers' names to what they run on, or why not. It prints as a table.
+
+    Raises:
+        TypeError: if `model` is not a transformers model.
+        ImportError: if transformers is not installed.
+    """
+    from neve.transformers.acceleration import accelerate_model
+
+    register()
+    return accelerate_model(model, NAME, graphs)
 
 
 def load(
     name: str | os.PathLike[str], *, device: torch.device | str | None = None, model_class: Any = None, **options: Any
 ) -> Any:
-    """`from_pretrained` with neve's attention, and with neve's layers for a quantised checkpoint.
+    """`from_pretrained` and then `accelerate`.
 
     It reads AWQ, GPTQ, compressed-tensors, FP8, ModelOpt and MXFP4 checkpoints as they are published, and what
     `neve.nn.quantize_model` made. Such a model is for inference: none of its parameters requires a gradient.
@@ -41,14 +67,17 @@ def load(
         ValueError, TypeError: if the checkpoint's tensors do not fit its configuration.
         ImportError: if transformers is not installed.
     """
+    from neve.transformers.acceleration import accelerate_model
     from neve.transformers.loading import load_model
 
     register()
-    return load_model(name, device, model_class, {"attn_implementation": NAME, **options})
+    model = load_model(name, device, model_class, {"attn_implementation": NAME, **options})
+    accelerate_model(model, None, graphs=True, takes_experts="experts_implementation" not in options)
+    return model
 
 
 def register() -> None:
-    """Lets a model be loaded with `attn_implementation="neve"`, and `from_pretrained` read what neve has quantised.
+    """Lets `from_pretrained` take "neve" for the attention and the experts, and read what neve has quantised.
 
     A model that computes attention by itself, such as BLOOM or MPNet, keeps its eager attention, with a warning.
 
@@ -61,6 +90,10 @@ def register() -> None:
     if NAME not in AttentionInterface():
         choose = PreTrainedModel.get_correct_attn_implementation
         PreTrainedModel.get_correct_attn_implementation = _with_eager_fallback(choose)  # type: ignore[method-assign]
+        # Attention itself works on releases of transformers that lack these hooks.
+        with contextlib.suppress(ImportError, AttributeError):
+            importlib.import_module("transformers.integrations.moe").ExpertsInterface.register(NAME, mix_experts)
+            batching.enable(NAME)
     AttentionInterface.register(NAME, attend)
     AttentionMaskInterface.register(NAME, make_mask)
 
@@ -71,25 +104,9 @@ def _with_eager_fallback(choose: Callable[..., str]) -> Callable[..., str]:
     @functools.wraps(choose)
     def choose_for(model: Any, *arguments: Any, **options: Any) -> str:
         chosen = choose(model, *arguments, **options)
-        architecture: Any = type(model)
-        if chosen != NAME or not (obstacle := _obstacle(architecture)):
+        if chosen != NAME or not (obstacle := obstacle_to_attention(own_class(model))):
             return chosen
         warnings.warn(f"{type(model).__name__} keeps its eager attention, as it {obstacle}", stacklevel=2)
         return "eager"
 
     return choose_for
-
-
-@functools.cache
-def _obstacle(model_class: Any) -> str | None:
-    """Read from the model's source, as transformers itself does. One without a source is tried."""
-    try:
-        source = inspect.getsource(sys.modules[model_class.__module__])
-    except (KeyError, OSError, TypeError):
-        return None
-    if not model_class._can_set_attn_implementation() or "_CLASSES[config._attn_implementation]" in source:
-        return "computes attention by itself"
-    # Nothing has then checked that its layers say rightly whether they are causal.
-    if not any(getattr(model_class, f"_supports_{name}") for name in ("sdpa", "flash_attn", "flex_attn")):
-        return "supports no other attention than eager"
-    return "selects blocks of keys, which neve's attention cannot" if "block_indices=" in source else None

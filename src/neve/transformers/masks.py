@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from neve.build.errors import UnsupportedError
+from neve.transformers.decoding.pages import Pages, StepOffset
+
 
 class Visibility(NamedTuple):
     """Which keys a query sees, in the terms of `neve.attention`."""
@@ -44,12 +47,32 @@ class LazyMask(Tensor):
     packing: tuple[Tensor, Any] | None
     """The position ids that a layer last looked at, and the packed samples that it found in them."""
 
+    def hides_only_padding(self) -> bool:
+        """Apart from later keys, and those behind a window."""
+        return self.built is None and self.visibility.causal
+
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
             if function not in _METADATA:
                 args, kwargs = pytree.tree_map_only(LazyMask, _build, (args, kwargs))
             return function(*args, **(kwargs or {}))
+
+
+class StepMask(LazyMask):
+    """A causal mask in a step of decoding, where the cache's pages say which keys there are."""
+
+    pages: dict[int, Pages] | None
+    """None for a mask that pages cannot express, which is no obstacle unless a layer uses it."""
+    window: int | None
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        """q is `[batch, heads, head dim]`, and k and v `[batch, capacity, heads, head dim]`."""
+        if self.pages is None:
+            raise UnsupportedError("its mask is more than causal")
+        if k.shape[1] not in self.pages or v.shape[1] != k.shape[1]:
+            raise UnsupportedError("a layer attends to other keys than its cache's")
+        return self.pages[k.shape[1]].attend(q, k, v, self.window, **options)
 
 
 _METADATA = (
@@ -59,6 +82,8 @@ _METADATA = (
 
 
 def _build(lazy: LazyMask) -> Tensor:
+    if isinstance(lazy, StepMask):
+        raise UnsupportedError("the model reads its own mask")
     if lazy.built is None:
         shown = lazy.visibility.as_one_mask(lazy.shape[2], lazy.shape[3], lazy.device).expand(lazy.shape)
         zeros = torch.zeros(lazy.shape, dtype=lazy.dtype, device=lazy.device)
@@ -72,10 +97,27 @@ def make_mask(
 ) -> LazyMask:  # fmt: skip
     """Takes the arguments of transformers' mask functions."""
     placeholder = torch.empty((), dtype=dtype, device=device).expand(batch_size, 1, q_length, kv_length)
+    if isinstance(offset := arguments.get("kv_offset"), StepOffset):
+        in_step = placeholder.as_subclass(StepMask)
+        is_causal = arguments.get("attention_mask") is None and _is_causal(**arguments)
+        in_step.pages, in_step.window = offset.pages if is_causal else None, arguments.get("local_size")
+        return in_step
     lazy = placeholder.as_subclass(LazyMask)
     lazy.visibility = _find_visibility(batch_size, q_length, kv_length, device=device, **arguments)
     lazy.built = lazy.packing = None
     return lazy
+
+
+def _is_causal(
+    mask_function: Any, local_size: int | None = None, allow_is_causal_skip: bool = False, config: Any = None,
+    **others: Any,
+) -> bool:  # fmt: skip
+    """Whether the mask is a causal one, with a sliding window if `local_size` is set."""
+    from transformers import masking_utils
+
+    # A skip is allowed only where nothing is laid over the causal mask but a window or chunks.
+    slides = getattr(config, "sliding_window", None) == local_size != getattr(config, "attention_chunk_size", None)
+    return mask_function is masking_utils.causal_mask_function or bool(allow_is_causal_skip and local_size and slides)
 
 
 def _find_visibility(
@@ -100,12 +142,9 @@ def _find_visibility(
     if mask_function is masking_utils.bidirectional_mask_function:
         return Visibility(mask=shown_keys)
 
-    # A skip is allowed only where nothing is laid over the causal mask but a window or chunks.
-    slides = getattr(config, "sliding_window", None) == local_size != getattr(config, "attention_chunk_size", None)
-    known = mask_function is masking_utils.causal_mask_function or (allow_is_causal_skip and local_size and slides)
     # A static cache keeps its length in a tensor.
     ends_together = not isinstance(q_offset, Tensor) and q_offset + q_length == kv_offset + kv_length
-    if known and ends_together:
+    if ends_together and _is_causal(mask_function, local_size, allow_is_causal_skip, config):
         return Visibility(True, None if local_size is None else local_size - 1, shown_keys)
 
     whole = masking_utils.sdpa_mask(
