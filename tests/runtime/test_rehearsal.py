@@ -19,8 +19,10 @@ def launches(monkeypatch):
 
     def load_for(kernel, target, variant):
         compilers, recipe = background.BACKGROUND.get(), kernel.recipe(variant, target)
-        if compilers and not compilers.has_built(recipe):
+        if compilers and recipe not in compilers.builds:
             compilers.compile(recipe, None)
+        if compilers:
+            compilers.check_ready(recipe)
         return {kernel.name: lambda *arguments: launched.append(kernel.name)}
 
     monkeypatch.setattr(tensors, "find_gpu", lambda _: describe_gpu((9, 0), 132))

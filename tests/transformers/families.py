@@ -71,11 +71,21 @@ FAMILIES = {
 }
 
 
-def build(model_type, **settings):
-    """In float32 and with eager attention, with values that bfloat16 holds."""
+def build(model_type, chooses_experts=True, **settings):
+    """In float32 and with eager attention, with values that bfloat16 holds.
+
+    Unless it `chooses_experts`, each token takes them all, so that rounding cannot change a choice.
+    """
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {model_type}")
     config = tiny_models.tiny_config(model_type, **FAMILIES[model_type].settings | settings)
+    text = config.get_text_config()
+    count = next(
+        filter(None, (getattr(text, name, 0) for name in ("n_routed_experts", "num_local_experts", "num_experts"))), 0
+    )
+    if count and not chooses_experts:
+        for name in vars(text).keys() & {"num_experts_per_tok", "num_experts_per_token", "topk_group"}:
+            setattr(text, name, getattr(text, "n_group", 1) if name == "topk_group" else count)
     auto = transformers.AutoModelForImageTextToText if "vision_config" in config else transformers.AutoModelForCausalLM
     auto = transformers.AutoModelForPreTraining if model_type == "mistral4" else auto
     model = tiny_models.build(config, "eager", auto)

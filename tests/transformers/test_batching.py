@@ -20,7 +20,7 @@ NEW_TOKENS = 12
 def test_requests_of_any_length_get_eagers_tokens(model_type, device):
     if model_type == "deepseek_v3" and Version(transformers.__version__) < Version("5.27"):
         pytest.skip("transformers has no paged cache for latents")
-    eager, ours = families.build(model_type), families.build(model_type)
+    eager, ours = (families.build(model_type, chooses_experts=device == "cpu") for _ in range(2))
     neve.transformers.accelerate(ours if device == "cpu" else families.in_bfloat16(ours, device))
     prompts = [torch.randint(5, 200, [length]).tolist() for length in (70, 1, 16, 7, 33)]
     generation = transformers.GenerationConfig(max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=-1)
@@ -37,6 +37,6 @@ def test_requests_of_any_length_get_eagers_tokens(model_type, device):
         assert len(tokens) == NEW_TOKENS
         logits = eager(torch.tensor([result.prompt_ids + result.generated_tokens[:-1]])).logits[0, -NEW_TOKENS:]
         shortfalls += ((logits.amax(1) - logits.gather(1, tokens[:, None])[:, 0]) / logits.std()).tolist()
-    # In bfloat16 a token may be another where two logits, or two experts, are all but equal.
-    assert max(shortfalls) <= 1e-4 if device == "cpu" else sorted(shortfalls)[-3] <= 0.1
+    # In bfloat16 a token may be another where two logits are all but equal.
+    assert max(shortfalls) <= (1e-4 if device == "cpu" else 0.1)
     assert ours.generate(torch.tensor([prompts[2]], device=device), max_new_tokens=3).shape == (1, 19)

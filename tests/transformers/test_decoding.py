@@ -28,16 +28,16 @@ def _without_gradients():
 
 def pair(model_type, device, **settings):
     """An accelerated model and its eager twin."""
-    models = [families.build(model_type, **settings) for _ in range(2)]
+    models = [families.build(model_type, device == "cpu", **settings) for _ in range(2)]
     ours, eager = models if device == "cpu" else (families.in_bfloat16(model, device) for model in models)
     neve.transformers.accelerate(ours)
     return ours, eager
 
 
-def assert_alike(result, wanted):
+def assert_alike(device, result, wanted):
     """Two runs in bfloat16 differ by about a hundredth of the logits' spread, and a wrong key by far more."""
     errors = (result.float() - wanted.float()).abs().mean(-1)
-    assert errors.max() <= (0.06 if torch.cuda.is_available() else 1e-4) * wanted.float().std()
+    assert errors.max() <= (1e-4 if device == "cpu" else 0.06) * wanted.float().std()
 
 
 def tokens_of(device, *shape):
@@ -60,7 +60,7 @@ def test_the_keys_move_when_their_room_is_used_up(model_type, device, monkeypatc
     monkeypatch.setattr(caches, "MOST_ROOM", 7)
     (ours, eager), inputs = pair(model_type, device), (tokens_of(device, 2, 24), 4, [0, 3])
     with counted_steps() as steps:
-        assert_alike(decoded_logits(ours, *inputs), decoded_logits(eager, *inputs))
+        assert_alike(device, decoded_logits(ours, *inputs), decoded_logits(eager, *inputs))
     assert steps == {"recorded": 3, "replayed": 19}
 
 
@@ -79,7 +79,7 @@ def test_a_cache_may_be_changed_between_steps(model_type, change, device):
         for model in pair(model_type, device):
             change(cache := started(model, tokens))
             results.append(feed(model, cache, tokens[:, 7:]))
-    assert_alike(*results)
+    assert_alike(device, *results)
     assert steps == {"recorded": 2, "replayed": 6}
 
 
@@ -89,11 +89,11 @@ def test_the_cache_is_transformers_own_and_its_copies_go_their_own_ways(model_ty
     cache, wanted = started(ours, tokens), started(eager, tokens)
     assert type(cache) is transformers.DynamicCache and cache.get_seq_length() == wanted.get_seq_length() == 7
     fork, keys, kept = copy.deepcopy(cache), cache.layers[-1].keys, cache.layers[-1].keys.clone()
-    assert_alike(feed(ours, cache, tokens[:, 7:12]), feed(eager, copy.deepcopy(wanted), tokens[:, 7:12]))
+    assert_alike(device, feed(ours, cache, tokens[:, 7:12]), feed(eager, copy.deepcopy(wanted), tokens[:, 7:12]))
     assert torch.equal(keys, kept)
     # A model without neve takes the cache over, and several tokens at once.
-    assert_alike(eager(tokens[:, 12:], past_key_values=cache).logits, eager(tokens).logits[:, 12:])
-    assert_alike(feed(ours, fork, tokens[:, 12:]), feed(eager, wanted, tokens[:, 12:]))
+    assert_alike(device, eager(tokens[:, 12:], past_key_values=cache).logits, eager(tokens).logits[:, 12:])
+    assert_alike(device, feed(ours, fork, tokens[:, 12:]), feed(eager, wanted, tokens[:, 12:]))
 
 
 def test_a_mask_with_a_hole_is_heeded(device):
@@ -102,7 +102,7 @@ def test_a_mask_with_a_hole_is_heeded(device):
     for model in pair("llama", device):
         cache = started(model, tokens)
         results.append([feed(model, cache, tokens[:, i : i + 1], attention_mask=mask[:, : i + 1]) for i in (7, 8, 9)])
-    assert_alike(*(torch.cat(logits, 1) for logits in results))
+    assert_alike(device, *(torch.cat(logits, 1) for logits in results))
 
 
 def _add_a_hook(model):
@@ -130,7 +130,7 @@ def test_a_model_may_be_changed_between_steps(change, device):
             cache = started(model, tokens)
             change(model)
             results.append(feed(model, cache, tokens[:, 7:]))
-    assert_alike(*results)
+    assert_alike(device, *results)
 
 
 def test_hidden_states_are_returned_and_steps_go_on_after(device):
@@ -141,7 +141,7 @@ def test_hidden_states_are_returned_and_steps_go_on_after(device):
             states = model(tokens[:, 7:8], past_key_values=cache, output_hidden_states=True).hidden_states
             results.append((*states, feed(model, cache, tokens[:, 8:])))
     for result, wanted in zip(*results, strict=True):
-        assert_alike(result, wanted)
+        assert_alike(device, result, wanted)
     assert steps == {"recorded": 2, "replayed": 5}
 
 
@@ -169,7 +169,7 @@ def test_other_ways_to_generate_give_eagers_tokens(options):
     ids=str,
 )
 def test_quantized_layers_are_joined_and_fused(model_type, format, options, device):
-    sizes = {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128, "num_experts_per_tok": 4}
+    sizes = {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
     (ours, eager), inputs = pair(model_type, device, **sizes), (tokens_of(device, 2, 14), 9, [0, 3])
     for model in (ours, eager):
         neve.nn.quantize_model(model, format, **options)
@@ -179,7 +179,7 @@ def test_quantized_layers_are_joined_and_fused(model_type, format, options, devi
     if "activations" in options:  # The last bit of an input may change its code.
         assert (result - wanted).abs().mean() < 0.1 * wanted.std()
     else:
-        assert_alike(result, wanted)
+        assert_alike(device, result, wanted)
     for name, tensor in eager.state_dict().items():
         assert torch.equal(ours.state_dict()[name], tensor)
 
@@ -201,11 +201,26 @@ def test_a_cache_and_a_model_are_freed_at_once(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("model_type", ["mistral", "qwen3_5_text"])
+def test_generate_stops_at_the_same_token_when_it_runs_ahead(model_type):
+    """A cache that is returned makes it wait for every step."""
+    model, prompts = pair(model_type, "cuda")[0], tokens_of("cuda", 2, 9)
+    options = {"attention_mask": (torch.arange(9) >= torch.tensor([[0], [4]])).long().cuda(), "max_new_tokens": 30}
+    whole = model.generate(prompts, **options, eos_token_id=None, return_dict_in_generate=True).sequences
+    options |= {"eos_token_id": [whole[0, 14].item(), whole[1, 20].item()], "pad_token_id": 0}
+    with counted_steps() as waiting:
+        wanted = model.generate(prompts, **options, return_dict_in_generate=True).sequences
+    with counted_steps() as ahead:
+        assert torch.equal(model.generate(prompts, **options), wanted) and wanted.shape[1] <= 21
+    assert ahead["replayed"] == waiting["replayed"] + 1
+
+
+@pytest.mark.gpu
 def test_a_model_that_cannot_be_recorded_says_so_and_goes_on():
     scaling = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     (ours, eager), inputs = pair("llama", "cuda", rope_parameters=scaling), (tokens_of("cuda", 2, 14), 9)
     with pytest.warns(UserWarning, match="LlamaModel decodes without a CUDA graph"):
-        assert_alike(decoded_logits(ours, *inputs), decoded_logits(eager, *inputs))
+        assert_alike("cuda", decoded_logits(ours, *inputs), decoded_logits(eager, *inputs))
     assert torch.rand(3, device="cuda").isfinite().all()
     with counted_steps() as steps:
         started(pair("llama", "cuda")[0], inputs[0])

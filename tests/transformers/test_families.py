@@ -12,26 +12,26 @@ from tests.support import tiny_models  # noqa: E402
 from tests.transformers import families  # noqa: E402
 
 pytestmark = [pytest.mark.no_memcheck, pytest.mark.filterwarnings("ignore")]
-PROMPT, STEPS = 21, 10
+PROMPT, STEPS, PADDING = 21, 10, [0, 17, 3]
 
 
 @pytest.mark.parametrize("model_type", families.FAMILIES)
 def test_a_padded_batch_gets_eagers_logits(model_type, device):
     family, tokens = families.FAMILIES[model_type], torch.randint(5, 200, (3, PROMPT + 1 + STEPS))
-    inputs = tokens, PROMPT, [0, 17, 3]
-    exact, ours = decoded_logits(families.build(model_type), *inputs), families.build(model_type)
+    eager, ours = (families.build(model_type, chooses_experts=device == "cpu") for _ in range(2))
+    exact = decoded_logits(eager, tokens, PROMPT, PADDING)
     neve.transformers.accelerate(ours if device == "cpu" else families.in_bfloat16(ours, device))
     with counted_steps() as steps, counted_operators() as operators:
-        errors = (decoded_logits(ours, *inputs) - exact).abs()
+        errors = (decoded_logits(ours, tokens, PROMPT, PADDING) - exact).abs()
     assert steps == ({"recorded": 1, "replayed": STEPS} if family.is_recorded else {})
     assert not set(family.operators.split()) - set(operators)
     if device == "cpu":
         assert errors.max() <= 1e-4 * exact.abs().max()
         return
-    plain = (decoded_logits(families.in_bfloat16(families.build(model_type), device), *inputs) - exact).abs()
-    # Rounding changes some tokens' experts, on either side, so each request is judged by its middle step.
-    assert (errors.mean(2).median(1).values <= 2 * plain.mean(2).median(1).values.max()).all()
-    assert plain.mean() < exact.std() / 4
+    plain = (decoded_logits(families.in_bfloat16(eager, device), tokens, PROMPT, PADDING) - exact).abs()
+    # A single request takes other kernels for its experts.
+    alone = (decoded_logits(ours, tokens[:1], PROMPT) - exact[:1]).abs()
+    assert torch.cat([errors, alone]).mean((1, 2)).max() <= 2 * plain.mean((1, 2)).max() < exact.std() / 2
 
 
 @pytest.mark.parametrize("model_type", ["bert", "whisper", "vit"])

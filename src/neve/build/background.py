@@ -23,14 +23,17 @@ class Background:
         self.awaited: set[Future[None]] = set()
 
     def compile(self, recipe: Recipe, toolchain: Toolchain) -> NoReturn:
-        if recipe not in self.builds:
-            self.builds[recipe] = self.pool.submit(_fill_cache, recipe, toolchain)
+        self.builds[recipe] = self.pool.submit(_fill_cache, recipe, toolchain)
         self.awaited.add(self.builds[recipe])
         raise NotReady
 
-    def has_built(self, recipe: Recipe) -> bool:
-        """The cache may still lack the module, if it could not be stored."""
-        return recipe in self.builds and self.builds[recipe].done()
+    def check_ready(self, recipe: Recipe) -> None:
+        if (build := self.builds.get(recipe)) is None:
+            return
+        if not build.done():
+            self.awaited.add(build)
+            raise NotReady
+        build.result()
 
 
 BACKGROUND: ContextVar[Background | None] = ContextVar("BACKGROUND", default=None)

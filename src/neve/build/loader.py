@@ -31,6 +31,8 @@ def jit_enabled() -> bool:
 
 def load_module(recipe_for: Callable[[Target], Recipe], target: Target) -> "Module":
     recipe, jit = recipe_for(target), jit_enabled()
+    if (background := BACKGROUND.get()) is not None:
+        background.check_ready(recipe)  # The searches below read all of its sources.
     _record(recipe)
     built, stale = find_prebuilt(recipe.label, target, recipe_for)
     if built:
@@ -43,7 +45,8 @@ def load_module(recipe_for: Callable[[Target], Recipe], target: Target) -> "Modu
         raise _miss(recipe, stale, str(error) if jit else "NEVE_JIT is off") from None
     if not jit and not cache.holds(recipe, toolchain):
         raise _miss(recipe, stale, "NEVE_JIT is off")
-    if (background := BACKGROUND.get()) and not (background.has_built(recipe) or cache.holds(recipe, toolchain)):
+    # The cache may lack a module that was built, if it could not be stored.
+    if background is not None and recipe not in background.builds and not cache.holds(recipe, toolchain):
         background.compile(recipe, toolchain)
     for reason in stale:
         warnings.warn(reason, stacklevel=4)

@@ -18,11 +18,8 @@ def rehearse(program: Callable[[], object], on_progress: Callable[[int, int], No
         while True:
             background.awaited.clear()
             program()
-            finished = [build for build in background.builds.values() if build.done()]
-            for build in finished:
-                build.result()
-            if background.builds:
-                on_progress(len(finished), len(background.builds))
+            if builds := background.builds.values():
+                on_progress(sum(build.done() for build in builds), len(builds))
             if not background.awaited:
                 return
             for build in wait(background.awaited, return_when=FIRST_COMPLETED).done:

@@ -36,7 +36,7 @@ def is_ordinary(cache: Any) -> bool:
 
 def contents(layers: list[Any]) -> list[Any]:
     """The objects of which one is replaced by whatever reorders, crops, resets or extends a cache."""
-    found = []
+    found: list[Any] = []
     for layer in layers:
         fields = vars(layer)
         found += layer, fields.get("keys"), fields.get("values"), fields.get("record_past")

@@ -13,6 +13,7 @@ from neve.nn.serving import own_class
 from neve.runtime.tensors import host_may_read
 from neve.transformers import NAME
 from neve.transformers.decoding import cache as caches
+from neve.transformers.decoding import run_ahead
 from neve.transformers.decoding.step import Call, Step, find_padding
 from neve.transformers.decoding.watch import Watch
 from neve.transformers.masks import LazyMask
@@ -20,6 +21,7 @@ from neve.transformers.masks import LazyMask
 
 class Decoding:
     def __init__(self) -> None:
+        run_ahead.enable()
         self._steps: weakref.WeakKeyDictionary[Any, Step] = weakref.WeakKeyDictionary()
         self._unrecordable: weakref.WeakSet[Any] = weakref.WeakSet()
         self._last_seen: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
@@ -35,6 +37,7 @@ class Decoding:
         for x in result.values() if isinstance(result, dict) else ():
             if type(x) is DynamicCache:
                 self._last_seen[x] = _identities(x)
+                run_ahead.RECORDABLE.add(x)
         return result
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

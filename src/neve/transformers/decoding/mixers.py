@@ -74,17 +74,22 @@ class FusedAttention:
         if not isinstance(mask, StepMask) or cos.shape[1:] != (1, self._rope.table_width):
             raise neve.UnsupportedError("its blocks get a mask or rotary tables of another kind")
         cos, sin = (table[:, 0].expand(len(residual), -1) for table in self._rope.tables(cos, sin))
-        places: Any = cos, sin, step.rows, k_cache, v_cache, pages.slots
-        options: dict[str, Any] = {"interleaved": self._rope.interleaved, **self._head_norms}
+        options: dict[str, Any] = {
+            "cos": cos,
+            "sin": sin,
+            "positions": step.rows,
+            "interleaved": self._rope.interleaved,
+        }
+        options |= {"k_cache": k_cache, "v_cache": v_cache, "slots": pages.slots, **self._head_norms}
         gate = None
         if self._qkv.matrix and not self._form.has_gate and self._head_options in (None, norm.options):
             weight, bias = self._qkv.matrix
-            q = neve.project_qkv_(residual, norm.weight, weight, *places, bias=bias, **norm.options, **options)[0]
+            q = neve.project_qkv_(residual, norm.weight, weight, bias=bias, **norm.options, **options)[0]
         else:
             heads, kv_heads = self._qkv(residual, norm).unflatten(1, (-1, layer.head_dim)), k_cache.shape[2]
             q, k, v = torch.tensor_split(heads, [-2 * kv_heads, -kv_heads], 1)
             q, gate = (q[:, ::2], q[:, 1::2]) if self._form.has_gate else (q, None)
-            neve.rope_append_kv_(q, k, v, *places, **options, **(self._head_options or {}))
+            neve.rope_append_kv_(q, k, v, **options, **(self._head_options or {}))
         options = {keyword: getattr(layer, name) for keyword, name in self._form.options.items()}
         x: Any = mask.attend(q, k_cache, v_cache, scale=layer.scaling, **options).flatten(1)
         if gate is not None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 import neve
 from neve.runtime.graph import Graph
+from neve.transformers.decoding import run_ahead
 from neve.transformers.decoding.blocks import fused_twin
 from neve.transformers.decoding.cache import StepCache
 from neve.transformers.decoding.watch import Watch
@@ -68,7 +69,9 @@ class Step:
     def takes(self, call: Call) -> bool:
         if not (call.describe() == self._description and self._cache.can_extend(call.cache)):
             return False
-        return self._watch.sees_no_change() and self._is_padded_alike(call.mask)
+        # Reading the mask waits for the GPU. Two calls show how `generate` extends it.
+        is_trusted = self.replays > 1 and call.cache in run_ahead.PRIVATE
+        return self._watch.sees_no_change() and (is_trusted or self._is_padded_alike(call.mask))
 
     def run(self, call: Call) -> Any:
         for name, x in self._inputs.items():

@@ -9,6 +9,7 @@
 // Layouts   Those of the forward kernel. The gradients are contiguous.
 // Roofline  With dQ, a step of 128 keys and 64 queries at width 128 keeps the tensor cores busy for 2,560 cycles,
 //           and shared memory for about 2,750: three of the products have both operands there and are 64 wide.
+//           The additions to dQ go through the same pipe, which is busy for 84% of the time.
 #include <neve/facts.h>
 #include <neve/launch.cuh>
 #include <neve/tensor_map.cuh>
@@ -116,6 +117,7 @@ void list_facts(Facts& facts) {
                   {"most_chained_rows", kMostChainedTerms<Element>},
                   {"row_stats_words", sizeof(RowStats) / 4},
                   {"placed_request_bytes", sizeof(PlacedRequest)},
+                  {"tokens_together", kTokensTogether},
                   {"adds_to_queries", kMayAddToQueries}});
 }
 

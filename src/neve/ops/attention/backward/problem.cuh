@@ -22,6 +22,7 @@ constexpr bool kNarrow = kQkDim <= 128;
 constexpr bool kSumsKeysAndValues = kNarrow || (tier::kWgmma && kValueDim <= 128 && !kExtras);
 
 enum Gradient { kDq = 1, kDk = 2, kDv = 4 };
+constexpr int kTokensTogether = 8;  // In the layout of `query_sums`.
 
 template <int kGradients>
 struct Pass {

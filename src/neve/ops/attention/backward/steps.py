@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from neve.ops.attention.call import OPEN_WINDOW, Constants, Inputs
 from neve.ops.attention.kernels import ATTENTION_BACKWARD, PREFILL_DIMS
 from neve.ops.attention.prefill.steps import add_prefill, has_extras, padded_dims
-from neve.runtime.arrays import Array, ceil_div
+from neve.runtime.arrays import Array, ceil_div, round_up
 from neve.runtime.exports import read_facts
 from neve.runtime.steps import Steps
 
@@ -55,7 +55,8 @@ def add_backward(x: Inputs[Array], c: Constants, forward: Forward, wanted: Gradi
     if x.layout == "ragged":
         placed = steps.empty((facts["placed_request_bytes"] * (x.requests() + 1),), "uint8")
     if facts["adds_to_queries"] and not c.deterministic and x.k.shape[-3] > 0:
-        query_sums = steps.empty((heads, math.prod(leading), variant["qk_dim"]), "float32")
+        tokens = round_up(math.prod(leading), facts["tokens_together"])
+        query_sums = steps.empty((heads, tokens, variant["qk_dim"]), "float32")
     segment_sums = None
     # The rows that a tile meets are rounded up to whole steps, and the limit down. No step is longer than a tile.
     slack, widest = 2 * facts["tile_rows"], c.left + c.right + facts["tile_rows"]
