@@ -216,6 +216,14 @@ def test_generate_stops_at_the_same_token_when_it_runs_ahead(model_type):
 
 
 @pytest.mark.gpu
+def test_a_static_cache_is_compiled_as_transformers_does_it():
+    (ours, eager), inputs = pair("llama", "cuda"), (tokens_of("cuda", 2, 16), 9, [0, 3])
+    ours.generation_config.cache_implementation = "static"
+    assert_alike("cuda", decoded_logits(ours, *inputs), decoded_logits(eager, *inputs))
+    assert hasattr(ours, "_compiled_call")
+
+
+@pytest.mark.gpu
 def test_a_model_that_cannot_be_recorded_says_so_and_goes_on():
     scaling = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     (ours, eager), inputs = pair("llama", "cuda", rope_parameters=scaling), (tokens_of("cuda", 2, 14), 9)

@@ -16,7 +16,7 @@ import neve
 from neve.bench.engine_cases import EngineCase
 from neve.bench.generation_cases import CASES, CONFIGS
 
-Generate = Callable[[torch.Tensor], object]
+Generate = Callable[..., torch.Tensor]
 _PASSES, _FREE_BYTES = 3, 70 << 30
 
 
@@ -57,14 +57,18 @@ def build_models(settings: dict[str, Any], device: str = "cuda") -> tuple[Any, A
 
 
 def warm_calls(case: EngineCase, ours: Any, stock: Any, with_stock: bool) -> dict[str, Generate]:
+    def enough(tokens: torch.Tensor, *others: Any, **options: Any) -> torch.Tensor:
+        return tokens.new_full(tokens.shape[:1], tokens.shape[1] >= case.prompt_tokens + 8, dtype=torch.bool)
+
     options = {"max_new_tokens": case.new_tokens, "do_sample": False, "eos_token_id": None, "pad_token_id": None}
     calls: dict[str, Generate] = {"neve": functools.partial(ours.generate, **options)}
     if with_stock:
         torch.compiler.reset()  # Each batch size gets code of its own, with no dynamic shapes.
         _choose_experts(stock, case.requests)
         calls["compiled"] = functools.partial(stock.generate, cache_implementation="static", **options)
+    # The first call compiles, and the second records its CUDA graphs. A limit on tokens would change the cache's size.
     for call in (*calls.values(), *calls.values()):
-        call(_draw_prompts(case, 0, ours.device))
+        call(_draw_prompts(case, 0, ours.device), stopping_criteria=[enough])
     return calls
 
 
