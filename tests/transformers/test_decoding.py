@@ -215,11 +215,15 @@ def test_generate_stops_at_the_same_token_when_it_runs_ahead(model_type):
     assert ahead["replayed"] == waiting["replayed"] + 1
 
 
-@pytest.mark.gpu
-def test_a_static_cache_is_compiled_as_transformers_does_it():
-    (ours, eager), inputs = pair("llama", "cuda"), (tokens_of("cuda", 2, 16), 9, [0, 3])
-    ours.generation_config.cache_implementation = "static"
-    assert_alike("cuda", decoded_logits(ours, *inputs), decoded_logits(eager, *inputs))
+@pytest.mark.parametrize("model_type", ["llama", "gpt_oss"])
+def test_a_static_cache_is_compiled_as_transformers_does_it(model_type, device):
+    (ours, eager), inputs = pair(model_type, device), (tokens_of(device, 2, 12), 5, [0, 3])
+    compiling = (
+        transformers.CompileConfig() if device == "cuda" else transformers.CompileConfig(backend="eager", mode=None)
+    )
+    compiling._compile_all_devices = True
+    ours.generation_config.update(cache_implementation="static", compile_config=compiling)
+    assert_alike(device, decoded_logits(ours, *inputs), decoded_logits(eager, *inputs))
     assert hasattr(ours, "_compiled_call")
 
 

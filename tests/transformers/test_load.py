@@ -224,9 +224,9 @@ def test_a_quantized_model_survives_saving(device, tmp_path, model_type, options
     rounded.save_pretrained(tmp_path / "rounded")
     assert_like_eager(model, tmp_path / "rounded", "activations" in options)
 
-    model.set_attn_implementation("eager")
+    neve.transformers.accelerate(model)
     model.save_pretrained(tmp_path / "saved", max_shard_size="100KB")
-    loaded = neve.transformers.load(tmp_path / "saved", device=device, attn_implementation="eager")
+    loaded = neve.transformers.load(tmp_path / "saved", device=device)
     assert_same_bits(loaded(ids).logits, model(ids).logits)
     generated = [each.generate(ids, max_new_tokens=4, do_sample=False) for each in (loaded, model)]
     assert torch.equal(*generated)

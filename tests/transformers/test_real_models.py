@@ -23,9 +23,9 @@ PROMPTS = [
 ]
 # Each form's writer, and the most that it may multiply the perplexity by. The matrices are 576 wide, so groups are 64.
 FORMS = {
-    "awq": (published.int4("awq"), 1.4),
-    "gptq": (published.int4("gptq"), 1.4),
-    "gptq-act-order": (published.int4("gptq", act_order=True), 1.4),
+    "awq": (published.int4("awq"), 1.7),
+    "gptq": (published.int4("gptq"), 1.7),
+    "gptq-act-order": (published.int4("gptq", act_order=True), 1.7),
     "block-fp8": (published.block_fp8(), 1.05),
     "modelopt-nvfp4": (published.modelopt_nvfp4(), 1.4),
     "W4A16": (published.compressed_tensors("W4A16", group_size=64), 1.7),
@@ -108,12 +108,15 @@ def test_the_perplexity_of_smollm2_in_each_form(source, form, device, tmp_path):
         pytest.skip("the references would take minutes for all the forms")
     (folder, baseline), (writer, most) = source, FORMS[form]
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
-    model = neve.transformers.load(published.write(folder, tmp_path, writer)[0], device=device, dtype=dtype)
+    quantized, plain = published.write(folder, tmp_path, writer)
+    model, rounded = neve.transformers.load(quantized, device=device, dtype=dtype), load_plain(plain, device, dtype)
     with counted_steps(frozen=False) as steps:
         result = perplexity(model)
     print(f"{form}: {result:.2f} against {baseline:.2f}")
     assert isinstance(model.model.layers[0].mlp.up_proj, neve.nn.QuantizedLinear) and steps["replayed"]
     assert 0.95 < result / baseline < most
+    # transformers runs the same values. Only neve rounds the layers' inputs, where the checkpoint asks for that.
+    assert abs(result / perplexity(rounded) - 1) < (0.05 if model.model.layers[0].mlp.up_proj.activations else 0.02)
 
 
 @torch.no_grad()

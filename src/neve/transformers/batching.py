@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import neve
+from neve.transformers import NAME as PLAIN_NAME
 from neve.transformers.attention import attend
 from neve.transformers.masks import make_mask
 
@@ -16,7 +17,7 @@ NAME = "neve_paged"
 _BLOCK_TABLE_CHECKS = "ensure_block_table_is_available", "ensure_decode_fast_path_is_available"
 
 
-def enable(plain_name: str) -> None:
+def enable() -> None:
     """transformers has no registry for this: it keeps block tables and CUDA graphs for names that contain "flash"."""
     from transformers import AttentionInterface, AttentionMaskInterface, ContinuousBatchingManager, masking_utils
     from transformers.generation.continuous_batching import initialization
@@ -33,13 +34,13 @@ def enable(plain_name: str) -> None:
 
     @functools.wraps(switch)
     def switch_attention(self: Any, model: Any, *arguments: Any, **options: Any) -> None:
-        if model.config._attn_implementation != plain_name:
+        if model.config._attn_implementation != PLAIN_NAME:
             return switch(self, model, *arguments, **options)  # type: ignore[no-any-return]
         is_too_wide = model.device.type == "cuda" and model.dtype.itemsize != 2
         model.set_attn_implementation("sdpa" if is_too_wide else NAME)
         if is_too_wide:
             switch(self, model, *arguments, **options)
-        self._original_attn_impl = plain_name
+        self._original_attn_impl = PLAIN_NAME
 
     def needs_no_mask(config: Any = None, *arguments: Any, **options: Any) -> bool:
         is_ours = getattr(config, "_attn_implementation", None) == NAME and not arguments and not options

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
+from transformers import masking_utils
 
 from neve.build.errors import UnsupportedError
 from neve.transformers.decoding.pages import Pages, StepOffset
@@ -94,7 +95,7 @@ def _build(lazy: LazyMask) -> Tensor:
 def make_mask(
     *, batch_size: int, q_length: int, kv_length: int, dtype: torch.dtype = torch.float32, device: Any = "cpu",
     **arguments: Any,
-) -> LazyMask:  # fmt: skip
+) -> Tensor:  # fmt: skip
     """Takes the arguments of transformers' mask functions."""
     placeholder = torch.empty((), dtype=dtype, device=device).expand(batch_size, 1, q_length, kv_length)
     if isinstance(offset := arguments.get("kv_offset"), StepOffset):
@@ -105,7 +106,11 @@ def make_mask(
     lazy = placeholder.as_subclass(LazyMask)
     lazy.visibility = _find_visibility(batch_size, q_length, kv_length, device=device, **arguments)
     lazy.built = lazy.packing = None
-    return lazy
+    # `generate` passes the masks of a static cache into compiled code, which takes only a plain tensor.
+    q_offset, is_skippable = arguments.get("q_offset", 0), arguments.get("allow_is_causal_skip", True)
+    is_causal = arguments["mask_function"] is not masking_utils.bidirectional_mask_function
+    is_static = isinstance(q_offset, Tensor) or (is_causal and q_length == 1 and not is_skippable)
+    return _build(lazy) if is_static else lazy
 
 
 def _is_causal(
@@ -113,8 +118,6 @@ def _is_causal(
     **others: Any,
 ) -> bool:  # fmt: skip
     """Whether the mask is a causal one, with a sliding window if `local_size` is set."""
-    from transformers import masking_utils
-
     # A skip is allowed only where nothing is laid over the causal mask but a window or chunks.
     slides = getattr(config, "sliding_window", None) == local_size != getattr(config, "attention_chunk_size", None)
     return mask_function is masking_utils.causal_mask_function or bool(allow_is_causal_skip and local_size and slides)
@@ -135,8 +138,6 @@ def _find_visibility(
     config: Any = None,
     **others: Any,
 ) -> Visibility:
-    from transformers import masking_utils
-
     padded = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     shown_keys = None if padded is None else padded[:, None, None, kv_offset : kv_offset + kv_length]
     if mask_function is masking_utils.bidirectional_mask_function:
