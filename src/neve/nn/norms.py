@@ -36,7 +36,9 @@ class Norm:
         if not are_for_inference(*tensors, weight) or (weight is None and hasattr(layer, "weight")):
             return NotImplemented
         x = tensors[0]
-        if not 1 <= x.dim() <= 4 or any(own.shape != x.shape or own.stride(-1) != 1 for own in tensors):
+        if not 2 <= x.dim() <= 4 or any(own.shape != x.shape or own.stride(-1) != 1 for own in tensors):
+            return NotImplemented
+        if weight is not None and x.shape[-1] != len(weight):
             return NotImplemented
         # The model may take views of the result that rely on its having the input's strides.
         return self.apply(layer, tensors, None if x.is_contiguous() else torch.empty_like(x))
@@ -79,14 +81,20 @@ def recognize_norm(layer: torch.nn.Module) -> Norm:
 
     forward = own_class(layer).forward
     try:
-        results = [forward(twin(torch.float32, training), *map(torch.clone, tensors)) for training in (False, True)]
+        # Some layers take channels first if there are more dimensions.
+        results = [
+            forward(twin(torch.float32, training), *(x.reshape(*rows, width).clone() for x in tensors)).view_as(
+                draws[0]
+            )
+            for training, rows in ((False, (10,)), (False, (1, 2, 5)), (False, (2, 5)), (True, (2, 5)))
+        ]
         keeps_dtype = forward(twin(torch.bfloat16, False), *map(Tensor.bfloat16, tensors)).dtype == torch.bfloat16
     except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
         raise neve.UnsupportedError("it does not take plain rows") from None
     for norm in _candidates(layer, width, len(tensors) == 2) if keeps_dtype else ():
         ours = norm.apply(twin(torch.float32, False), tensors)
         largest = ours.abs().amax(-1, keepdim=True)
-        if all(own.shape == ours.shape and ((own - ours).abs() <= 1e-5 * largest).all() for own in results):
+        if all(((own - ours).abs() <= 1e-5 * largest).all() for own in results):
             return norm
     raise neve.UnsupportedError("it is no RMSNorm")
 
