@@ -1,5 +1,6 @@
 """`neve bench`"""
 
+import importlib.metadata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -78,6 +79,8 @@ def _run(suites: tuple[str, ...], folder: Path, with_peers: bool) -> None:
             console.print(f"{suite}: left out, as {obstacle}")
             continue
         measured = whole.measure(with_stock=with_peers) if whole else time_kernels(suite)
+        if suite == "transformers":
+            results.versions[suite] = importlib.metadata.version(suite)
         results.replace_suite(suite, {case.name: times for case, times in measured})
         _show(results, suite)
         results.write(path)
