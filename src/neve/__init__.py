@@ -44,6 +44,8 @@ if TYPE_CHECKING:
     from neve.ops.recurrent.lightning_attention import lightning_attention_ as lightning_attention_
     from neve.ops.recurrent.selective_scan import selective_scan_ as selective_scan_
     from neve.ops.rows.activation import activation as activation
+    from neve.ops.rows.layer_norm import add_layer_norm_ as add_layer_norm_
+    from neve.ops.rows.layer_norm import layer_norm as layer_norm
     from neve.ops.rows.rms_norm import add_rms_norm_ as add_rms_norm_
     from neve.ops.rows.rms_norm import rms_norm as rms_norm
     from neve.ops.rows.rms_norm_rope import rms_norm_rope as rms_norm_rope
@@ -78,6 +80,8 @@ _HOMES = {
     "activation": "neve.ops.rows.activation",
     "rms_norm": "neve.ops.rows.rms_norm",
     "add_rms_norm_": "neve.ops.rows.rms_norm",
+    "layer_norm": "neve.ops.rows.layer_norm",
+    "add_layer_norm_": "neve.ops.rows.layer_norm",
     "rms_norm_rope": "neve.ops.rows.rms_norm_rope",
     "rope_": "neve.ops.rows.rope",
     "rope_append_kv_": "neve.ops.rows.rope",

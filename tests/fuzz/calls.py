@@ -81,8 +81,18 @@ def attention(d):
     options["mask"] = d.maybe(d.one(torch.rand(*shape, keys) < 0.8, d.values(*shape, keys, dtype=d.one(d.half, FP32))))
     options["deterministic"] = d.flag()
     masks = None if options["mask"] is None else options["mask"].expand(size, -1, -1, -1)
-    function = _with_gradients(neve.attention) if differentiated else None
-    return Call(batch.dense() | options, function=function, judge=_by_the_oracle(batch, options, differentiated, masks))
+    function, blocks = _with_gradients(neve.attention) if differentiated else None, {}
+    if not differentiated and max(batch.q[0].shape[-1], batch.v[0].shape[-1]) <= 256 and d.flag():
+        side = d.one(32, 96, 128)
+        blocks = {"block_size": side, "block_mask": torch.rand(*shape[:2], -(-queries // side), -(-keys // side)) < 0.6}
+        shown = blocks["block_mask"].repeat_interleave(side, 2).repeat_interleave(side, 3)[..., :queries, :keys]
+        shown = shown.expand(size, -1, -1, -1)
+        masks = (
+            shown if masks is None else masks & shown if masks.dtype == torch.bool else masks.where(shown, -torch.inf)
+        )
+    return Call(
+        batch.dense() | options | blocks, function=function, judge=_by_the_oracle(batch, options, differentiated, masks)
+    )
 
 
 def ragged_attention(d):
@@ -295,6 +305,17 @@ def rms_norm(d):
 
 def add_rms_norm_(d):
     arguments = rms_norm(d).arguments
+    return Call(arguments | {"residual": d.values(*arguments["x"].shape), "gate": _along_rows(d, arguments["x"])}, 2)
+
+
+def layer_norm(d):
+    arguments = rms_norm(d).arguments
+    del arguments["weight_offset"]
+    return Call(arguments | {"bias": d.maybe(d.values(arguments["x"].shape[-1]))}, 2)
+
+
+def add_layer_norm_(d):
+    arguments = layer_norm(d).arguments
     return Call(arguments | {"residual": d.values(*arguments["x"].shape), "gate": _along_rows(d, arguments["x"])}, 2)
 
 

@@ -27,3 +27,39 @@ def recording(name, record):
         path.parent.mkdir(parents=True, exist_ok=True)
         torch.save(record(), path)
     return torch.load(path)
+
+
+@torch.no_grad()
+def _record_attention(name, layers, **inputs):
+    """The queries, keys and values of those layers, each `[tokens, heads, head dim]`."""
+    import transformers
+
+    recorded = []
+
+    def attend(layer, q, k, v, *arguments, **options):
+        recorded.append([x[0].transpose(0, 1).bfloat16() for x in (q, k, v)])
+        return transformers.AttentionInterface()["sdpa"](layer, q, k, v, *arguments, **options)
+
+    transformers.AttentionInterface.register("recording", attend)
+    transformers.AutoModel.from_pretrained(name, dtype=torch.float32, attn_implementation="recording")(**inputs)
+    return [recorded[layer] for layer in layers]
+
+
+def record_smollm2_attention():
+    import transformers
+
+    text = " ".join(
+        f"Entry {i}: the glacier moved {i * i % 97} metres, and the snow above it turned to ice." for i in range(30)
+    )
+    tokens = transformers.AutoTokenizer.from_pretrained(SMOLLM2)(text).input_ids[:500]
+    return _record_attention(SMOLLM2, (0, 1, 11, 20, 29), input_ids=torch.tensor([tokens]))
+
+
+def record_vit_attention():
+    """On clouds of noise at several scales, 448 pixels wide, which make 785 tokens."""
+    generator = torch.Generator().manual_seed(0)
+    scales = (torch.randn(1, 3, side, side, generator=generator) / side**0.5 for side in (3, 7, 14, 56, 224))
+    image = sum(torch.nn.functional.interpolate(x, size=448, mode="bicubic") for x in scales).tanh()
+    return _record_attention(
+        "google/vit-base-patch16-224", (0, 3, 6, 11), pixel_values=image, interpolate_pos_encoding=True
+    )

@@ -87,6 +87,11 @@ def _attention(tokens):
     }
 
 
+def _block_sparse_attention(tokens):
+    rows = {name: x for name, x in _attention(tokens).items() if name in "qkv"}
+    return {**rows, "block_mask": torch.rand(tokens, 8, 2, 2) < 0.7}
+
+
 def _ragged_attention(tokens):
     requests = tokens and tokens // 2 + 2
     return {
@@ -246,6 +251,14 @@ def _rms_norm(tokens):
 
 def _add_rms_norm(tokens):
     return {**_rms_norm(tokens), **{name: randn(tokens, 640) for name in ("residual", "gate", "scale", "shift")}}
+
+
+def _layer_norm(tokens):
+    return {**_rms_norm(tokens), "bias": randn(640)}
+
+
+def _add_layer_norm(tokens):
+    return {**_add_rms_norm(tokens), "bias": randn(640)}
 
 
 def _rms_norm_rope(tokens):
@@ -420,6 +433,7 @@ def _verify_draft(tokens):
 
 SAMPLES = [
     Sample("attention", _attention, differentiable=("q", "k", "v", "sinks")),
+    Sample("attention", _block_sparse_attention, constants={"block_size": 32}),
     Sample("ragged_attention", _ragged_attention, differentiable=("q", "k", "v", "sinks")),
     Sample("paged_attention", _paged_attention),
     Sample("mla_attention", _mla_attention, constants={"scale": 0.05}),
@@ -438,6 +452,8 @@ SAMPLES = [
     Sample("merge_attention", _merge_attention),
     Sample("rms_norm", _rms_norm, vectors=("weight",), any_rank=True),
     Sample("add_rms_norm_", _add_rms_norm, written=("residual",), vectors=("weight",)),
+    Sample("layer_norm", _layer_norm, vectors=("weight", "bias"), any_rank=True),
+    Sample("add_layer_norm_", _add_layer_norm, written=("residual",), vectors=("weight", "bias")),
     Sample("rms_norm_rope", _rms_norm_rope, vectors=("weight",)),
     Sample(
         "activation",

@@ -8,7 +8,7 @@ import torch
 import neve
 from tests.support.batches import Batch
 from tests.support.decoding import counted_steps, decoded_logits
-from tests.support.models import PARAGRAPH, SMOLLM2, recording
+from tests.support.models import PARAGRAPH, SMOLLM2, record_smollm2_attention, recording
 
 transformers = pytest.importorskip("transformers")
 
@@ -119,28 +119,9 @@ def test_the_perplexity_of_smollm2_in_each_form(source, form, device, tmp_path):
     assert abs(result / perplexity(rounded) - 1) < (0.05 if model.model.layers[0].mlp.up_proj.activations else 0.02)
 
 
-@torch.no_grad()
-def record_attention_inputs(layers):
-    """SmolLM2's queries, keys and values in those layers, for a text of 500 tokens."""
-    text = " ".join(
-        f"Entry {i}: the glacier moved {i * i % 97} metres, and the snow above it turned to ice." for i in range(30)
-    )
-    tokens = transformers.AutoTokenizer.from_pretrained(SMOLLM2)(text).input_ids[:500]
-    recorded = []
-
-    def attend(layer, q, k, v, *arguments, **options):
-        if layer.layer_idx in layers:
-            recorded.append([x[0].transpose(0, 1).bfloat16() for x in (q, k, v)])
-        return transformers.AttentionInterface()["sdpa"](layer, q, k, v, *arguments, **options)
-
-    transformers.AttentionInterface.register("recording", attend)
-    load_plain(SMOLLM2, "cpu", torch.float32, "recording")(torch.tensor([tokens]))
-    return recorded
-
-
 @pytest.fixture(scope="module")
 def recorded():
-    return recording("attention", lambda: record_attention_inputs({0, 1, 11, 20, 29}))
+    return recording("attention", record_smollm2_attention)
 
 
 @pytest.mark.parametrize("cache_dtype", [torch.bfloat16, torch.float8_e4m3fn], ids=str)

@@ -40,6 +40,7 @@ class Inputs(NamedTuple, Generic[A]):
     """Always given in MLA, if only with a width of 0."""
     rope_cache: Rows[A] | None = None
     indices: Strided[A] | None = None
+    block_mask: Strided[A] | None = None
 
     @property
     def layout(self) -> Layout:
@@ -76,6 +77,7 @@ class Options(NamedTuple):
     max_q_len: Hint[int] | None = None
     deterministic: bool = False
     precision: str | None = None
+    block_size: int = 128
 
 
 class Attention(NamedTuple, Generic[A]):
@@ -101,6 +103,7 @@ class Constants(NamedTuple):
     max_q_len: int | None
     deterministic: bool
     allows_8_bits: bool = False
+    block_size: int = 128
 
 
 def public_names(**renamed: str) -> dict[str, str]:
@@ -130,6 +133,8 @@ def settle_constants(options: Options, head_dim: int) -> Constants:
     has_rope = options.rope_theta is not None
     if has_rope and head_dim % 2 != 0:
         raise ValueError(f"q has head dim {head_dim}; with rope_theta it must be even")
+    if not 0 < (block_size := as_count("block_size", options.block_size)) <= OPEN_WINDOW or block_size % 32:
+        raise ValueError(f"block_size must be a positive multiple of 32 below 2^30, not {block_size}")
     return Constants(
         scale=head_dim**-0.5 if options.scale is None else as_float("scale", options.scale),
         softcap=as_float("softcap", options.softcap, low=SMALLEST_NORMAL) if has_cap else 0.0,
@@ -143,4 +148,5 @@ def settle_constants(options: Options, head_dim: int) -> Constants:
         max_q_len=None if options.max_q_len is None else as_count("max_q_len", options.max_q_len),
         deterministic=bool(options.deterministic),
         allows_8_bits=options.precision is not None and as_choice("precision", options.precision, ["8bit"]) == "8bit",
+        block_size=block_size,
     )

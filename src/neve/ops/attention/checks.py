@@ -2,9 +2,10 @@
 
 import math
 
+from neve.build.errors import UnsupportedError
 from neve.build.own import FP8, HALF
-from neve.ops.attention.call import OPEN_WINDOW, Inputs
-from neve.ops.attention.kernels import LATENT_DIM, ROPE_DIM, WIDEST_DIFFERENTIATED_HEAD, WIDEST_HEAD
+from neve.ops.attention.call import OPEN_WINDOW, Constants, Inputs
+from neve.ops.attention.kernels import BLOCK_SPARSE_DIMS, LATENT_DIM, ROPE_DIM, WIDEST_DIFFERENTIATED_HEAD, WIDEST_HEAD
 from neve.ops.kv_cache.checks import (
     check_caches,
     check_kv_scale,
@@ -13,7 +14,7 @@ from neve.ops.kv_cache.checks import (
     check_served_head_dim,
 )
 from neve.ops.kv_cache.latent import check_latent_caches, check_latent_scale
-from neve.runtime.arrays import Array
+from neve.runtime.arrays import Array, ceil_div
 from neve.runtime.checks import (
     FLOATS,
     INDICES,
@@ -48,6 +49,23 @@ def check_inputs(x: Inputs[Array], on_gpu: bool) -> None:
 def check_differentiated_widths(q_width: int, v_width: int) -> None:
     for name, width in (("q", q_width), ("v", v_width)):
         check_served_count(f"for a gradient, the head dim of {name}", width, WIDEST_DIFFERENTIATED_HEAD)
+
+
+def check_block_mask(x: Inputs[Array], c: Constants, on_gpu: bool) -> None:
+    mask = x.block_mask
+    assert mask is not None
+    check_dtype(mask, ["bool"])
+    check_axes(mask, "batch", "heads", "query blocks", "key blocks")
+    batch, heads = (1 if given == 1 else wanted for given, wanted in zip(mask.shape, x.q.shape[::2], strict=False))
+    blocks = (ceil_div(rows.shape[1], c.block_size) for rows in (x.q, x.k))
+    check_shape(mask, [batch, heads, *blocks], f"with an entry for each block of {c.block_size} queries and keys")
+    if on_gpu:
+        if x.k.itemsize == 1 or c.rope_theta:
+            raise UnsupportedError("block_mask is not served with FP8 keys or rope_theta")
+        for rows in (x.q, x.v):
+            check_served_count(
+                f"with block_mask, the head dim of {rows.name}", rows.shape[-1], BLOCK_SPARSE_DIMS[-1][0]
+            )
 
 
 def _check_dense(x: Inputs[Array], on_gpu: bool) -> None:

@@ -4,7 +4,7 @@ from typing import Literal, Unpack, overload
 
 from torch import Tensor
 
-from neve.ops.attention.call import Attention, Inputs, Options, Window, window_sides
+from neve.ops.attention.call import Attention, Inputs, Options, Precision, Window, window_sides
 from neve.ops.attention.operator import Result, SharedOptions, attention_operator, delivered
 from neve.ops.kv_cache.scales import split_scale
 
@@ -14,6 +14,9 @@ _OPERATOR = attention_operator("attention", differentiable=True)
 class _Options(SharedOptions, total=False):
     mask: Tensor | None
     deterministic: bool
+    precision: Precision | None
+    block_mask: Tensor | None
+    block_size: int
 
 
 @overload
@@ -44,6 +47,9 @@ def attention(
     v_scale: float | Tensor | None = None,
     rope_theta: float | None = None,
     rope_scale: float = 1.0,
+    precision: Precision | None = None,
+    block_mask: Tensor | None = None,
+    block_size: int = 128,
 ) -> Result:
     """Self or cross attention over a batch of equal lengths, with any ratio of query heads to KV heads (GQA).
 
@@ -64,6 +70,10 @@ def attention(
         rope_theta, rope_scale: q and the keys come unrotated, and the kernel applies RoPE. At position p, columns i and
             i + D / 2 turn by `p * rope_theta ** (-2 * i / D) / rope_scale`.
         deterministic: the gradients have the same bits on every run, as under `torch.use_deterministic_algorithms`.
+        precision: "8bit" allows products in 8 bits, within the manual's bound, where they are faster.
+        block_mask: bool `[batch or 1, heads or 1, query blocks, key blocks]`, False where a block's queries do not see
+            a block's keys. That work is skipped.
+        block_size: the tokens in a block, a multiple of 32. Multiples of 128 are the fastest.
 
     Returns:
         The output, or that and the LSE. Rows that see no key are zeros. Both are differentiable in q, k, v and sinks.
@@ -71,12 +81,14 @@ def attention(
     Raises:
         ValueError, TypeError: if the tensors or options do not fit each other.
         UnsupportedError: on a GPU, unless q is bfloat16 or float16 and the head dims are multiples of 8 up to 512;
-            for a gradient, with head dims over 256, KV scales or RoPE.
+            for a gradient, with head dims over 256, KV scales, RoPE, `precision` or `block_mask`.
     """
     (k_scales, k_constant), (v_scales, v_constant) = split_scale(k_scale), split_scale(v_scale)
-    inputs = Inputs(q, k, v, sinks, alibi_slopes, mask=mask, k_scales=k_scales, v_scales=v_scales)
+    inputs = Inputs(
+        q, k, v, sinks, alibi_slopes, mask=mask, k_scales=k_scales, v_scales=v_scales, block_mask=block_mask
+    )
     options = Options(
         causal, scale, *window_sides(window), softcap, batch_invariant, k_constant, v_constant, rope_theta, rope_scale,
-        None, deterministic,
+        None, deterministic, precision, block_size,
     )  # fmt: skip
     return delivered(_OPERATOR(Attention(inputs, options, return_lse, out)), return_lse)

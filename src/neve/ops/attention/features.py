@@ -12,7 +12,7 @@ _DEFAULTS = settle_constants(Options(causal=False), head_dim=1)
 # What every kernel takes.
 _BASICS = frozenset((
     "q", "k", "v", "q_offsets", "kv_lens", "sinks", "scale", "softcap", "left", "right",
-    "batch_invariant", "max_q_len", "deterministic", "allows_8_bits",
+    "batch_invariant", "max_q_len", "deterministic", "allows_8_bits", "block_size",
 ))  # fmt: skip
 
 

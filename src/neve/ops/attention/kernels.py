@@ -14,6 +14,7 @@ PREFILL_DIMS: Dims = ((64, 64), (128, 128), (192, 128), (192, 192), (256, 256), 
 # Vision models' heads, from 72 wide, come in 16 bits.
 PLAIN_PREFILL_DIMS: Dims = (PREFILL_DIMS[0], (80, 96), (96, 96), *PREFILL_DIMS[1:])
 LATENT_DIMS: Dims = ((256 + ROPE_DIM, 256), (LATENT_DIM + ROPE_DIM, LATENT_DIM))
+BLOCK_SPARSE_DIMS: Dims = ((64, 64), (128, 128), (256, 256))
 EIGHT_BIT_DIMS: Dims = ((128, 128), (256, 256), LATENT_DIMS[-1])
 
 _HERE = Path(__file__).parent
@@ -31,12 +32,20 @@ PREFILL_ATTENTION = own_kernel(
         for converts, dims in enumerate((PLAIN_PREFILL_DIMS, PREFILL_DIMS))
         for extras in (0, 1)
         for qk, v in (*dims, *LATENT_DIMS * extras)
+    ]
+    + [
+        {"dtype": dtype, "qk_dim": qk, "v_dim": v, "converts": 0, "extras": 2}
+        for dtype in HALF
+        for qk, v in BLOCK_SPARSE_DIMS
     ],
 )
 ATTENTION_8_BIT = own_kernel(
     _HERE / "prefill/attention_8_bit.cu",
     [{"dtype": dtype, "qk_dim": qk, "v_dim": v} for dtype in HALF for qk, v in EIGHT_BIT_DIMS],
     HOPPER,
+)
+DENSE_ATTENTION_8_BIT = own_kernel(
+    _HERE / "dense_8_bit/dense_attention_8_bit.cu", [{"dtype": dtype} for dtype in HALF], HOPPER
 )
 SHORT_ATTENTION = own_kernel(_HERE / "short/short_attention.cu", [{"dtype": dtype} for dtype in HALF])
 ATTENTION_BACKWARD = own_kernel(
@@ -58,6 +67,7 @@ SAMPLES: tuple[tuple[Kernel, Variant], ...] = (
     (PREFILL_ATTENTION, {"dtype": "bfloat16", "qk_dim": 128, "v_dim": 128, "converts": 0, "extras": 0}),
     (PREFILL_ATTENTION, {"dtype": "float16", "qk_dim": 576, "v_dim": 512, "converts": 1, "extras": 1}),
     (ATTENTION_8_BIT, {"dtype": "bfloat16", "qk_dim": 128, "v_dim": 128}),
+    (DENSE_ATTENTION_8_BIT, {"dtype": "bfloat16"}),
     (SHORT_ATTENTION, {"dtype": "bfloat16"}),
     (ATTENTION_BACKWARD, {"dtype": "bfloat16", "qk_dim": 128, "v_dim": 128, "extras": 0}),
     (MERGE_ATTENTION, {"dtype": "float16"}),

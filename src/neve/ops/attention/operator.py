@@ -5,6 +5,7 @@ from typing import TypedDict
 
 from torch import Tensor
 
+from neve.build.errors import UnsupportedError
 from neve.build.own import FP8
 from neve.ops.attention import checks, gradients, reference
 from neve.ops.attention.backward import steps as backward
@@ -64,12 +65,16 @@ def _check(call: Attention[Array], on_gpu: bool) -> Outputs:
     constants = settle_constants(call.options, x.q.shape[-1])
     if x.indices is not None and constants.rope_theta:
         raise ValueError("indices and rope_theta cannot be given together")
+    if x.block_mask is not None:
+        checks.check_block_mask(x, constants, on_gpu)
     if x.q_rope is not None:
         check_packed_needs_no_scale(x.k, x.k_scales, call.options.k_scale)
     needs_gradients = any(array is not None and array.needs_gradient for array in (x.q, x.k, x.v, x.sinks))
     if needs_gradients:
         if call.out is not None:
             raise ValueError("out cannot be given where a gradient is required: leave it out, or use torch.no_grad()")
+        if constants.allows_8_bits:
+            raise UnsupportedError("attention's gradient is not served with precision='8bit'")
         check_served("attention's gradient", x, constants, backward.SERVES)
         if on_gpu:
             checks.check_differentiated_widths(x.q.shape[-1], x.v.shape[-1])

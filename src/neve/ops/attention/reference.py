@@ -119,6 +119,10 @@ def _weigh(
                 logits = logits.where(mask, -torch.inf)
             else:
                 logits += mask.to(q.dtype).clamp(min=LOWEST_BIAS).masked_fill(mask.isneginf(), -torch.inf)
+        if x.block_mask is not None:
+            blocks = x.block_mask.expand(len(x.q), -1, -1, -1)[request.number]
+            shown = blocks[:, rows[:, None] // c.block_size, request.keys // c.block_size]
+            logits = logits.where(shown.transpose(0, 1), -torch.inf)
         logits = logits.masked_fill((ahead < -c.left) | (ahead > c.right), -torch.inf)
         weights, lse = softmax(torch.cat([logits, sink[:, None].expand(len(logits), -1, 1)], dim=-1))
         yield slice(first, first + block), weights, lse, slopes

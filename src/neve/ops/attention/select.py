@@ -2,6 +2,7 @@
 
 from neve.ops.attention.call import Constants, Inputs
 from neve.ops.attention.decode import steps as decode
+from neve.ops.attention.dense_8_bit import steps as dense_8_bit
 from neve.ops.attention.prefill.steps import Taken, add_8_bit, add_prefill, multiplies_in_8_bits
 from neve.ops.attention.short import steps as short
 from neve.runtime.arrays import Array
@@ -18,6 +19,9 @@ _FEW_REQUESTS = 128
 
 def add_forward(x: Inputs[Array], c: Constants, out: Array, lse: Array | None, steps: Steps) -> Taken:
     """Returns which requests go to the decode kernel or the short one. The others go to the prefill kernel."""
+    if dense_8_bit.serves(x, c, steps.gpu):
+        dense_8_bit.add_dense_8_bit(x, c, out, lse, steps)
+        return Taken()
     if short.is_faster(x, c, steps.gpu):
         short.add_short(x, c, out, lse, steps)
         taken = Taken(short.MOST_TOKENS, short.MOST_TOKENS)

@@ -17,6 +17,7 @@ RMS_NORM = own_kernel(
         for quantized in (0, 1)
     ],
 )
+LAYER_NORM = own_kernel(_HERE / "layer_norm.cu", _WITH_OUTPUT_STAGE)
 RMS_NORM_ROPE = own_kernel(_HERE / "rms_norm_rope.cu", _WITH_OUTPUT_STAGE)
 ACTIVATION = own_kernel(_HERE / "activation.cu", _WITH_OUTPUT_STAGE)
 ROPE = own_kernel(
@@ -26,6 +27,7 @@ ROPE = own_kernel(
 
 SAMPLES: tuple[tuple[Kernel, Variant], ...] = (
     (RMS_NORM, {"dtype": "bfloat16", "extras": 1, "quantized": 0}),
+    (LAYER_NORM, {"dtype": "bfloat16", "quantized": 1}),
     (RMS_NORM_ROPE, {"dtype": "bfloat16", "quantized": 1}),
     (ACTIVATION, {"dtype": "bfloat16", "quantized": 0}),
     (ROPE, {"dtype": "bfloat16", "appends": 1}),

@@ -167,11 +167,17 @@ def normalize(
     return x if shift is None else x + shift.to(x.dtype)
 
 
+def add_to_residual(x: Tensor, gate: Tensor | None, residual: Tensor | None) -> Tensor:
+    """The reference's rows for a norm, before they are rounded."""
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    if residual is not None:
+        x = residual + (x if gate is None else x * gate.to(x.dtype))
+        residual.copy_(x)
+    return x
+
+
 def _reference(call: RmsNorm[Tensor]) -> None:
-    x = call.x.to(torch.promote_types(call.x.dtype, torch.float32))
-    if call.residual is not None:
-        x = call.residual + (x if call.gate is None else x * call.gate.to(x.dtype))
-        call.residual.copy_(x)
+    x = add_to_residual(call.x, call.gate, call.residual)
     write_result(call.out, normalize(x, call.weight, call.eps, call.weight_offset, call.scale, call.shift))
 
 

@@ -5,7 +5,8 @@
 // A source  has `read(share, values, last)`, where `last` says that these runs will not be read again. One that
 //           `kNormalizes` returns the sum of squares from it, and has `normalize(share, values, squares)`, which
 //           returns what the values must still be multiplied by. That, or one before a quantiser, also has
-//           `prefetch(place, width)`.
+//           `prefetch(place, width)`. One that also `kCenters` returns the plain sum from `read`, and the sum of
+//           squares from `center(share, values, sum)`.
 #pragma once
 
 #include <neve/launch.cuh>
@@ -18,6 +19,9 @@ namespace neve::rows {
 constexpr int kHeld = 2;
 // Several passes, and some sources, need more registers than a team of 1,024 leaves a thread.
 constexpr int kLargeTeam = 1024, kSmallerTeam = 512;
+
+// A block reduces at most once with each type.
+struct SumForMean : Sum {};
 
 template <class Source, class Output, bool kAligned, bool kLoops, int kLargestTeam>
 __global__ void __launch_bounds__(kLargestTeam, kLoops)
@@ -40,7 +44,21 @@ __global__ void __launch_bounds__(kLargestTeam, kLoops)
   constexpr bool kLoadsScaleLate = kLoops || requires { requires Source::kShortOfRegisters; };
   if constexpr (Output::kQuantizes && !kLoadsScaleLate)
     given = output.given(first_pass.place, first_pass.column(0), first_pass.count(0));
-  if constexpr (Source::kNormalizes) {
+  constexpr bool kCenters = requires { requires Source::kCenters; };
+  float sum = 0;
+  if constexpr (kCenters) {
+#pragma unroll 1
+    for (int pass = 0; pass < passes; ++pass)
+      sum += source.read(kLoops ? first_pass.in_pass(pass) : first_pass, values, passes == 1);
+    sum = grid.reduce(sum, SumForMean());
+#pragma unroll 1
+    for (int pass = 0; pass < passes; ++pass) {
+      const auto share = kLoops ? first_pass.in_pass(pass) : first_pass;
+      if (passes > 1) source.read(share, values, false);
+      squares += source.center(share, values, sum);
+    }
+    squares = grid.reduce(squares, Sum());
+  } else if constexpr (Source::kNormalizes) {
 #pragma unroll 1
     for (int pass = 0; pass < passes; ++pass)
       squares += source.read(kLoops ? first_pass.in_pass(pass) : first_pass, values, passes == 1);
@@ -54,6 +72,9 @@ __global__ void __launch_bounds__(kLargestTeam, kLoops)
   for (; pass < passes; ++pass) {
     const auto share = kLoops ? first_pass.in_pass(pass < 0 ? pass + passes : pass) : first_pass;
     if (!Source::kNormalizes || passes > 1) source.read(share, values, pass >= 0);
+    if constexpr (kCenters) {
+      if (passes > 1) source.center(share, values, sum);
+    }
     float factor = 1;
     if constexpr (Source::kNormalizes) factor = source.normalize(share, values, squares);
 

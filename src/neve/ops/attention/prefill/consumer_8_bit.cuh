@@ -1,9 +1,7 @@
 // The consumers of the 8-bit kernel. One warpgroup's products run while the other works on its softmax.
-//
-// e4m3 has little range, so a step's weights are rounded under that step's own maximum. And the tensor cores keep only
-// about 14 bits of a sum, so each step's P V starts from zero, and is then added in float32.
 #pragma once
 
+#include <neve/attention/weights_8_bit.cuh>
 #include <neve/ptx/products_8_bit.cuh>
 
 #include "logits.cuh"
@@ -18,40 +16,15 @@ constexpr int kPartFragments = kPartColumns / 8, kParts = kWarpColumns / kPartCo
 constexpr int kProductDepth = 32;
 
 using WeightCodes = uint32_t[kKeys / kProductDepth][4];
-// Of each of the lane's two rows.
-using RowPair = Vector<float, 2>;
 
-// Leaves 2^(logit - origin) in `codes`, where a logit is a score times its row's factor. Returns the origins, which
-// are -inf for a row that sees no key of the step.
-__device__ inline RowPair round_weights(const Scores& scores, RowPair factors, WeightCodes& codes) {
-  constexpr float kLift = 8;  // The largest weight is then 256, near the top of e4m3.
-  RowPair origins, shifts;
+// They are -inf for a row that sees no key of the step.
+__device__ inline RowPair find_origins(const Scores& scores, RowPair factors) {
+  RowPair origins;
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    origins[row] = fmaf(quad_reduce(largest_in_lane(scores, row), Max()), factors[row], -kLift);
-    shifts[row] = -softmax_origin(origins[row]);
-  }
-#pragma unroll
-  for (int i = 0; i < kKeys / 8; ++i) {
-    const int row = i % 2, n = i / 2 * 2;
-    const auto weight = [&](int j) { return ex2(fmaf(scores[n + j / 2][2 * row + j % 2], factors[row], shifts[row])); };
-    codes[i / 4][i % 4] = __nv_fp8x4_e4m3(float4{weight(0), weight(1), weight(2), weight(3)}).__x;
+    origins[row] = fmaf(quad_reduce(largest_in_lane(scores, row), Max()), factors[row], -kWeightLift);
   }
   return origins;
-}
-
-// Returns what the step's sums must be multiplied by to be added to `output`, whose origins it may raise.
-__device__ inline RowPair admit_step(RowPair origins, Masses& masses, Output& output) {
-  // So the origins soon stop moving. Float32 has room for it, whatever the number of keys.
-  constexpr float kSlack = 16;
-  const bool rises = origins[0] > masses[0].maximum + kSlack | origins[1] > masses[1].maximum + kSlack;
-  Decay decay{__any_sync(kAllLanes, rises) != 0};
-  if (decay.needed) [[unlikely]] {
-#pragma unroll
-    for (int row = 0; row < 2; ++row) decay.factors[row] = masses[row].merge({origins[row], 0}).x;
-    decay.apply(output);
-  }
-  return {ex2(origins[0] - softmax_origin(masses[0].maximum)), ex2(origins[1] - softmax_origin(masses[1].maximum))};
 }
 
 // Adds the step's P V for some of the warp's columns. The last part also reads the rows of ones, for the weights' sum.
@@ -166,7 +139,10 @@ __device__ inline void lead(const Problem& p, Shared& shared, WarpTile tile) {
         factor = rules.reshape(p, item, tile, presence, scores);
       }
       WeightCodes codes;
-      const RowPair origins = round_weights(scores, {factors[0] * factor, factors[1] * factor}, codes);
+      factors = {factors[0] * factor, factors[1] * factor};
+      const RowPair origins = find_origins(scores, factors);
+      find_exponents(scores, factors, origins, scores);
+      round_weights(scores, codes);
       if constexpr (kLatent) {
         Handover& handover = shared.handovers[handovers.stage()];
         handovers.await_empty();

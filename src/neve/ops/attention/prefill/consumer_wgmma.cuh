@@ -3,6 +3,8 @@
 // does between its products takes no longer than they do, so plain steps have a loop with nothing else in it.
 #pragma once
 
+#include <neve/attention/turns.cuh>
+
 #include "logits.cuh"
 #include "output.cuh"
 #include "warpgroup_queries.cuh"
@@ -24,24 +26,12 @@ __device__ inline void with_scores_for(int keys, Scores& scores, Visit visit) {
   else if constexpr (kHeld < kKeys) with_scores_for<kGrains + 1>(keys, scores, visit);
 }
 
-class Turns {
- public:
-  __device__ explicit Turns(int warpgroup) : own_(1 + warpgroup), next_(1 + (warpgroup + 1) % kWarpgroups) {
-    if (warpgroup == kWarpgroups - 1) pass();
-  }
-  __device__ void await() const { bar_sync<256>(own_); }
-  __device__ void pass() const { bar_arrive<256>(next_); }
-
- private:
-  int own_, next_;
-};
-
 __device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) {
   setmaxnreg_inc<kConsumersRegisters / kWarpgroups>();
   Ring query_ring(shared.query_barriers);
   Ring keys(shared.key_barriers);
   Ring values(shared.value_barriers);
-  const Turns turns(tile.warp / 4);
+  const Turns<kWarpgroups> turns(tile.warp / 4);
 
   for_each_item(p, shared, tile, [&](const Item& item, int steps, Output& output) {
     int steps_left = steps;

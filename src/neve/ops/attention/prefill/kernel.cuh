@@ -76,7 +76,9 @@ inline void launch_attention(const Launcher& launcher, Problem& p, Tensor work_l
 inline void list_facts(Facts& facts) {
   facts.add_line({{"list_bytes", sizeof(WorkList) + 2 * kListThreads * sizeof(Band)},
                   {"band_bytes", sizeof(Band)},
-                  {"slot_bytes", sizeof(Slot)}});
+                  {"slot_bytes", sizeof(Slot)},
+                  {"tile_rows", kRows},
+                  {"step_keys", kKeys}});
 }
 
 }  // namespace neve::prefill

@@ -45,6 +45,11 @@ class KeyFinder {
   __device__ KeyFinder(const Problem& p, const Item& item, const KeySource& source, int first_in_step)
       : first_entry_(uniform(item.top_key) + first_in_step), first_position_(uniform(item.first_position)),
         end_position_(uniform(item.end_position)), token_(uniform(item.request.first_token)) {
+    if constexpr (kSkips) {
+      listed_ = p.skipping.list(p, source.request, source.kv_head, item.first_row / kRows) + 1 + item.top_key / kKeys;
+      next_step_ = {*listed_};
+      take_listed_step(first_in_step);
+    }
     if (p.is_sparse()) [[unlikely]]
       load_position(p, first_entry_);
     load_page(p, source);
@@ -61,11 +66,21 @@ class KeyFinder {
   __device__ KeyPlace place(const Problem& p) const { return {key_, page_.value() < p.pages ? page_.value() : -1}; }
 
   __device__ void advance(const Problem& p, const KeySource& source) {
-    first_entry_ -= kKeys;
+    if constexpr (kSkips) take_listed_step(first_entry_ - step_.key());
+    else first_entry_ -= kKeys;
     load_page(p, source);
   }
 
+  __device__ ListedStep listed_step() const { return step_; }
+
  private:
+  // The list is read a step ahead. After its first entry that is its count, which is not used.
+  __device__ void take_listed_step(int first_in_step) {
+    step_ = {uniform(next_step_.bits)};
+    next_step_ = {*--listed_};
+    first_entry_ = step_.key() + first_in_step;
+  }
+
   __device__ void load_position(const Problem& p, int first_entry) {
     const uint32_t entry = first_entry + threadIdx.x % kProducerKeys;
     position_.load(p.chosen.positions, token_, entry, entry < p.chosen.count);
@@ -88,6 +103,8 @@ class KeyFinder {
   int first_entry_, first_position_, end_position_, token_;
   int key_;
   PendingIndex position_, page_;
+  const int* listed_;
+  ListedStep step_, next_step_;
 };
 
 // One step of an item, as a warp sees it.

@@ -45,6 +45,15 @@ __device__ inline void mask_scores(const Problem& p, const Item& item, WarpTile 
     const int row = i % 2, word = i / 2, key = step_key + 32 * word, query = places[row].query;
     visible[row][word] = presence.bits(32 * word) & range_bits(r.first_key(p, query) - key, r.end_key(p, query) - key);
   }
+  if (kSkips && presence.step.is_cut()) [[unlikely]] {
+    const BlockMask& mask = p.skipping.mask;
+#pragma unroll
+    for (int i = 0; i < 2 * kWords; ++i) {
+      const auto [query, head] = places[i % 2];
+      const int key = min(step_key + 32 * (i / 2), r.keys - 1);
+      if (!mask.shows(r.index, head, mask.block_of(query), mask.block_of(key))) visible[i % 2][i / 2] = 0;
+    }
+  }
   // A step with such a mask is never cut.
   if (kFragments == kKeys / 8 && p.has_mask_bits()) [[unlikely]] {
     const auto entries = [&](int row) { return p.mask.row(r, places[row].query, places[row].head); };
@@ -102,11 +111,11 @@ class StepRules {
                            Scores& scores) {
     float remaining = factor_;
     if (reshapes_) [[unlikely]] {
-      if constexpr (kExtras) bias_scores(p, item, tile, key_, scores, factor_);
+      if constexpr (kExtras) bias_scores(p, item, tile, key_of(presence), scores, factor_);
       else Decay{true, {factor_, factor_}}.apply(scores);
       remaining = 1;
     }
-    if (!shows_all(presence)) mask_scores(p, item, tile, key_, presence, scores);
+    if (!shows_all(presence)) mask_scores(p, item, tile, key_of(presence), presence, scores);
     key_ -= kKeys;
     return remaining;
   }
@@ -119,7 +128,7 @@ class StepRules {
 
   // How many of the first step's keys must be multiplied for the tile's rows up to `last_row`; perhaps more than all.
   __device__ int live_keys(const Problem& p, const Item& item, int last_row) const {
-    if (reshapes_ || p.is_capped() || p.has_mask_bits()) return kKeys;
+    if (kSkips || reshapes_ || p.is_capped() || p.has_mask_bits()) return kKeys;
     return uniform(item.request.end_key(p, item.place(p, last_row).query)) - key_;
   }
 
@@ -127,14 +136,18 @@ class StepRules {
   template <int kFragments>
   __device__ void weigh_cut(const Problem& p, const Item& item, WarpTile tile, const Presence& presence,
                             float (&scores)[kFragments][4], Softmax& softmax, Weights& weights) {
-    mask_scores(p, item, tile, key_, presence, scores);
+    mask_scores(p, item, tile, key_of(presence), presence, scores);
     softmax.weigh(scores, pass_step());
     pack_weights<Element>(reinterpret_cast<uint32_t (&)[kFragments / 2][4]>(weights), scores);
   }
 
  private:
+  __device__ int key_of(const Presence& presence) const { return kSkips ? presence.step.key() : key_; }
+
   __device__ bool shows_all(const Presence& presence) const {
-    return __all_sync(kAllLanes, presence.all() & key_ >= first_plain_key_ & key_ < end_plain_key_);
+    const int key = key_of(presence);
+    const bool is_whole = presence.all() & !presence.step.is_cut();
+    return __all_sync(kAllLanes, is_whole & key >= first_plain_key_ & key < end_plain_key_);
   }
 
   int key_, first_plain_key_, end_plain_key_;

@@ -12,6 +12,7 @@
 //           each, and multiply with wgmma (consumer_wgmma.cuh) or mma.sync (consumer_mma.cuh).
 // Formats   The tiles are in 16 bits. With CONVERTS, FP8 and FP4 are widened in place, or RoPE applied (converter.cuh).
 // Sparse    With `indices` an item is one token's heads, and its keys are gathered from that token's list.
+//           With a block mask an item takes only the steps that a kernel in front has listed (step_list.cuh).
 // Options   EXTRAS admits the rare ones. Each is a branch, in the producers or outside a plain step (logits.cuh).
 #define PRODUCTS_IN_8_BITS 0
 
@@ -24,6 +25,9 @@
 #endif
 
 #include "kernel.cuh"
+#if EXTRAS == 2
+#include "step_list.cuh"
+#endif
 
 namespace neve::prefill {
 
@@ -31,10 +35,11 @@ namespace neve::prefill {
 void prefill_attention(Tensor q, Tensor k, Tensor v, Tensor page_table, Tensor kv_lens, Tensor q_offsets,
                        Tensor page_offsets, Tensor indices, Tensor sinks, Tensor k_scales, Tensor v_scales, Tensor mask,
                        Tensor mask_offsets, Tensor alibi_slopes, Tensor q_tail, Tensor k_tail, Tensor k_block_scales,
-                       Tensor v_block_scales, Tensor out, Tensor lse, Tensor work_list, Tensor partials,
-                       Tensor softmax_stats, double scale, double softcap, double k_scale, double v_scale,
-                       int64_t window_left, int64_t window_right, bool batch_invariant, double rope_theta,
-                       double rope_scale, int64_t fewest_queries, int64_t fewest_keys, int64_t blocks) {
+                       Tensor v_block_scales, Tensor block_mask, Tensor out, Tensor lse, Tensor work_list,
+                       Tensor partials, Tensor softmax_stats, Tensor step_lists, double scale, double softcap,
+                       double k_scale, double v_scale, int64_t window_left, int64_t window_right, bool batch_invariant,
+                       double rope_theta, double rope_scale, int64_t fewest_queries, int64_t fewest_keys,
+                       int64_t block_size, int64_t blocks) {
   const Launcher launcher(out);
   Problem p{Batch({q, k, page_table, kv_lens, q_offsets, page_offsets, sinks, k_scales, v_scales, lse, scale, softcap,
                    k_scale, v_scale, window_left, window_right, batch_invariant})};
@@ -52,6 +57,9 @@ void prefill_attention(Tensor q, Tensor k, Tensor v, Tensor page_table, Tensor k
     p.k.block_scales = Rows<const float8_e4m3fn, 3>(k_block_scales);
     p.v.block_scales = Rows<const float8_e4m3fn, 3>(v_block_scales);
   }
+#if EXTRAS == 2
+  list_steps(launcher, p, block_mask, block_size, step_lists);
+#endif
   launch_attention(launcher, p, work_list, partials, blocks);
 }
 

@@ -1,6 +1,7 @@
 // The prefill kernel's arguments and its shared memory.
 #pragma once
 
+#include <neve/attention/block_mask.cuh>
 #include <neve/attention/mask.cuh>
 #include <neve/attention/tile_products.cuh>
 #include <neve/pipeline.cuh>
@@ -54,6 +55,31 @@ struct ChosenKeys {
   int window_left, window_right;  // They apply to the positions, so the batch's own window is open.
 };
 
+// An entry of a list of steps (step_list.cuh): the step's first key, and whether the block mask hides a part of it.
+struct ListedStep {
+  int bits;
+
+  __device__ static ListedStep of(int key, bool is_cut) { return {key | is_cut}; }
+  __device__ int key() const { return bits & ~1; }
+  __device__ bool is_cut() const { return bits & 1; }
+};
+
+struct UnlistedStep {
+  __device__ int key() const { return 0; }
+  __device__ bool is_cut() const { return false; }
+};
+
+// Each list is a count and then the entries. An item's `top_key` counts keys as if its steps lay end to end.
+struct Skipping {
+  BlockMask mask;
+  int* lists;
+  int row_tiles, list_words;
+
+  __device__ int* list(const Batch& b, int request, int kv_head, int row_tile) const {
+    return lists + ((int64_t{request} * b.kv_heads + kv_head) * row_tiles + row_tile) * list_words;
+  }
+};
+
 struct Problem : Batch {
   Cache k, k_tail, v;
   CUtensorMap out_map;
@@ -77,8 +103,9 @@ struct Problem : Batch {
   bool narrow_copies;  // Some row of an FP8 cache is aligned to 8 bytes only.
   double rope_theta, rope_scale;
   Mass* masses;  // Optional, and laid out like the LSE.
+  Skipping skipping;
 
-  __host__ __device__ bool is_sparse() const { return kExtras && chosen.positions; }
+  __host__ __device__ bool is_sparse() const { return kExtras && !kSkips && chosen.positions; }
   __device__ bool is_capped() const { return kExtras && softcap != 0; }
   __device__ bool is_biased() const { return kExtras && (alibi_slopes.data || mask.is_added()); }
   __device__ bool has_mask_bits() const { return kExtras && mask.has_bits(); }
@@ -137,6 +164,7 @@ constexpr bool kHasStoreBuffer = tier::kTma && kQkDim <= (kConverts ? 64 : 128);
 // Which of a step's keys were loaded; the others are zeros. Bits past a producer's keys are set.
 struct Presence {
   Vector<uint32_t, kProducers> of_producer;
+  [[no_unique_address]] std::conditional_t<kSkips, ListedStep, UnlistedStep> step;
 
   __device__ bool all() const { return (of_producer[0] & of_producer[1] & of_producer[2] & of_producer[3]) == ~0u; }
 

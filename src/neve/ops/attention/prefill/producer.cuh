@@ -92,10 +92,14 @@ __device__ __forceinline__ void produce(const Problem& p, Shared& shared, int pr
       const KeyPlace place = finder.place(p);
       const uint32_t present = __ballot_sync(kAllLanes, place.page >= 0 || threadIdx.x % 32 >= keys_of_warp(producer));
       const Step step{source, place, finder.first_key(), present, p.box_rows && present == ~0u};
+      const ListedStep listed = finder.listed_step();
       // Loads return in order, so a lookup must not follow a gather.
       if (left > 1) finder.advance(p, source);
       const int key_stage = keys.await_stage();
       if (threadIdx.x % 32 == 0) shared.presence[key_stage].of_producer[producer] = present;
+      if constexpr (kSkips) {
+        if (threadIdx.x % 32 == 0 && producer == 0) shared.presence[key_stage].step = listed;
+      }
       const auto key_rows = [&] { return KeyRows::of_step(shared.keys[key_stage], producer); };
       keys.start(p, step, p.k, key_rows());
 

@@ -138,7 +138,8 @@ class Dealer {
         min(r.end_key(p, p.group.divide(first_row).quotient), kExtras ? p.mask.first_key_with_bits(r) : kMaxKeys) -
         kKeys + 1;
 
-    const KeyRun run = keys_of_tile(p, r, row_tile);
+    KeyRun run = keys_of_tile(p, r, row_tile);
+    if (kSkips && !rehearsal) run = {0, *p.skipping.list(p, r.index, kv_head, row_tile)};
     const int first_step = piece * band.piece_steps;
     // Under a window a middle tile may be the longest, so the last piece takes whatever is left.
     const int pieces = item.pieces = is_split ? min(ceil_div<uint32_t>(run.steps, band.piece_steps), band.splits) : 1;

@@ -7,6 +7,7 @@ from neve.ops.attention.call import Constants, Inputs
 from neve.ops.attention.features import check_served, shared_arguments, unserved_features
 from neve.ops.attention.kernels import (
     ATTENTION_8_BIT,
+    BLOCK_SPARSE_DIMS,
     EIGHT_BIT_DIMS,
     LATENT_DIMS,
     PLAIN_PREFILL_DIMS,
@@ -14,7 +15,7 @@ from neve.ops.attention.kernels import (
     PREFILL_DIMS,
     Dims,
 )
-from neve.runtime.arrays import Array
+from neve.runtime.arrays import Array, ceil_div
 from neve.runtime.checks import INT32_MAX
 from neve.runtime.exports import read_facts
 from neve.runtime.gpu import Gpu
@@ -26,6 +27,7 @@ _SERVED_IN_8_BITS = frozenset((
 ))  # fmt: skip
 SERVES = _SERVED_IN_8_BITS | {
     "dense", "ragged", "kv_offsets", "mask", "rope_theta", "rope_scale", "k_block_scales", "v_block_scales",
+    "block_mask",
 }  # fmt: skip
 # Room for the partial results of split-KV. The kernel splits no further than this allows.
 _SLOTS_PER_SM = 2
@@ -76,10 +78,15 @@ def add_prefill(
     dims = LATENT_DIMS if x.layout == "latent" else PREFILL_DIMS if converts else PLAIN_PREFILL_DIMS
     extras = x.layout == "latent" or has_extras(x, c)
     variant: Variant = {"dtype": out.dtype, **padded_dims(x, dims), "converts": int(converts), "extras": int(extras)}
+    step_lists = None
+    if x.block_mask is not None and x.k.shape[1] > 0:
+        variant = {"dtype": out.dtype, **padded_dims(x, BLOCK_SPARSE_DIMS), "converts": 0, "extras": 2}
+        step_lists = _allocate_step_lists(x, variant, steps)
     steps.launch(
         PREFILL_ATTENTION, variant, **_arguments(PREFILL_ATTENTION, variant, x, c, steps), out=out, lse=lse,
         k_block_scales=x.k_block_scales, v_block_scales=x.v_block_scales, softmax_stats=softmax_stats,
         rope_theta=c.rope_theta, rope_scale=c.rope_scale, fewest_queries=taken.queries + 1, fewest_keys=taken.keys + 1,
+        block_mask=x.block_mask, block_size=c.block_size, step_lists=step_lists,
     )  # fmt: skip
 
 
@@ -95,11 +102,19 @@ def add_8_bit(x: Inputs[Array], c: Constants, out: Array, lse: Array | None, ste
     )  # fmt: skip
 
 
+def _allocate_step_lists(x: Inputs[Array], variant: Variant, steps: Steps) -> Array:
+    (facts,) = read_facts(PREFILL_ATTENTION, steps.gpu, **variant)
+    (requests, queries, heads, _), (_, keys, kv_heads, _) = x.q.shape, x.k.shape
+    row_tiles = ceil_div(queries * heads // kv_heads, facts["tile_rows"])
+    return steps.empty((requests * kv_heads * row_tiles * (ceil_div(keys, facts["step_keys"]) + 2),), "int32")
+
+
 def _arguments(kernel: Kernel, variant: Variant, x: Inputs[Array], c: Constants, steps: Steps) -> dict[str, Any]:
     (facts,), sm_count = read_facts(kernel, steps.gpu, **variant), steps.gpu.sm_count
     # Where all requests are alike, the list's fixed part holds them.
     listed = 0 if x.layout == "dense" or x.indices else x.requests()
-    slots = (1 if c.batch_invariant else 1 + _SLOTS_PER_SM) * sm_count
+    # Under a block mask the items' lengths are not known in time to split them.
+    slots = (1 if c.batch_invariant or x.block_mask else 1 + _SLOTS_PER_SM) * sm_count
     return shared_arguments(x, c) | {
         "k": x.k, "v": x.v, "q_tail": x.q_rope, "k_tail": x.rope_cache, "indices": x.indices,
         # Ragged keys are pages of one key, listed in order. A call has one kind of mask at most.

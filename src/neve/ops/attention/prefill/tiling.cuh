@@ -14,7 +14,9 @@ constexpr int kQkDim = QK_DIM, kValueDim = V_DIM;
 constexpr bool kConverts = CONVERTS;
 // Whether a soft cap, ALiBi, the caller's mask or `indices` may be given. An item's code barely fits the instruction
 // cache, and each jump over unused code costs 70 cycles, so the usual calls have a variant without them.
-constexpr bool kExtras = EXTRAS;
+constexpr bool kExtras = EXTRAS != 0;
+// With EXTRAS of 2 there is also a block mask, and an item takes only the steps that are listed for it.
+constexpr bool kSkips = EXTRAS == 2;
 // Whether the tiles hold e4m3 codes, which are multiplied as they are.
 constexpr bool k8Bit = PRODUCTS_IN_8_BITS;
 using Operand = std::conditional_t<k8Bit, float8_e4m3fn, Element>;
@@ -41,6 +43,10 @@ constexpr Tiling kTiling =
     kLatent         ? Tiling{64, 64, 2, 2, 2, false}
     : kQkDim == 128 ? Tiling{128, 128, 4, 3, 1, true}
                     : Tiling{128, 64, 4, 3, 1, false};
+#elif NEVE_WGMMA && EXTRAS == 2
+    // A step must not straddle the usual blocks of 128.
+    kQkDim <= 128 ? Tiling{128, 128, kQkDim == 64 ? 4 : 2, kQkDim == 64 ? 4 : 3, 1, true}
+                  : Tiling{128, 64, 2, 2, 1, false};
 #elif NEVE_WGMMA && CONVERTS
     kLatent            ? Tiling{64, kValueDim == 256 ? 128 : 64, 2, 2, 2, false}
     : kQkDim == 64     ? Tiling{128, 128, 4, 4, 1, true}

@@ -31,7 +31,7 @@ inline void count_bands(Problem& p) {
 // A short dense call loses more by waiting for the list than by an uneven last wave. Then this schedules it instead.
 inline bool schedule_on_host(Problem& p) {
   constexpr double kLongestShare = 64, kListSteps = 5;
-  if (p.layout != Layout::kDense || p.rotates) return false;
+  if (p.layout != Layout::kDense || p.rotates || kSkips) return false;
   const int tiles = ceil_div(p.tokens * p.group.value, kRows), heads = p.requests * p.kv_heads, keys = p.table_keys;
   const int64_t widest = int64_t{p.window_left} + p.window_right + ceil_div(kRows, p.group.value);
   const double longest = ceil_div<int64_t>(std::min<int64_t>(keys, widest), kKeys) + 0.5;

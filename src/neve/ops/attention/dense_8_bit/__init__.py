@@ -1,0 +1,1 @@
+"""Dense attention with both products in 8 bits."""
