@@ -7,7 +7,7 @@ from typing import Any
 
 import neve
 
-MODULES = (neve, neve.nn, neve.transformers, neve.jax, neve.compat, neve.build)
+MODULES = (neve, neve.nn, neve.transformers, neve.diffusers, neve.jax, neve.compat, neve.build)
 _SECTION = re.compile(r"^(Args|Returns|Raises):\n((?: +.*\n?)+)", re.MULTILINE)
 # An entry starts at a section's own indentation, and its further lines are indented more.
 _ENTRY = re.compile(r"^ {4}(\S.*?): (.*(?:\n {5,}.*)*)", re.MULTILINE)

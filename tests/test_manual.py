@@ -35,11 +35,11 @@ def test_every_operator_has_an_example():
     "page",
     [
         "attention", "training", "jax", "recurrent", "rows", "quantization", "linear", "fused", "experts", "sampling",
-        "collectives", "sparse", "transformers",
+        "collectives", "sparse", "transformers", "diffusers",
     ],
 )  # fmt: skip
 def test_the_operators_examples_pass_their_own_checks(page):
-    if page in ("jax", "transformers"):
+    if page in ("jax", "transformers", "diffusers"):
         pytest.importorskip(page)
     examples, names = blocks(f"docs/{page}.md", "python"), {}
     assert examples and all("assert" in example for example in examples)

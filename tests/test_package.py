@@ -23,7 +23,7 @@ ROOT = Path(__file__).parents[1]
 MODULES = [
     module.name
     for module in pkgutil.walk_packages(neve.__path__, "neve.")
-    if not re.search(r"jax|engines\.\w+\.|transformers\.", module.name)
+    if not re.search(r"jax|engines\.\w+\.|(transformers|diffusers)\.", module.name)
 ]
 LAYERS = {
     "build": 1,
@@ -33,6 +33,7 @@ LAYERS = {
     "nn": 4,
     "compat": 4,
     "transformers": 4,
+    "diffusers": 4,
     "bench": 5,
     "engines": 5,
     "cli": 6,

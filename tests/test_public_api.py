@@ -63,6 +63,7 @@ def without_jax():
         *describe("neve.compat", neve.compat, ["install"]),
         *describe("neve.nn", neve.nn, neve.nn.__all__),
         *describe("neve.transformers", neve.transformers, neve.transformers.__all__),
+        *describe("neve.diffusers", neve.diffusers, neve.diffusers.__all__),
         *commands("neve", main),
     ]
 

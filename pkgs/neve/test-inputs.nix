@@ -1,5 +1,6 @@
 pythonPackages: [
   pythonPackages.build
+  pythonPackages.diffusers
   pythonPackages.hypothesis
   pythonPackages.jax
   pythonPackages.jax-tvm-ffi

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from neve import build as build
     from neve import compat as compat
+    from neve import diffusers as diffusers
     from neve import jax as jax
     from neve import nn as nn
     from neve import transformers as transformers
@@ -105,7 +106,7 @@ _HOMES = {
     "build_draft_tree": "neve.ops.speculative.build_draft_tree",
     "verify_draft": "neve.ops.speculative.verify_draft",
 }
-_SUBMODULES = ("build", "compat", "jax", "nn", "transformers")
+_SUBMODULES = ("build", "compat", "diffusers", "jax", "nn", "transformers")
 
 if not TYPE_CHECKING:
     __all__ = sorted(set(_HOMES) - {"__version__"})

@@ -58,7 +58,7 @@ def test_a_suite_says_which_of_its_rivals_it_lacks():
 def test_each_rival_has_a_peer_that_serves_its_suite():
     for suite, rivals in RIVALS.items():
         serving = {name.partition("-")[0] for name, peer in PEERS.items() if any(map(peer.serves, SUITES[suite]))}
-        assert suite in ("engines", "step", "transformers") or serving >= set(rivals), suite
+        assert suite in ("engines", "step", "transformers", "diffusion") or serving >= set(rivals), suite
 
 
 @pytest.mark.checkout

@@ -188,7 +188,7 @@ def test_asking_for_a_gradient_is_an_error(sample, device):
     for name, tensor in sample.arguments(device).items():
         if tensor.is_floating_point() and name not in sample.differentiable:
             arguments = {**sample.arguments(device), name: tensor.requires_grad_()}
-            with pytest.raises(neve.UnsupportedError, match=f"{name} requires a gradient"):
+            with pytest.raises(neve.UnsupportedError, match=f"{name} requires a gradient|gradient is not served"):
                 sample.run(arguments)
             with torch.no_grad():
                 assert_same_bits(sample.run(arguments), expected)

@@ -18,6 +18,7 @@ def poisoned(shape, dtype, device):
 
 
 def as_bytes(tensor):
+    tensor = tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor  # A copy would make its poison 1.
     return tensor.clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8)
 
 
@@ -42,9 +43,9 @@ class Embedded:
         self.view = self._buffer[self._inner].copy_(tensor)
 
     def assert_guards_intact(self):
-        guards = self._buffer.clone()
-        guards[self._inner] = poisoned(self.view.shape, self.view.dtype, self.view.device)
-        assert (as_bytes(guards) == POISON).all(), "memory outside the view was written"
+        guards = as_bytes(self._buffer).view(*self._buffer.shape, self._buffer.itemsize)
+        guards[self._inner] = POISON
+        assert (guards == POISON).all(), "memory outside the view was written"
 
 
 @contextlib.contextmanager

@@ -81,8 +81,16 @@ def draw_inputs(case: AttentionCase, device: str = "cuda") -> Inputs:
 def neve_call(inputs: Inputs) -> Call:
     case = inputs.case
     if case.kind == "dense":
-        q, k, v = inputs.dense()
-        return lambda: neve.attention(q, k, v, causal=case.causal, window=(case.window, None), softcap=case.softcap)
+        (q, k, v), block_mask = inputs.dense(), None
+        if case.kept_blocks:
+            blocks = -(-q.shape[1] // 128)
+            block_mask = (
+                torch.rand(1, case.heads, blocks, blocks, device=q.device).argsort() < blocks * case.kept_blocks
+            )
+        return lambda: neve.attention(
+            q, k, v, causal=case.causal, window=(case.window, None), softcap=case.softcap, block_mask=block_mask,
+            precision="8bit" if case.in_8_bits else None,
+        )  # fmt: skip
     if case.kind == "backward":
         options = {"causal": case.causal, "window": (case.window, None), "softcap": case.softcap}
         return backward_call(inputs, functools.partial(neve.attention, deterministic=case.deterministic, **options))

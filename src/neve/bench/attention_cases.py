@@ -28,7 +28,9 @@ class AttentionCase:
     fp8: bool = False
     """Whether the cache is e4m3. A sparse case's is then packed."""
     in_8_bits: bool = False
-    """Whether the queries are e4m3 too, with `precision="8bit"`."""
+    """Whether it has `precision="8bit"`. The queries of an e4m3 cache are then e4m3 too."""
+    kept_blocks: float | None = None
+    """The share of each query block's key blocks that a random block mask keeps."""
     sinks: bool = False
     tree: bool = False
     chosen: int = 0
@@ -71,6 +73,7 @@ class AttentionCase:
             for position in range(keys - queries, keys):
                 first = 0 if self.window is None else max(position - self.window, 0)
                 pairs += (position + 1 if self.causal else keys) - first
+        pairs = round(pairs * (self.kept_blocks or 1))
         if self.kind == "backward":
             return 2 * pairs * self.heads * (3 * self.head_dim + 2 * self.value_dim)
         return 2 * pairs * self.heads * (self.head_dim + self.value_dim)
@@ -140,6 +143,10 @@ def _of_model(
 
 _UNEVEN = [100 + i * 1571 % 6901 for i in range(48)]
 _IN_8_BITS: dict[str, Any] = {"fp8": True, "in_8_bits": True}
+_OF_DIFFUSION = tuple(
+    _of_model(model, f"1 x {tokens}, full", [tokens], None, kind="dense", causal=False)
+    for model, tokens in (("FLUX", 4608), ("Wan", 12000), ("Wan", 32760))
+)
 _LATENT = (
     _latent("1 x 16384", [16384], 16),
     _latent("32 x 500 to 9000", _between(32, 500, 9000), 16),
@@ -195,6 +202,11 @@ SUITES = {
         _of_model("FLUX", "1 x 4608, full", [4608], None, kind="dense", causal=False),
         _of_model("Wan", "1 x 32760, full", [32760], None, kind="dense", causal=False),
         _of_model("Qwen3-32B", "1 x 12000", [12000], None, kind="dense"),
+    ),
+    "attention-8bit": tuple(replace(case, in_8_bits=True) for case in _OF_DIFFUSION),
+    "block-mask": (
+        _OF_DIFFUSION[2],
+        *(replace(_OF_DIFFUSION[2], name=f"1/{part} of its blocks", kept_blocks=1 / part) for part in (1, 2, 4, 8)),
     ),
     "prefill-shapes": (
         _prompts("dense", 1, 512),

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from neve.bench import (
     attention_cases,
+    diffusion_cases,
     engine_cases,
     fused_cases,
     gemm_cases,
@@ -27,6 +28,7 @@ Case = (
     | fused_cases.FusedCase
     | model_cases.ModelCase
     | engine_cases.EngineCase
+    | diffusion_cases.DiffusionCase
 )
 
 SUITES: dict[str, Sequence[Case]] = {
@@ -41,6 +43,7 @@ SUITES: dict[str, Sequence[Case]] = {
     **model_cases.SUITES,
     "engines": engine_cases.CASES,
     "transformers": generation_cases.CASES,
+    "diffusion": diffusion_cases.CASES,
 }
 
 RIVALS = {
@@ -48,6 +51,7 @@ RIVALS = {
     "prefill": ("fa3", "cudnn"),
     "prefill-paged": ("fa3", "fa4"),
     "attention-fp8": ("fa3",),
+    "attention-8bit": ("fa3", "cudnn"),
     "backward": ("fa4", "cudnn"),
     "mla": ("flashmla", "fa3"),
     "mla-fp8": ("flashmla",),
@@ -68,6 +72,7 @@ RIVALS = {
     "step": ("floor",),
     "engines": ("stock",),
     "transformers": ("compiled",),
+    "diffusion": ("compiled",),
 }
 """The main suites, and what an expert would pick in neve's place. A peer's name starts with its library's.
 

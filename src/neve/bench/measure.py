@@ -10,6 +10,7 @@ import torch
 from neve.bench import attention, fused, gemm, indexer, model, moe, recurrent, rows, sampling
 from neve.bench.attention_cases import AttentionCase
 from neve.bench.cases import Case
+from neve.bench.diffusion_cases import DiffusionCase
 from neve.bench.engine_cases import EngineCase
 from neve.bench.fused_cases import FusedCase
 from neve.bench.gemm_cases import GemmCase
@@ -40,7 +41,7 @@ _AGREEMENT = 0.1
 
 def measure(case: Case, peers: Mapping[str, Peer], left_out: Callable[[str, str], None]) -> dict[str, float]:
     """Microseconds per call, by implementation. `left_out` hears of each peer that cannot serve the case."""
-    assert not isinstance(case, EngineCase)
+    assert not isinstance(case, EngineCase | DiffusionCase)
     family: Any = _FAMILIES[type(case)]
 
     def result_of(adapter: Adapter) -> torch.Tensor:

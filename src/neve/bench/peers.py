@@ -51,7 +51,7 @@ def _attends(*kinds: str, sinks: bool = True) -> Serves:
     """Few peers have a latent cache in FP8, so those cases are a kind of their own."""
 
     def serves(case: Case) -> bool:
-        if not isinstance(case, AttentionCase) or case.tree or (case.sinks and not sinks):
+        if not isinstance(case, AttentionCase) or case.tree or case.kept_blocks or (case.sinks and not sinks):
             return False
         return ("latent-fp8" if case.kind == "latent" and case.fp8 else case.kind) in kinds
 
@@ -70,7 +70,7 @@ def _indexes(operator: str) -> Serves:
 
 def _torch_attention(backend: SDPBackend, *kinds: str) -> Peer:
     def serves(case: Case) -> bool:
-        return isinstance(case, AttentionCase) and case.kind in kinds and case.window is None and not case.softcap
+        return isinstance(case, AttentionCase) and _attends(*kinds)(case) and case.window is None and not case.softcap
 
     return Peer("torch", functools.partial(attention_peers.torch_attention, backend=backend), serves)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from neve.bench.attention_cases import AttentionCase
 from neve.bench.cases import RIVALS, SUITES
+from neve.bench.diffusion_cases import DiffusionCase
 from neve.bench.engine_cases import EngineCase
 from neve.bench.gemm_cases import GemmCase
 from neve.bench.moe_cases import MoeCase
@@ -81,8 +82,11 @@ class Results:
             unit, sizes = "TFLOP/s", {case.name: case.flops / 1e6 for case in products}
         elif loads := [case for case in cases if isinstance(case, EngineCase)]:
             unit, sizes = "New tokens/s", {case.name: case.requests * case.new_tokens * 1e6 for case in loads}
+        elif blocks := [case for case in cases if isinstance(case, DiffusionCase)]:
+            unit, sizes = "Tokens/ms", {case.name: case.tokens * 1e3 for case in blocks}
         else:
-            unit, sizes = "GB/s", {case.name: case.bytes / 1e3 for case in cases if not isinstance(case, EngineCase)}
+            kernels = [case for case in cases if not isinstance(case, EngineCase | DiffusionCase)]
+            unit, sizes = "GB/s", {case.name: case.bytes / 1e3 for case in kernels}
         peers = sorted({impl for impls in times.values() for impl in impls} - {"neve"})
         lines = [["Case", "neve, µs", unit, *peers, "Ratio"], ["---", *["--:"] * (len(peers) + 3)]]
         for case, impls in times.items():

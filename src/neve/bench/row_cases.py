@@ -76,6 +76,11 @@ SUITES = {
         *_cases("gpt-oss", "activation", 6, width=2880, kind="gpt_oss", gated=True, interleaved=True, limit=7.0),
         *_cases("head gates to FP8 by 128", "gate_heads", 3, **_BY_128),
     ),
+    "rows-layer-norm": (
+        *_cases("layer_norm, scale and shift", "layer_norm", 4, "scale", "shift", width=5120),
+        *_cases("gated add + layer_norm", "add_layer_norm_", 8, "gate", "scale", "shift", width=5120),
+        *_cases("layer_norm to FP8 by token", "layer_norm", 3, "scale", "shift", width=3072, **_BY_TOKEN),
+    ),
     "rows-quant": (
         *_cases("FP8, static", "quantize", 3, format="fp8", scale=0.02),
         *_cases("FP8 by tensor", "quantize", 5, few=True, format="fp8"),

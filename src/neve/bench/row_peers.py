@@ -88,6 +88,14 @@ def _norm(x: Tensor, residual: Any = None, gate: Any = None, **arguments: Any) -
     return *_output(normalize(sums, **inputs), **output), sums.bfloat16()
 
 
+def _layer_norm(
+    x: Tensor, scale: Tensor, shift: Tensor, residual: Any = None, gate: Any = None, **output: Any
+) -> Results:
+    sums = x.float() if residual is None else residual.float() + x.float() * gate
+    results = _output(normalize(sums - sums.mean(-1, keepdim=True), eps=1e-5, scale=scale, shift=shift), **output)
+    return results if residual is None else (*results, sums.bfloat16())
+
+
 def _norm_rope(
     x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False, **output: Any
 ) -> Results:
@@ -135,6 +143,8 @@ def _packbits(x: Tensor) -> Results:
 _REFERENCES: dict[str, Callable[..., Results]] = {
     "rms_norm": _norm,
     "add_rms_norm_": _norm,
+    "layer_norm": _layer_norm,
+    "add_layer_norm_": _layer_norm,
     "rms_norm_rope": _norm_rope,
     "activation": _activation,
     "gate_heads": _gate_heads,

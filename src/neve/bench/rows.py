@@ -40,7 +40,7 @@ def draw_inputs(case: RowCase, device: str = "cuda") -> Inputs:
     if options.pop("per_head", False):
         x, width = randn(tokens, Q_HEADS + 2 * KV_HEADS, HEAD_DIM)[:, :Q_HEADS], HEAD_DIM
     arguments = {"x": x, **{name: randn(width) for name in case.operands}, **options}
-    if case.operator == "add_rms_norm_":
+    if case.operator in ("add_rms_norm_", "add_layer_norm_"):
         arguments["residual"] = randn(tokens, width)
     elif case.operator == "rms_norm_rope":
         angles = randn(tokens, width) if options.get("interleaved") else randn(tokens, width // HEAD_DIM, HEAD_DIM // 2)

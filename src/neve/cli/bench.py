@@ -46,7 +46,7 @@ def _run(suites: tuple[str, ...], folder: Path, with_peers: bool) -> None:
     from rich.console import Console
     from rich.progress import Progress
 
-    from neve.bench import engines, generation, peers
+    from neve.bench import diffusion, engines, generation, peers
     from neve.bench.measure import measure
     from neve.bench.timing import read_bandwidth
 
@@ -74,13 +74,13 @@ def _run(suites: tuple[str, ...], folder: Path, with_peers: bool) -> None:
                     console.print("  left out: it does not fit in this GPU's memory")
 
     for suite in suites:
-        whole: Any = {"engines": engines, "transformers": generation}.get(suite)
+        whole: Any = {"engines": engines, "transformers": generation, "diffusion": diffusion}.get(suite)
         if whole and (obstacle := whole.obstacle()):
             console.print(f"{suite}: left out, as {obstacle}")
             continue
         measured = whole.measure(with_stock=with_peers) if whole else time_kernels(suite)
-        if suite == "transformers":
-            results.versions[suite] = importlib.metadata.version(suite)
+        if package := {"transformers": "transformers", "diffusion": "diffusers"}.get(suite):
+            results.versions[package] = importlib.metadata.version(package)
         results.replace_suite(suite, {case.name: times for case, times in measured})
         _show(results, suite)
         results.write(path)

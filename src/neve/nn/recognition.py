@@ -15,6 +15,9 @@ from neve.nn.serving import own_class
 from neve.ops.moe.moe import moe
 from neve.ops.rows.activation import KINDS, activation
 
+# Methods that build or rearrange a module, and that no call of it runs.
+_PREPARES = re.compile("init|reset|tie_|embeddings|fuse_projections")
+
 
 def reads_weight(model: torch.nn.Module, name: str) -> bool:
     """Whether a module above the layer uses its weight as a tensor, which a quantised one is not."""
@@ -34,7 +37,7 @@ def _source_of_calls(module_class: type) -> str:
     methods = inspect.getmembers(module_class, inspect.isfunction)
     sources = []
     for name, method in methods:
-        if name == "forward" or not (hasattr(torch.nn.Module, name) or re.search("init|reset|tie_|embeddings", name)):
+        if name == "forward" or not (hasattr(torch.nn.Module, name) or _PREPARES.search(name)):
             try:
                 sources.append(inspect.getsource(method))
             except (OSError, TypeError):

@@ -63,15 +63,15 @@ def _serving_class(base: Any, own_forward: Any) -> Any:
         # A compiler fuses such layers by itself, and other tracers expect the layer's own operators.
         ours = served_forward(self) if is_eager() else None
         result = NotImplemented if ours is None else ours(self, *arguments, **options)
-        return base.forward(self, *arguments, **options) if result is NotImplemented else result
+        return super(serving, self).forward(*arguments, **options) if result is NotImplemented else result
 
     def reduce(self: Any, protocol: int) -> Any:
         return _new_layer, (base,), self.__getstate__()
 
     names = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
-    return type(base)(
-        base.__name__, (base,), {**names, "_own_class": base, "forward": forward, "__reduce_ex__": reduce}
-    )
+    members = {**names, "_own_class": base, "forward": forward, "__reduce_ex__": reduce}
+    serving: Any = type(base)(base.__name__, (base,), members)
+    return serving
 
 
 def _new_layer(base: Any) -> Any:

@@ -62,3 +62,8 @@ def pin_offset(view: torch.Tensor) -> None:
             offset.node.shape_env.evaluate_expr(symbol)
     except AttributeError:
         int(offset)
+
+
+def linear_with_gelu_tanh(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    """cuBLASLt applies it to the product's sums. It is only for a GPU: on the CPU torch takes the exact GELU."""
+    return torch._addmm_activation(bias, x.flatten(0, -2), weight.T, use_gelu=True).unflatten(0, x.shape[:-1])

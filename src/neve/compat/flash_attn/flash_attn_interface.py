@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from neve.compat import flash
 from neve.compat.flash import WindowSize
 from neve.compat.refusals import refuse, screen
+from neve.ops.attention.gradients import differentiate
 
 USE_TRITON_ROCM = False
 
@@ -48,6 +50,33 @@ def flash_attn_varlen_func(
 def _with_probs(results: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
     """Without dropout FlashAttention returns no probabilities either."""
     return *results, results[0].new_empty(0)
+
+
+def _wrapped_flash_attn_forward(
+    q: Tensor, k: Tensor, v: Tensor, dropout_p: float, softmax_scale: float, causal: bool, window_size_left: int,
+    window_size_right: int, softcap: float, alibi_slopes: Tensor | None, return_softmax: bool,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """diffusers' context parallelism calls this and the next itself. The last result is the state of dropout."""
+    window = window_size_left, window_size_right
+    with torch.no_grad():
+        results = flash_attn_func(q, k, v, dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, False, True)
+    return *results, q.new_zeros(2, dtype=torch.int64)
+
+
+def _wrapped_flash_attn_backward(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, softmax_lse: Tensor, dq: Tensor, dk: Tensor, dv: Tensor,
+    dropout_p: float, softmax_scale: float, causal: bool, window_size_left: int, window_size_right: int, softcap: float,
+    alibi_slopes: Tensor | None, deterministic: bool, rng_state: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    refuse(dropout_p=dropout_p)
+    left, right = (None if side < 0 else side for side in (window_size_left, window_size_right))
+    found = differentiate(
+        q, k, v, out, softmax_lse.mT, dout, causal=causal, scale=softmax_scale, alibi_slopes=alibi_slopes,
+        window_left=left, window_right=right, softcap=softcap, deterministic=deterministic,
+    )  # fmt: skip
+    for gradient, values in zip((dq, dk, dv), found, strict=True):
+        gradient.copy_(values)
+    return (dout.float() * out.float()).sum(-1).mT
 
 
 def flash_attn_qkvpacked_func(qkv: Tensor, *arguments: Any, **options: Any) -> Any:

@@ -70,6 +70,23 @@ def _differentiate_sinks(sinks: Tensor, lse: Tensor, stats: Tensor, out: Tensor)
 _BACKWARD = Operator("attention_gradients", Backward, check=_check, reference=_reference, steps=_steps)
 
 
+def differentiate(
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, d_out: Tensor, *, causal: bool,
+    scale: float | None, mask: Tensor | None = None, alibi_slopes: Tensor | None = None, **options: Any,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """For libraries that keep the output and the LSE themselves. These may be of more keys than k, as in a ring."""
+    x = Inputs(q.detach(), k.detach(), v.detach(), alibi_slopes=alibi_slopes, mask=mask)
+    settings, d_lse = Options(causal, scale, **options), None
+    out, lse, d_out = out.detach().contiguous(), lse.detach().contiguous(), d_out.detach().to(out.dtype)
+    if q.is_cpu:  # The reference works out its own softmax, so it is given its keys' share of the gradient.
+        own, own_lse = torch.empty_like(out), torch.empty_like(lse)
+        reference.attend(x, settle_constants(settings, q.shape[-1]), own, own_lse)
+        shared = d_out * (own_lse - lse).exp().nan_to_num(0)[..., None]
+        d_out, d_lse = shared.to(out.dtype), (shared * (own - out)).sum(-1)
+    dq, dk, dv, _ = _BACKWARD(_backward_call(x, settings, out, lse, d_out, d_lse))
+    return dq, dk, dv
+
+
 def _backward_call(x: Inputs[Tensor], options: Options, *results: Any) -> Backward[Tensor]:
     # The mode is read as the pass runs, so that a compiled graph follows it too.
     if torch.are_deterministic_algorithms_enabled():

@@ -1,0 +1,91 @@
+"""Flux's two kinds of block: with a stream each for the text and the image, and with one for both."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import neve
+from neve.diffusers.parts import Rows, Stream, activation_kind, attend, feed_forward, multiply, normalize_and_turn
+
+_LARGEST_FLOAT16 = 65504
+
+
+class _Tokens(NamedTuple):
+    """Some of the tokens of joint attention, with their layers for q, k and v and their norms for q and k."""
+
+    x: Rows
+    projections: Sequence[Any]
+    norms: Sequence[Any]
+
+
+def forward(
+    block: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor, image_rotary_emb: Any = None,
+    joint_attention_kwargs: dict[str, Any] | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    layer, text, image = block.attn, Stream(encoder_hidden_states), Stream(hidden_states)
+    of_text, of_image = _modulate(block.norm1_context, temb, 6), _modulate(block.norm1, temb, 6)
+    text_layers = (layer.add_q_proj, layer.add_k_proj, layer.add_v_proj), (layer.norm_added_q, layer.norm_added_k)
+    tokens = []
+    for stream, norm, (shift, scale, *_), projections, norms in (
+        (text, block.norm1_context, of_text, *text_layers),
+        (image, block.norm1, of_image, (layer.to_q, layer.to_k, layer.to_v), (layer.norm_q, layer.norm_k)),
+    ):  # fmt: skip
+        tokens.append(_Tokens(stream.normalized(norm.norm, *projections, scale=scale, shift=shift), projections, norms))
+    results = _attend(layer, tokens, image_rotary_emb, joint_attention_kwargs).split(
+        [own.x.shape[1] for own in tokens], 1
+    )
+    for stream, x, output, norm, mlp, (_, _, gate, shift, scale, mlp_gate) in (
+        (text, results[0], layer.to_add_out, block.norm2_context, block.ff_context, of_text),
+        (image, results[1], layer.to_out[0], block.norm2, block.ff, of_image),
+    ):
+        stream.add(output(x.contiguous()), gate)
+        feed_forward(mlp, stream, norm, scale, shift, mlp_gate)
+    return _clipped(text.result()), image.result()
+
+
+def forward_of_single(
+    block: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor, image_rotary_emb: Any = None,
+    joint_attention_kwargs: dict[str, Any] | None = None,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    layer, stream = block.attn, Stream(torch.cat([encoder_hidden_states, hidden_states], 1))
+    (shift, scale, gate), projections = _modulate(block.norm, temb, 3), (layer.to_q, layer.to_k, layer.to_v)
+    x = stream.normalized(block.norm.norm, *projections, block.proj_mlp, scale=scale, shift=shift)
+    tokens = _Tokens(x, projections, (layer.norm_q, layer.norm_k))
+    attended, hidden = _attend(layer, [tokens], image_rotary_emb, joint_attention_kwargs), multiply(block.proj_mlp, x)
+    both = attended.new_empty(*attended.shape[:2], attended.shape[2] + hidden.shape[2])
+    both[..., : attended.shape[2]] = attended
+    neve.activation(hidden, activation_kind(block.act_mlp), out=both[..., attended.shape[2] :])
+    stream.add(block.proj_out(both), gate)
+    return tuple(_clipped(stream.result()).tensor_split([encoder_hidden_states.shape[1]], 1))
+
+
+def _modulate(norm: Any, temb: Tensor, count: int) -> tuple[Tensor, ...]:
+    if getattr(norm, "emb", None) is not None:
+        raise neve.UnsupportedError("its norm embeds the timestep itself")
+    return tuple(norm.linear(norm.silu(temb))[:, None].chunk(count, -1))
+
+
+def _attend(layer: Any, tokens: Sequence[_Tokens], rotary: Any, options: dict[str, Any] | None) -> Tensor:
+    if set(options or ()) - {"attention_mask"}:
+        raise neve.UnsupportedError("its attention has options that neve does not know")
+    projected = [[multiply(projection, own.x) for projection in own.projections] for own in tokens]
+    v = projected[0][2] if len(tokens) == 1 else torch.cat([own[2] for own in projected], 1)
+    q, k, first = torch.empty_like(v), torch.empty_like(v), 0
+    for own, results in zip(tokens, projected, strict=True):
+        rows = slice(first, first := first + own.x.shape[1])
+        for joint, norm, x in zip((q, k), own.norms, results, strict=False):
+            heads, out = (y.unflatten(2, (layer.heads, -1)) for y in (x, joint[:, rows]))
+            # Each head is a row to the norm, and the tables have a value for each of its elements.
+            tables = rotary and [table[rows, None].expand(heads.shape) for table in _as_float32(rotary, x)]
+            normalize_and_turn(norm, heads, tables, out=out)
+    return attend(layer, q, k, v, (options or {}).get("attention_mask"))
+
+
+def _as_float32(tables: Sequence[Tensor], like: Tensor) -> list[Tensor]:
+    return [table.to(like.device, torch.float32) for table in tables]
+
+
+def _clipped(x: Tensor) -> Tensor:
+    return x.clamp_(-_LARGEST_FLOAT16, _LARGEST_FLOAT16) if x.dtype == torch.float16 else x
