@@ -8,7 +8,7 @@ namespace neve::prefill {
 constexpr int kStepListThreads = 128;
 
 // A warp for each tile of each KV head of each request, and a lane for each step.
-__global__ void __launch_bounds__(kStepListThreads) list_steps_kernel(const __grid_constant__ Problem p) {
+__global__ void __launch_bounds__(kStepListThreads, 1) list_steps_kernel(const __grid_constant__ Problem p) {
   const int list = blockIdx.x * (kStepListThreads / 32) + threadIdx.x / 32, lane = threadIdx.x % 32;
   const int row_tile = list % p.skipping.row_tiles, all_heads = list / p.skipping.row_tiles;
   const int kv_head = all_heads % p.kv_heads;

@@ -75,7 +75,7 @@ constexpr int kWarpRows = 16, kRowWarps = kRows / kWarpRows, kWarpColumns = kVal
 constexpr int kConsumers = kRowWarps * kTiling.column_parts, kProducers = 4;
 // On Hopper a warpgroup of its own converts, as the producers need most of a step to find and request its rows.
 constexpr int kConverters = tier::kWgmma && (kConverts || k8Bit) ? kProducers : 0;
-constexpr int kProducerRegisters = kQkDim == 512 && !kConverts ? 72 : 56;
+constexpr int kProducerRegisters = (kQkDim == 512 && !kConverts) || (kQkDim == 256 && kSkips) ? 72 : 56;
 constexpr int kConverterRegisters = !kConverters ? 0 : kLatent && kConverts ? 48 : 40;
 // What those leave to the consumers' warpgroups together. At the start all threads have the same multiple of 8.
 constexpr int kAllWarpgroups = (kConsumers + kProducers + kConverters) / 4;
