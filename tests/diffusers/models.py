@@ -57,13 +57,17 @@ def run(model, arguments):
     return torch.cat([x.flatten().float() for x in model(**arguments, return_dict=False)])
 
 
-@torch.no_grad()
-def exact_result(model, arguments):
-    """diffusers' own in float32. Flux rounds its timestep to the latents' dtype, so that is rounded here too."""
+def widened(model, arguments):
+    """Both in float32. Flux rounds its timestep to the latents' dtype, so that is rounded here too."""
     wide = {name: x.float() if torch.is_tensor(x) and x.is_floating_point() else x for name, x in arguments.items()}
     if "img_ids" in arguments:
         wide["timestep"] = (arguments["timestep"].to(model.dtype) * 1000).float() / 1000
-    return run(copy.deepcopy(model).float(), wide)
+    return copy.deepcopy(model).float(), wide
+
+
+@torch.no_grad()
+def exact_result(model, arguments):
+    return run(*widened(model, arguments))
 
 
 def error(found, expected):

@@ -12,7 +12,7 @@ from tests.support.decoding import counted_operators
 
 diffusers = pytest.importorskip("diffusers", minversion="0.44")
 
-from tests.diffusers.models import MODELS, arguments_for, build, error, exact_result, run  # noqa: E402
+from tests.diffusers.models import MODELS, arguments_for, build, error, exact_result, run, widened  # noqa: E402
 
 pytestmark = pytest.mark.no_memcheck
 
@@ -91,13 +91,15 @@ def test_bad_arguments_change_nothing():
 def test_it_trains(name, device):
     arguments = arguments_for(name, stock := build(name, device))
 
-    def gradients(model):
+    def gradients(model, arguments):
         run(model.train(), arguments).square().mean().backward()
         return torch.cat([w.grad.flatten().float() for w in model.parameters() if w.grad is not None])
 
     ours = accelerated(stock)
     with counted_operators() as operators:
-        assert error(gradients(ours), gradients(stock)) < (0.02 if device == "cuda" else 1e-5)
+        assert error(gradients(ours, arguments), gradients(*widened(stock, arguments))) < (
+            0.02 if device == "cuda" else 1e-5
+        )
     assert operators["attention"] and not operators["rms_norm_rope"]
 
 

@@ -13,7 +13,6 @@ from neve.nn.serving import are_for_inference
 from neve.ops.quant.quantized import Quantized
 from neve.runtime.torch_private import linear_with_gelu_tanh
 
-EPILOGUE = True
 Rows = Tensor | Quantized
 _LAYER_NORMS = (torch.nn.LayerNorm, normalization.FP32LayerNorm)
 _RMS_NORMS = (torch.nn.RMSNorm, normalization.RMSNorm)
@@ -128,7 +127,7 @@ def feed_forward(layer: Any, stream: Stream, norm: Any, scale: Tensor, shift: Te
     up, down = layer.net[0].proj, layer.net[2]
     x, kind = stream.normalized(norm, up, scale=scale, shift=shift), activation_kind(layer.net[0])
     is_plain = type(up) is torch.nn.Linear and up.bias is not None and kind == "gelu_tanh"
-    if EPILOGUE and is_plain and isinstance(x, Tensor) and x.is_cuda and are_for_inference(x, up.weight, up.bias):
+    if is_plain and isinstance(x, Tensor) and x.is_cuda and are_for_inference(x, up.weight, up.bias):
         hidden: Rows = linear_with_gelu_tanh(x, up.weight, up.bias)
     else:
         hidden = neve.activation(multiply(up, x), kind, **input_format(down))

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <neve/attention/fragment_rows.cuh>
-#include <neve/attention/turns.cuh>
 #include <neve/attention/weights_8_bit.cuh>
 #include <neve/pipeline.cuh>
 #include <neve/ptx/products_8_bit.cuh>
@@ -121,7 +120,6 @@ __device__ inline void write_rows(const Problem& p, int tile, int first_row, con
 __device__ inline void consume(const Problem& p, Shared& shared, int warp) {
   Ring queries(shared.query_barriers);
   Ring keys(shared.key_barriers), values(shared.key_barriers);
-  const Turns<2> turns(warp / 4);
   // These are found anew, as the steps have no registers to spare.
   const auto first_row = [&] { return 16 * warp + fresh_thread_index() % 32 / 4; };
   const auto scale_of = [&](int row) { return shared.q_scales[queries.stage()].of_row[first_row() + 8 * row]; };
@@ -194,14 +192,8 @@ __device__ inline void consume(const Problem& p, Shared& shared, int warp) {
 #pragma unroll 1
       for (int left = steps - 1; left > 0; --left) {
         keys.await_full();
-#if !NO_TURNS
-        turns.await();
-#endif
         start_scores();
         start_values();
-#if !NO_TURNS
-        turns.pass();
-#endif
         wgmma_wait<1>();
         take_scores();
         add_values();

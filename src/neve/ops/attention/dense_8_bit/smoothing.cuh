@@ -21,6 +21,11 @@ __device__ inline Loaded load_columns(const Rows<const Element, 3>& rows, int re
   return load_run<8, true>(rows.row(request, token, head) + column, rows.width - column);
 }
 
+// What is not finite must spoil only the rows that see it.
+__device__ inline float tamed(float value) { return fabsf(value) < 0x1p50f ? value : 0; }
+
+__device__ inline float fourth_root(float value) { return sqrtf(sqrtf(value)); }
+
 // A block for each KV head of each request.
 __global__ void __launch_bounds__(kSmoothingThreads) smoothing_kernel(const __grid_constant__ Problem p) {
   constexpr int kWarps = kSmoothingThreads / 32, kRowsAtOnce = kSmoothingThreads / kRowLanes;
@@ -33,6 +38,8 @@ __global__ void __launch_bounds__(kSmoothingThreads) smoothing_kernel(const __gr
   await_previous_kernel();
   if (blockIdx.x + threadIdx.x == 0) *p.next_item = 0;
 
+  const int own_column = threadIdx.x % kWidth;
+  const float first_key = own_column < p.k.width ? tamed(p.k.row(request, 0, kv_head)[own_column]) : 0;
   float moments[kMoments][8] = {};
 #pragma unroll
   for (int turn = 0; turn < kSamples / kRowsAtOnce; ++turn) {
@@ -41,8 +48,6 @@ __global__ void __launch_bounds__(kSmoothingThreads) smoothing_kernel(const __gr
     const int head = kv_head * p.group.value + p.group.divide(sample).remainder;
     const auto q = to_floats<Element>(load_columns(p.q, request, token_of(p.queries), head, column));
     const auto k = to_floats<Element>(load_columns(p.k, request, token_of(p.keys), kv_head, column));
-    // What is not finite must spoil only the rows that see it.
-    const auto tamed = [](float value) { return fabsf(value) < 0x1p50f ? value : 0; };
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       moments[kKeySums][i] += tamed(k[i]);
@@ -60,22 +65,26 @@ __global__ void __launch_bounds__(kSmoothingThreads) smoothing_kernel(const __gr
   float means[kMoments] = {};
 #pragma unroll
   for (int i = 0; i < kMoments * kWarps; ++i) {
-    means[i / kWarps] += of_warp[i / kWarps][i % kWarps][threadIdx.x % kWidth] / kSamples;
+    means[i / kWarps] += of_warp[i / kWarps][i % kWarps][own_column] / kSamples;
   }
-  const float2 power{means[kQuerySquares], fmaxf(means[kKeySquares] - means[kKeySums] * means[kKeySums], 0)};
-  const float2 sums{warp_reduce(power.x, Sum()), warp_reduce(power.y, Sum())};
+  // The first key is often a sink, whose outliers set its tile's scale. They count as two standard deviations.
+  const float lead = first_key - means[kKeySums], variance = means[kKeySquares] - means[kKeySums] * means[kKeySums];
+  const float2 power{means[kQuerySquares], fmaxf(variance, lead * lead / 4)};
+  const float2 sums{warp_reduce(fourth_root(power.x), Sum()), warp_reduce(fourth_root(power.y), Sum())};
   if (threadIdx.x < kWidth && threadIdx.x % 32 == 0) totals[threadIdx.x / 32] = sums;
   __syncthreads();
   if (threadIdx.x >= kWidth) return;
-  // A column that the sample found empty may not be so in other rows, so each counts as a hundredth of the mean.
-  float2 floor{};
+  // A column that the sample found empty may not be so in other rows, so each counts as a little of the usual power.
+  // That comes from a mean of roots, which a few outlying columns hardly raise.
+  float2 root{};
 #pragma unroll
-  for (const float2 total : totals)
-    floor = {floor.x + total.x * (0.01f / kWidth), floor.y + total.y * (0.01f / kWidth)};
+  for (const float2 total : totals) root = {root.x + total.x / kWidth, root.y + total.y / kWidth};
+  const auto floor_of = [](float mean) { return mean * mean * mean * mean / 512; };
+  const float2 floor{floor_of(root.x), floor_of(root.y)};
   const bool has_both = fminf(floor.x, floor.y) > 0x1p-100f;
   Smoothing& smoothing = p.smoothing[blockIdx.x];
   smoothing.mean[threadIdx.x] = means[kKeySums];
-  smoothing.balance[threadIdx.x] = has_both ? sqrtf(sqrtf(power.y + floor.y) / sqrtf(power.x + floor.x)) : 1;
+  smoothing.balance[threadIdx.x] = has_both ? fourth_root(power.y + floor.y) / fourth_root(power.x + floor.x) : 1;
 }
 
 }  // namespace neve::dense_8_bit
