@@ -66,4 +66,5 @@ def pin_offset(view: torch.Tensor) -> None:
 
 def linear_with_gelu_tanh(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
     """cuBLASLt applies it to the product's sums. It is only for a GPU: on the CPU torch takes the exact GELU."""
-    return torch._addmm_activation(bias, x.flatten(0, -2), weight.T, use_gelu=True).unflatten(0, x.shape[:-1])
+    rows = torch._addmm_activation(bias, x.flatten(0, -2), weight.T, use_gelu=True)
+    return rows.view(*x.shape[:-1], len(weight))
