@@ -4,7 +4,6 @@ import copy
 import functools
 import importlib.util
 import itertools
-import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,9 +12,9 @@ from torch import Tensor
 
 import neve
 from neve.bench.diffusion_cases import CASES, DiffusionCase
-from neve.bench.timing import Call, Timer
+from neve.bench.timing import Call, Timer, medians_in_turns
 
-_PASSES, _AUDIO_TOKENS_OF_A_FRAME = 3, 8
+_AUDIO_TOKENS_OF_A_FRAME = 8
 
 
 def obstacle() -> str | None:
@@ -106,9 +105,7 @@ def time_calls(
     cases: Sequence[DiffusionCase], calls: dict[Any, Call]
 ) -> Iterator[tuple[DiffusionCase, dict[str, float]]]:
     timers = {key: Timer([call], repeats=False) for key, call in calls.items()}
-    # They take turns, so that a drift of the card's clocks touches all alike.
-    passes = [{key: timer.microseconds() for key, timer in timers.items()} for _ in range(_PASSES)]
-    medians = {key: statistics.median(times[key] for times in passes) for key in timers}
+    medians = medians_in_turns(timers, lambda timer, _: timer.microseconds())
     stock = {key: time for key, time in medians.items() if isinstance(key, str)}
     for case in cases:
         yield case, {"neve": medians[case], **stock}

@@ -5,7 +5,6 @@ import functools
 import gc
 import importlib.util
 import itertools
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,9 +14,10 @@ import torch
 import neve
 from neve.bench.engine_cases import EngineCase
 from neve.bench.generation_cases import CASES, CONFIGS
+from neve.bench.timing import medians_in_turns
 
 Generate = Callable[..., torch.Tensor]
-_PASSES, _FREE_BYTES = 3, 70 << 30
+_FREE_BYTES = 70 << 30
 
 
 def obstacle() -> str | None:
@@ -81,9 +81,7 @@ def time_calls(case: EngineCase, calls: dict[str, Generate]) -> dict[str, float]
         torch.cuda.synchronize()
         return (time.perf_counter() - start) * 1e6
 
-    # They take turns, so that a drift of the card's clocks touches all alike.
-    passes = [{name: microseconds(call, 1 + seed) for name, call in calls.items()} for seed in range(_PASSES)]
-    return {name: statistics.median(times[name] for times in passes) for name in calls}
+    return medians_in_turns(calls, lambda call, number: microseconds(call, 1 + number))
 
 
 def _choose_experts(model: Any, requests: int) -> None:

@@ -1,7 +1,6 @@
 """Times one case for neve and its peers."""
 
 import functools
-import statistics
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -21,7 +20,7 @@ from neve.bench.peers import Adapter, Peer
 from neve.bench.recurrent_cases import RecurrentCase
 from neve.bench.row_cases import RowCase
 from neve.bench.sampling_cases import SamplingCase
-from neve.bench.timing import Call, Timer, input_sets, read_bandwidth
+from neve.bench.timing import Call, Timer, input_sets, medians_in_turns, read_bandwidth
 
 _FAMILIES = {
     AttentionCase: attention,
@@ -34,7 +33,6 @@ _FAMILIES = {
     FusedCase: fused,
     ModelCase: model,
 }
-_PASSES = 3
 # Loose enough for a peer that rounds its queries to FP8; it is there to catch a call that computes something else.
 _AGREEMENT = 0.1
 
@@ -76,9 +74,7 @@ def measure(case: Case, peers: Mapping[str, Peer], left_out: Callable[[str, str]
             timers[name] = tuned[0] if len(tuned) == 1 else min(tuned, key=lambda own: own.microseconds(rest_seconds))
         elif refusals:
             left_out(name, refusals[0])
-    # They take turns, so that a drift of the card's clocks touches all alike.
-    passes = [{name: timer.microseconds(rest_seconds) for name, timer in timers.items()} for _ in range(_PASSES)]
-    medians = {name: statistics.median(times[name] for times in passes) for name in timers}
+    medians = medians_in_turns(timers, lambda timer, _: timer.microseconds(rest_seconds))
     if isinstance(case, ModelCase) and not case.vocabulary:
         medians["floor"] = case.bytes / read_bandwidth() / 1e3
     return medians

@@ -4,13 +4,16 @@ import functools
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 
 Call = Callable[[], torch.Tensor]
+Key = TypeVar("Key")
+Timed = TypeVar("Timed")
 
+_PASSES = 3
 _ROTATED_BYTES = 150e6
 _MOST_INPUT_SETS = 24
 _CALLS_PER_GRAPH = 8
@@ -64,6 +67,12 @@ class Timer:
             end.synchronize()
             times.append(start.elapsed_time(end) * 1e3 / len(self._calls))
         return float(statistics.median(times))
+
+
+def medians_in_turns(timed: Mapping[Key, Timed], microseconds: Callable[[Timed, int], float]) -> dict[Key, float]:
+    """They take turns, so that a drift of the card's clocks touches all alike. `microseconds` is told the pass."""
+    passes = [{key: microseconds(own, number) for key, own in timed.items()} for number in range(_PASSES)]
+    return {key: statistics.median(times[key] for times in passes) for key in timed}
 
 
 @functools.cache

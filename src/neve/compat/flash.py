@@ -76,7 +76,7 @@ def _attend(
     for descale in (q_descale, None if "k_scale" in options else k_descale):
         q, qv = _scaled(q, descale, q_offsets), None if qv is None else _scaled(widened(qv), descale, q_offsets)
     options |= {"causal": causal, "scale": scale, "return_lse": return_lse}
-    limits: dict[str, Any] = {"window": _window(window_size), "softcap": softcap}
+    limits: dict[str, Any] = {"window": window_sides(window_size), "softcap": softcap}
 
     batch = _Batch(q, qv, k, v, q_offsets, kv_offsets, kv_lens, page_table, written)
     if (chunk := max(int(attention_chunk or 0), 0)) or seqused_q is not None:
@@ -111,7 +111,7 @@ def _scaled(x: Tensor, descale: Tensor | None, q_offsets: Tensor | None) -> Tens
     return torch.mul(in_groups, factors[..., None, None]).to(x.dtype).flatten(-3, -2)
 
 
-def _window(window_size: WindowSize) -> tuple[int | None, ...]:
+def window_sides(window_size: WindowSize) -> tuple[int | None, ...]:
     sides = (None, None) if window_size is None else window_size
     return tuple(None if side is None or side < 0 else int(side) for side in sides)
 
@@ -200,7 +200,7 @@ def attend_cache(
     """Given new keys, first rotates them and q, and writes them from `cache_seqlens` on."""
     requests = len(q) if cu_seqlens_q is None else len(cu_seqlens_q) - 1
     options = _without_unread_descales(q, k_cache, v_cache, options)
-    queries_advance = causal or _window(window_size) != (None, None) or bool(options.get("attention_chunk"))
+    queries_advance = causal or window_sides(window_size) != (None, None) or bool(options.get("attention_chunk"))
     for name, indices in (("cache_batch_idx", cache_batch_idx), ("cache_leftpad", cache_leftpad)):
         if indices is not None and indices.shape != (requests,):
             raise ValueError(f"{name} must have shape [{requests}], not {list(indices.shape)}")

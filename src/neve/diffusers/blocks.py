@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 from torch.nn.modules import module as torch_module
 from torch.utils import _pytree as pytree
 
@@ -64,9 +63,10 @@ class FusedBlock:
         return fused
 
     def __call__(self, block: Any, *arguments: Any, **options: Any) -> Any:
-        tensors = [x for x in pytree.tree_leaves((arguments, options)) if isinstance(x, Tensor)]
         hidden_states = arguments[0] if arguments else options.get("hidden_states")
-        if not are_for_inference(hidden_states) or needs_gradients(*tensors, *block.parameters()):
+        if not are_for_inference(hidden_states):
+            return NotImplemented
+        if torch.is_grad_enabled() and needs_gradients(*pytree.tree_leaves((arguments, options)), *block.parameters()):
             return NotImplemented
         try:
             self._check_layers(block)

@@ -73,18 +73,15 @@ def _attend(layer: Any, tokens: Sequence[_Tokens], rotary: Any, options: dict[st
     projected = [[multiply(projection, own.x) for projection in own.projections] for own in tokens]
     v = projected[0][2] if len(tokens) == 1 else torch.cat([own[2] for own in projected], 1)
     q, k, first = torch.empty_like(v), torch.empty_like(v), 0
+    rotary = rotary and [table.to(v.device, torch.float32) for table in rotary]
     for own, results in zip(tokens, projected, strict=True):
         rows = slice(first, first := first + own.x.shape[1])
         for joint, norm, x in zip((q, k), own.norms, results, strict=False):
             heads, out = (y.unflatten(2, (layer.heads, -1)) for y in (x, joint[:, rows]))
             # Each head is a row to the norm, and the tables have a value for each of its elements.
-            tables = rotary and [table[rows, None].expand(heads.shape) for table in _as_float32(rotary, x)]
+            tables = rotary and [table[rows, None].expand(heads.shape) for table in rotary]
             normalize_and_turn(norm, heads, tables, out=out)
     return attend(layer, q, k, v, (options or {}).get("attention_mask"))
-
-
-def _as_float32(tables: Sequence[Tensor], like: Tensor) -> list[Tensor]:
-    return [table.to(like.device, torch.float32) for table in tables]
 
 
 def _clipped(x: Tensor) -> Tensor:

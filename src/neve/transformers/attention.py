@@ -12,12 +12,11 @@ from torch import Tensor
 
 import neve
 from neve.nn.serving import needs_gradients
+from neve.ops.attention.kernels import WIDEST_DIFFERENTIATED_HEAD
 from neve.ops.attention.padding import pad_head_dim
 from neve.runtime.tensors import follow_autocast
 from neve.transformers import packing
 from neve.transformers.masks import LazyMask, StepMask, Visibility
-
-_WIDEST_WITH_GRADIENTS = 256
 
 
 def attend(
@@ -107,7 +106,7 @@ def _is_too_wide(q: Tensor) -> bool:
 
 def _can_train(q: Tensor, k: Tensor, v: Tensor, dropout: float, *biases: Tensor | None) -> bool:
     """Whether neve has all that training asks of this call. In inference it asks nothing."""
-    is_too_long = q.is_cuda and max(q.shape[-1], v.shape[-1]) > _WIDEST_WITH_GRADIENTS and needs_gradients(q, k, v)
+    is_too_long = q.is_cuda and max(q.shape[-1], v.shape[-1]) > WIDEST_DIFFERENTIATED_HEAD and needs_gradients(q, k, v)
     return not (dropout or is_too_long or needs_gradients(*biases))
 
 

@@ -69,7 +69,7 @@ def _wrapped_flash_attn_backward(
     alibi_slopes: Tensor | None, deterministic: bool, rng_state: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     refuse(dropout_p=dropout_p)
-    left, right = (None if side < 0 else side for side in (window_size_left, window_size_right))
+    left, right = flash.window_sides((window_size_left, window_size_right))
     found = differentiate(
         q, k, v, out, softmax_lse.mT, dout, causal=causal, scale=softmax_scale, alibi_slopes=alibi_slopes,
         window_left=left, window_right=right, softcap=softcap, deterministic=deterministic,
