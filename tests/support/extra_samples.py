@@ -8,6 +8,7 @@ from neve.ops.extras.eagle_tree import build_tree_
 from neve.ops.extras.eagle_verify import verify_greedy_
 from neve.ops.extras.fp6 import pack_fp6
 from neve.ops.extras.gate_heads import gate_heads
+from neve.ops.extras.gated_sum import gated_sum
 from neve.ops.extras.mask_logits import mask_logits
 from neve.ops.extras.moe_align import moe_align_
 from neve.ops.extras.packbits import packbits
@@ -17,6 +18,10 @@ from tests.support.samples import SAMPLES, Sample, integers, randn
 def _awq(tokens):
     words = {"qweight": integers(0, 2**31, 4 * tokens, 8), "qzeros": integers(0, 2**31, tokens, 8)}
     return {"scales": randn(tokens, 64), **words}
+
+
+def _gated_sum(tokens):
+    return {"x": randn(tokens, 640), "residual": randn(tokens, 640), "gate": torch.randn(tokens, 640)}
 
 
 def _mask_logits(tokens):
@@ -66,6 +71,7 @@ EVERY_SAMPLE = [
     *SAMPLES,
     Sample("awq_dequantize", _awq, call=awq_dequantize),
     Sample("gate_heads", lambda tokens: {"x": randn(tokens, 640), "gate_logits": randn(tokens, 5)}, call=gate_heads),
+    Sample("gated_sum", _gated_sum, call=gated_sum),
     Sample("mask_logits", _mask_logits, constants={"top_k": 9}, call=mask_logits),
     Sample("pack_fp6", lambda tokens: {"x": integers(0, 256, tokens, 64).byte()}, call=pack_fp6),
     Sample("packbits", lambda tokens: {"x": randn(9 * tokens) > 0}, call=packbits),

@@ -96,6 +96,12 @@ def fa3(inputs: Inputs) -> Call:
     )
 
 
+def sage_attention(inputs: Inputs) -> Call:
+    from sageattention import sageattn
+
+    return functools.partial(sageattn, *inputs.dense(), tensor_layout="NHD")
+
+
 def fa3_of_vllm(inputs: Inputs, *, splits: int) -> Call:
     """With 0 splits it chooses. Its schedule is left out of the time, as an engine makes it once for all layers."""
     case, kernels, q, scale = inputs.case, operators("_vllm_fa3_C"), inputs.q, inputs.case.head_dim**-0.5

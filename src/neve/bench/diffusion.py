@@ -81,9 +81,10 @@ def make_calls(
 ) -> dict[Any, Call]:
     """neve's by their cases, which are of one block, and diffusers' by its name."""
     first = cases[0]
-    depth = {"num_layers": 1, **({"num_single_layers": 1} if "Flux" in first.model else {})}
+    # Of Flux's 38 blocks with one stream, all but the first are given two views of one tensor.
+    depth = {"num_layers": 1, **({"num_single_layers": 2} if "Flux" in first.model else {})}
     stock = build_model(first.model, device, torch.bfloat16, **depth | settings)
-    block, seen = getattr(stock, first.blocks)[0], []
+    block, seen = getattr(stock, first.blocks)[-1], []
     with block.register_forward_pre_hook(lambda _, *given: seen.append(given), with_kwargs=True):
         stock(**draw_arguments(stock, 1, first.grid, first.text_tokens))
     arguments, options = seen[0]
@@ -91,7 +92,7 @@ def make_calls(
     for case in cases:
         precisions: dict[str, Any] = {"quant": "fp8", "precision": "8bit"} if case.in_8_bits else {}
         neve.diffusers.accelerate(ours := copy.deepcopy(stock), **precisions)
-        calls[case] = getattr(ours, case.blocks)[0]
+        calls[case] = getattr(ours, case.blocks)[-1]
     if with_stock:
         torch.compiler.reset()
         for layer in block.modules():

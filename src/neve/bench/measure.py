@@ -56,18 +56,18 @@ def measure(case: Case, peers: Mapping[str, Peer], left_out: Callable[[str, str]
         0.15 if is_prompt or (isinstance(case, GemmCase | MoeCase | RecurrentCase) and case.tokens >= 128) else 0.02
     )
 
-    def agreeing_timer(adapter: Adapter) -> Timer:
+    def agreeing_timer(adapter: Adapter, eager: bool) -> Timer:
         difference = (result_of(adapter) - ours).norm() / ours.norm()
         if not difference < _AGREEMENT:
             raise ValueError(f"its result differs from neve's by {difference:.0%}")
-        return _timer(adapter, sets)
+        return _timer(adapter, sets, eager)
 
     timers = {"neve": _timer(family.neve_call, sets)}
     for name, peer in peers.items():
         tuned, refusals = [], []
         for tuning in peer.tunings if peer.serves(case) else ():
             try:
-                tuned.append(agreeing_timer(functools.partial(peer.adapter, **tuning)))
+                tuned.append(agreeing_timer(functools.partial(peer.adapter, **tuning), peer.eager))
             except Exception as error:  # Peers refuse shapes with exceptions of every type.
                 refusals.append(str(error).strip().partition("\n")[0] or type(error).__name__)
         if tuned:
@@ -80,10 +80,10 @@ def measure(case: Case, peers: Mapping[str, Peer], left_out: Callable[[str, str]
     return medians
 
 
-def _timer(adapter: Adapter, sets: list[Any]) -> Timer:
+def _timer(adapter: Adapter, sets: list[Any], eager: bool = False) -> Timer:
     calls = [_after_plain_kernel(adapter(x)) if x.case.after_plain_kernel else adapter(x) for x in sets]
     case = sets[0].case
-    eager = isinstance(case, AttentionCase) and case.kind == "backward"
+    eager = eager or (isinstance(case, AttentionCase) and case.kind == "backward")
     return Timer(calls, repeats=not isinstance(case, ModelCase), eager=eager)
 
 

@@ -45,6 +45,8 @@ class Peer(NamedTuple):
     serves: Serves
     tunings: Sequence[Mapping[str, Any]] = ({},)
     """Keywords of the adapter that an expert would try. The fastest counts."""
+    eager: bool = False
+    """Whether it launches on the default stream, where a CUDA graph would silently miss its kernels."""
 
 
 def _attends(*kinds: str, sinks: bool = True) -> Serves:
@@ -132,6 +134,12 @@ PEERS = {
         [{"splits": count} for count in (0, 1, 32)],
     ),
     "fa4": Peer("flash-attn-4", attention_peers.fa4, _attends("dense", "paged", "backward")),
+    "sageattention": Peer(
+        "sageattention",
+        attention_peers.sage_attention,
+        lambda case: isinstance(case, AttentionCase) and case.kind == "dense" and case.in_8_bits,
+        eager=True,
+    ),
     "flashmla": Peer("vllm", attention_peers.flashmla, _attends("latent")),
     "flashmla-fp8": Peer("vllm", attention_peers.flashmla_fp8, _attends("latent-fp8")),
     "flashmla-sparse": Peer("vllm", attention_peers.flashmla_sparse, _attends("sparse")),

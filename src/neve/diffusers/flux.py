@@ -7,7 +7,18 @@ import torch
 from torch import Tensor
 
 import neve
-from neve.diffusers.parts import Rows, Stream, activation_kind, attend, feed_forward, multiply, normalize_and_turn
+from neve.diffusers.parts import (
+    Rows,
+    Stream,
+    activation_kind,
+    attend,
+    feed_forward,
+    format_of_parts,
+    multiply,
+    multiply_and_activate,
+    multiply_joined,
+    normalize_and_turn,
+)
 
 _LARGEST_FLOAT16 = 65504
 
@@ -49,16 +60,23 @@ def forward_of_single(
     block: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor, image_rotary_emb: Any = None,
     joint_attention_kwargs: dict[str, Any] | None = None,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    layer, stream = block.attn, Stream(torch.cat([encoder_hidden_states, hidden_states], 1))
+    layer, stream = block.attn, Stream(_joined(encoder_hidden_states, hidden_states))
     (shift, scale, gate), projections = _modulate(block.norm, temb, 3), (layer.to_q, layer.to_k, layer.to_v)
     x = stream.normalized(block.norm.norm, *projections, block.proj_mlp, scale=scale, shift=shift)
     tokens = _Tokens(x, projections, (layer.norm_q, layer.norm_k))
-    attended, hidden = _attend(layer, [tokens], image_rotary_emb, joint_attention_kwargs), multiply(block.proj_mlp, x)
-    both = attended.new_empty(*attended.shape[:2], attended.shape[2] + hidden.shape[2])
-    both[..., : attended.shape[2]] = attended
-    neve.activation(hidden, activation_kind(block.act_mlp), out=both[..., attended.shape[2] :])
-    stream.add(block.proj_out(both), gate)
+    attended, kind = _attend(layer, [tokens], image_rotary_emb, joint_attention_kwargs), activation_kind(block.act_mlp)
+    hidden = multiply_and_activate(block.proj_mlp, x, kind, **format_of_parts(block.proj_out))
+    stream.add(multiply_joined(block.proj_out, attended, hidden), gate)
     return tuple(_clipped(stream.result()).tensor_split([encoder_hidden_states.shape[1]], 1))
+
+
+def _joined(text: Tensor, image: Tensor) -> Tensor:
+    """After the first block these are the two parts of one tensor, and need no copy."""
+    are_alike = text.dtype == image.dtype and text.stride() == image.stride() and text.shape[::2] == image.shape[::2]
+    shares_memory = text.untyped_storage().data_ptr() == image.untyped_storage().data_ptr()
+    if are_alike and shares_memory and image.storage_offset() - text.storage_offset() == text.shape[1] * text.stride(1):
+        return text.as_strided((len(text), text.shape[1] + image.shape[1], text.shape[2]), text.stride())
+    return torch.cat([text, image], 1)
 
 
 def _modulate(norm: Any, temb: Tensor, count: int) -> tuple[Tensor, ...]:
@@ -70,17 +88,18 @@ def _modulate(norm: Any, temb: Tensor, count: int) -> tuple[Tensor, ...]:
 def _attend(layer: Any, tokens: Sequence[_Tokens], rotary: Any, options: dict[str, Any] | None) -> Tensor:
     if set(options or ()) - {"attention_mask"}:
         raise neve.UnsupportedError("its attention has options that neve does not know")
-    projected = [[multiply(projection, own.x) for projection in own.projections] for own in tokens]
-    v = projected[0][2] if len(tokens) == 1 else torch.cat([own[2] for own in projected], 1)
-    q, k, first = torch.empty_like(v), torch.empty_like(v), 0
+    like, first = tokens[0].x, 0
+    shape = like.shape[0], sum(own.x.shape[1] for own in tokens), layer.inner_dim
+    q, k, v = (torch.empty(shape, dtype=like.dtype, device=like.device) for _ in range(3))
     rotary = rotary and [table.to(v.device, torch.float32) for table in rotary]
-    for own, results in zip(tokens, projected, strict=True):
+    for own in tokens:
         rows = slice(first, first := first + own.x.shape[1])
-        for joint, norm, x in zip((q, k), own.norms, results, strict=False):
-            heads, out = (y.unflatten(2, (layer.heads, -1)) for y in (x, joint[:, rows]))
+        for joint, norm, projection in zip((q, k), own.norms, own.projections, strict=False):
+            heads, out = (y.unflatten(2, (layer.heads, -1)) for y in (multiply(projection, own.x), joint[:, rows]))
             # Each head is a row to the norm, and the tables have a value for each of its elements.
             tables = rotary and [table[rows, None].expand(heads.shape) for table in rotary]
             normalize_and_turn(norm, heads, tables, out=out)
+        multiply(own.projections[2], own.x, v[:, rows])
     return attend(layer, q, k, v, (options or {}).get("attention_mask"))
 
 

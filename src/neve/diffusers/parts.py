@@ -1,5 +1,6 @@
 """What the fused blocks are made of. Each part raises `UnsupportedError` for a layer that it does not know."""
 
+import dataclasses
 from typing import Any, cast
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 import neve
 from neve.nn.linear import QuantizedLinear
 from neve.nn.serving import are_for_inference
+from neve.ops.extras.gated_sum import gated_sum
 from neve.ops.quant.quantized import Quantized
 from neve.runtime.torch_private import linear_with_gelu_tanh
 
@@ -28,11 +30,45 @@ def input_format(*layers: Any) -> dict[str, Any]:
     return {"quant": format, "quant_block": block} if format and block and block[0] == 1 else {}
 
 
-def multiply(layer: Any, x: Rows) -> Tensor:
-    result: Tensor = (
-        layer(x) if isinstance(x, Tensor) else neve.linear(x, layer.weight, bias=layer.bias, out_dtype=x.dtype)
-    )
+def multiply(layer: Any, x: Rows, out: Tensor | None = None) -> Tensor:
+    if isinstance(x, Quantized) or (out is not None and _is_plain(layer, x)):
+        return neve.linear(x, layer.weight, bias=layer.bias, out_dtype=x.dtype, out=out)
+    result: Tensor = layer(x)
+    return result if out is None else out.copy_(result)
+
+
+def multiply_and_activate(layer: Any, x: Rows, kind: str, **format: Any) -> Rows:
+    has_epilogue = kind == "gelu_tanh" and not format
+    if has_epilogue and isinstance(x, Tensor) and x.is_cuda and _is_plain(layer, x) and layer.bias is not None:
+        return linear_with_gelu_tanh(x, layer.weight, layer.bias)
+    return cast(Rows, neve.activation(multiply(layer, x), kind, **format))
+
+
+def format_of_parts(layer: Any) -> dict[str, Any]:
+    """`input_format` for `multiply_joined`, which can cut only a weight with a scale for each row."""
+    format = input_format(layer)
+    return format if format and format["quant_block"] == layer.weight.block == (1, -1) else {}
+
+
+def multiply_joined(layer: Any, first: Tensor, second: Rows) -> Tensor:
+    """`layer(cat([first, second], -1))`. Two products are faster than a pass that joins their inputs."""
+    width, weight = first.shape[-1], layer.weight
+    if isinstance(second, Quantized):
+        weights = [dataclasses.replace(weight, data=codes) for codes in weight.data.tensor_split([width], 1)]
+        result = neve.linear(second, weights[1], bias=layer.bias, out_dtype=first.dtype)
+        neve.add_linear_(result, shared_input(first, layer), weights[0])
+    elif _is_plain(layer, first):
+        result = neve.linear(second, weight[:, width:], bias=layer.bias)
+        neve.add_linear_(result.flatten(0, -2), first.flatten(0, -2), weight[:, :width])
+    else:
+        result = layer(torch.cat([first, second], -1))
     return result
+
+
+def _is_plain(layer: Any, x: Tensor) -> bool:
+    if type(layer) is not torch.nn.Linear or (x.dtype == torch.float32 and x.is_cuda):
+        return False
+    return are_for_inference(x, *layer.parameters())
 
 
 def shared_input(x: Tensor, *layers: Any) -> Rows:
@@ -67,18 +103,18 @@ class Stream:
         operators: Any = neve.rms_norm, neve.add_rms_norm_
         if type(norm) in _LAYER_NORMS:
             operators, options["bias"] = (neve.layer_norm, neve.add_layer_norm_), norm.bias
-        if self._pending is None:
-            return cast(Rows, operators[0](self._x, **options))
+        if self._pending is None or (not self._is_own and self._pending[1] is not None):
+            return cast(Rows, operators[0](self.result(), **options))
         y, gate = self._pending
         if not self._is_own:
-            self._x, y = (y, self._x) if gate is None else (self._x.clone(), y)
+            self._x, y = y, self._x
         self._is_own, self._pending = True, None
         return cast(Rows, operators[1](y, self._x, gate=gate, **options))
 
     def result(self) -> Tensor:
         if self._pending is not None:
             y, gate = self._pending
-            self._x = y.add_(self._x) if gate is None else torch.addcmul(self._x, y, gate, out=y)
+            self._x = gated_sum(y, self._x, gate, out=y)
             self._is_own, self._pending = True, None
         return self._x
 
@@ -126,9 +162,4 @@ def feed_forward(layer: Any, stream: Stream, norm: Any, scale: Tensor, shift: Te
         return
     up, down = layer.net[0].proj, layer.net[2]
     x, kind = stream.normalized(norm, up, scale=scale, shift=shift), activation_kind(layer.net[0])
-    is_plain = type(up) is torch.nn.Linear and up.bias is not None and kind == "gelu_tanh"
-    if is_plain and isinstance(x, Tensor) and x.is_cuda and are_for_inference(x, up.weight, up.bias):
-        hidden: Rows = linear_with_gelu_tanh(x, up.weight, up.bias)
-    else:
-        hidden = neve.activation(multiply(up, x), kind, **input_format(down))
-    stream.add(multiply(down, hidden), gate)
+    stream.add(multiply(down, multiply_and_activate(up, x, kind, **input_format(down))), gate)

@@ -118,6 +118,18 @@ def test_a_gradient_is_refused():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("requests", "keys"), [(3, 100), (3, 900), (5, 200), (7, 4300)])
+def test_items_that_two_blocks_share_keep_their_bits(gpu, requests, keys):
+    """A request has 60 items. Alone it leaves SMs idle, and so none of its items is cut."""
+    batch = Batch.random(gpu, [keys] * requests, [600] * requests, heads=(12, 4)).dense()
+    with poisoned_allocations():
+        together = attend(batch, causal=False, precision="8bit")
+    for i in range(requests):
+        alone = attend({name: x[i : i + 1] for name, x in batch.items()}, causal=False, precision="8bit")
+        assert_same_bits([x[i : i + 1] for x in together], alone)
+
+
+@pytest.mark.gpu
 @pytest.mark.no_memcheck
 def test_more_items_than_blocks_in_a_graph_on_views():
     q, k, v = torch.randn(2, 3, 12, 1500, 128, dtype=torch.bfloat16, device="cuda").transpose(2, 3).unbind(1)

@@ -14,9 +14,11 @@ using Input = Operand<const Element>;
 
 struct Source {
   static constexpr bool kNormalizes = true, kCenters = true, kShortOfRegisters = true;
+  // Instructions bound it, and most of them are the same for any number of runs: sums over the team, and addresses.
+  static constexpr int kHeld = 4;
   Input x, weight, bias, gate, scale, shift;
   Operand<Element> residual;
-  float eps, width;
+  float eps, width, inverse_width;
 
   // Returns the sum of the values.
   template <class Share>
@@ -26,18 +28,8 @@ struct Source {
     share.prefetch(scale);
     share.prefetch(shift);
     if (gate.data) share.combine(values, gate, Product());
-    const auto add_to = [&](auto* all_sums) {
-      auto* sums = all_sums + residual.strides(share.place);
-      typename Share::Values added;
-      share.load_all(sums, added);
-#pragma unroll
-      for (int i = 0; i < kHeld; ++i) {
-        combine(values[i], added[i], Sum());
-        if (last) share.store(sums, i, values[i]);
-      }
-    };
-    if (has_float_residual()) add_to(reinterpret_cast<float*>(residual.data));
-    else if (residual.data) add_to(residual.data);
+    if (has_float_residual()) share.accumulate(residual.float_row(share.place), values, last);
+    else if (residual.data) share.accumulate(residual.row(share.place), values, last);
     float sums[2] = {0, 0};
 #pragma unroll
     for (int i = 0; i < kHeld * kRun; ++i) sums[i % 2] += values[i / kRun][i % kRun];
@@ -57,12 +49,17 @@ struct Source {
 
   template <class Share>
   __device__ float normalize(const Share& share, typename Share::Values& values, float squares) const {
-    multiply(values, inverse_rms<Element>(squares, 1 / width, eps));
+    float factor = inverse_rms<Element>(squares, inverse_width, eps);
+    // The first sum takes the division with it.
+    const auto add = [&](const Input& addend) {
+      share.combine(values, addend, [&](float value, float added) { return fmaf(value, factor, added); });
+      factor = 1;
+    };
     if (weight.data) share.combine(values, weight, Product());
-    if (bias.data) share.combine(values, bias, Sum());
+    if (bias.data) add(bias);
     if (scale.data) share.combine(values, scale, [](float value, float s) { return fmaf(value, s, value); });
-    if (shift.data) share.combine(values, shift, Sum());
-    return 1;
+    if (shift.data) add(shift);
+    return factor;
   }
 
   __device__ void prefetch(Place place, int columns) const {
@@ -87,7 +84,8 @@ void layer_norm(Tensor x, Tensor weight, Tensor bias, Tensor gate, Tensor scale,
                       Input(shift),
                       Operand<Element>(residual),
                       static_cast<float>(eps),
-                      static_cast<float>(shape.width)};
+                      static_cast<float>(shape.width),
+                      1.f / shape.width};
   const OutputStage<Element, QUANTIZED> output(
       {given_scale, out, out_scale, global_scale, code, block_rows, block_columns, swizzled, pow2, given_constant},
       shape);

@@ -48,7 +48,7 @@ struct Source {
         if (last) share.store(sums, i, values[i]);
       }
     }
-    if (has_float_residual()) add_float_residual(share, values, last);
+    if (has_float_residual()) share.accumulate(residual.float_row(share.place), values, last);
     const float squares = sum_of_squares(values);
 
     const auto weigh = [&](float value, float w) { return __fmul_rn(value, w + weight_offset); };
@@ -60,18 +60,6 @@ struct Source {
       for (int i = 0; i < kHeld; ++i) combine(values[i], to_floats<Element>(weights[i]), weigh);
     }
     return squares;
-  }
-
-  template <class Share>
-  __device__ void add_float_residual(const Share& share, typename Share::Values& values, bool last) const {
-    float* sums = reinterpret_cast<float*>(residual.data) + residual.strides(share.place);
-    typename Share::Values added;
-    share.load_all(sums, added);
-#pragma unroll
-    for (int i = 0; i < kHeld; ++i) {
-      combine(values[i], added[i], Sum());
-      if (last) share.store(sums, i, values[i]);
-    }
   }
 
   template <class Share>

@@ -103,6 +103,7 @@ struct Operand {
       : data(tensor.data<T>()), strides(tensor, inner), wide(tensor && tensor.dtype().bits == 32) {}
 
   __device__ T* row(Place place) const { return data + strides(place); }
+  __device__ float* float_row(Place place) const { return reinterpret_cast<float*>(data) + strides(place); }
   __device__ const void* address(Place place, int64_t column) const {
     return reinterpret_cast<const char*>(data) + (strides(place) + column) * (wide ? 4 : sizeof(T));
   }
@@ -181,21 +182,19 @@ struct Grid : Shape {
 };
 
 // The runs that a thread holds at one time. With `kAligned`, every tensor is in whole, aligned runs.
-// They lie a team apart, so that a warp moves whole lines; or they make up a `Unit`.
+// They lie a team apart, so that a warp moves whole lines; or with `kAdjacent` the `Unit`s that they make up do.
 template <int kHeldRuns, bool kAlignedRuns, bool kAdjacent = false>
 struct Share {
   static constexpr int kHeld = kHeldRuns;
   static constexpr bool kAligned = kAlignedRuns;
-  static constexpr int kLaneColumns =
-      kAdjacent ? kHeld * kRun : kRun;  // The distance between two lanes' first columns.
+  static constexpr int kLaneColumns = kAdjacent ? kUnit : kRun;  // The distance between two lanes' first columns.
   using Values = Run[kHeld];
 
   Place place;
   int first_column, step, span;
   int width;  // 0 past the last row.
 
-  __device__ explicit Share(const Grid& grid)
-      : step(kAdjacent ? kRun : grid.team * kRun), span(kHeld * grid.team * kRun) {
+  __device__ explicit Share(const Grid& grid) : step(grid.team * kLaneColumns), span(kHeld * grid.team * kRun) {
     const bool small = grid.team <= 32;
     const auto [block_row, segment] = grid.segments.divide(blockIdx.x);
     const uint32_t row =
@@ -214,7 +213,7 @@ struct Share {
     return share;
   }
 
-  __device__ int column(int i) const { return first_column + i * step; }
+  __device__ int column(int i) const { return first_column + (kAdjacent ? i / 2 * step + i % 2 * kRun : i * step); }
   // The columns from the run's first to the row's end.
   __device__ int count(int i) const { return width - column(i); }
 
@@ -257,6 +256,18 @@ struct Share {
     };
     if (sizeof(T) == 2 && operand.wide) with(reinterpret_cast<const float*>(operand.data));
     else with(operand.data);
+  }
+
+  // Adds a row to the values, and if it `stores` writes the sums back.
+  template <class T>
+  __device__ void accumulate(T* sums, Values& values, bool stores) const {
+    Values added;
+    load_all(sums, added);
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      rows::combine(values[i], added[i], Sum());
+      if (stores) store(sums, i, values[i]);
+    }
   }
 
   template <class T>

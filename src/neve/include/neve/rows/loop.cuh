@@ -6,7 +6,7 @@
 //           `kNormalizes` returns the sum of squares from it, and has `normalize(share, values, squares)`, which
 //           returns what the values must still be multiplied by. That, or one before a quantiser, also has
 //           `prefetch(place, width)`. One that also `kCenters` returns the plain sum from `read`, and the sum of
-//           squares from `center(share, values, sum)`.
+//           squares from `center(share, values, sum)`. A source may have a `kHeld` of its own.
 #pragma once
 
 #include <neve/launch.cuh>
@@ -15,10 +15,15 @@
 
 namespace neve::rows {
 
-// 1 keeps too few bytes in flight on an H200, and 4 does not fit the registers of the largest team.
+// The runs that a thread holds. 1 keeps too few bytes in flight on an H200, and 4 is too many for most sources.
 constexpr int kHeld = 2;
+template <class Source>
+constexpr int kHeldBy = kHeld;
+template <class Source>
+  requires(Source::kHeld > 0)
+constexpr int kHeldBy<Source> = Source::kHeld;
 // Several passes, and some sources, need more registers than a team of 1,024 leaves a thread.
-constexpr int kLargeTeam = 1024, kSmallerTeam = 512;
+constexpr int kLargeTeam = 1024, kMiddleTeam = 768, kSmallerTeam = 512;
 
 // A block reduces at most once with each type.
 struct SumForMean : Sum {};
@@ -27,9 +32,10 @@ template <class Source, class Output, bool kAligned, bool kLoops, int kLargestTe
 __global__ void __launch_bounds__(kLargestTeam, kLoops)
     row_kernel(const __grid_constant__ Grid grid, const __grid_constant__ Source source,
                const __grid_constant__ Output output) {
-  const Share<kHeld, kAligned, Output::kQuantizes> first_pass(grid);
+  constexpr int kRuns = kHeldBy<Source>, kUnits = kRuns / 2;
+  const Share<kRuns, kAligned, Output::kQuantizes> first_pass(grid);
   const int passes = kLoops ? grid.passes : 1;
-  Run values[kHeld];
+  Run values[kRuns];
   admit_next_kernel();
   await_previous_kernel();
 
@@ -41,7 +47,7 @@ __global__ void __launch_bounds__(kLargestTeam, kLoops)
 
   float squares = 0, given, row_magnitude = 0;
   // A static scale is loaded early, to hide its latency, unless the source cannot spare the register.
-  constexpr bool kLoadsScaleLate = kLoops || requires { requires Source::kShortOfRegisters; };
+  constexpr bool kLoadsScaleLate = kLoops || kUnits > 1 || requires { requires Source::kShortOfRegisters; };
   if constexpr (Output::kQuantizes && !kLoadsScaleLate)
     given = output.given(first_pass.place, first_pass.column(0), first_pass.count(0));
   constexpr bool kCenters = requires { requires Source::kCenters; };
@@ -80,19 +86,27 @@ __global__ void __launch_bounds__(kLargestTeam, kLoops)
 
     if constexpr (Output::kQuantizes) {
       if (kLoadsScaleLate) given = output.given(share.place, share.column(0), share.count(0));
-      float magnitude = lanes_reduce(searched_magnitude(values, factor, output.marks), output.fewest_lanes(), Max());
-      if (output.source == Output::kTeam) {
-        if (pass < 0 || passes == 1) row_magnitude = fmaxf(row_magnitude, magnitude);
-        if (pass == -1 || passes == 1) row_magnitude = grid.reduce(row_magnitude, LargestMagnitude());
-        magnitude = row_magnitude;
+      auto& units = reinterpret_cast<Unit(&)[kUnits]>(values);
+      float magnitudes[kUnits];
+#pragma unroll
+      for (int i = 0; i < kUnits; ++i) {
+        magnitudes[i] = lanes_reduce(searched_magnitude(units[i], factor, output.marks), output.fewest_lanes(), Max());
+        if (output.source == Output::kTeam && (pass < 0 || passes == 1))
+          row_magnitude = fmaxf(row_magnitude, magnitudes[i]);
       }
-      if (pass >= 0)
-        output.template write<kAligned>(share.place, share.column(0), share.count(0), values, factor, magnitude, given);
+      if (output.source == Output::kTeam && (pass == -1 || passes == 1))
+        row_magnitude = grid.reduce(row_magnitude, LargestMagnitude());
+#pragma unroll
+      for (int i = 0; i < kUnits && pass >= 0; ++i) {
+        const float magnitude = output.source == Output::kTeam ? row_magnitude : magnitudes[i];
+        output.template write<kAligned>(share.place, share.column(2 * i), share.count(2 * i), units[i], factor,
+                                        magnitude, given);
+      }
     } else {
       if constexpr (Source::kNormalizes) multiply(values, factor);
       const auto row = output.out.row(share.place);
 #pragma unroll
-      for (int i = 0; i < kHeld; ++i) share.store(row, i, values[i]);
+      for (int i = 0; i < kRuns; ++i) share.store(row, i, values[i]);
     }
   }
   if constexpr (Output::kQuantizes) output.finish(grid);
@@ -104,19 +118,21 @@ void launch_rows(const Launcher& launcher, const Shape& shape, const Source& sou
                  bool aligned) {
   if (shape.rows == 0 && !output.writes_without_rows()) return;
   const bool whole_rows = Source::kNormalizes || output.needs_whole_rows();
-  constexpr int kOnePassTeam = kManyRegisters ? kSmallerTeam : kLargeTeam;
+  constexpr int kRuns = kHeldBy<Source>;
+  constexpr bool kHoldsMuch = kRuns > kHeld && requires { requires Source::kShortOfRegisters; };
+  constexpr int kOnePassTeam = kManyRegisters ? kSmallerTeam : kHoldsMuch ? kMiddleTeam : kLargeTeam;
   // Smaller blocks spread a small call over more SMs: 1.5 us against 1.75 for 16 gated rows of 14,336 on an H200.
   const int segment_team = int64_t{shape.rows} * shape.width <= 1 << 20 ? 128 : 256;
   const auto launch = [&]<bool kAligned, bool kLoops>() {
     constexpr int kLargestTeam = kLoops ? kSmallerTeam : kOnePassTeam;
-    const Grid grid(shape, kHeld, whole_rows, whole_rows ? kLargestTeam : segment_team, output.fewest_lanes());
+    const Grid grid(shape, kRuns, whole_rows, whole_rows ? kLargestTeam : segment_team, output.fewest_lanes());
     const int64_t blocks = std::max<int64_t>(grid.blocks(), 1);
     constexpr auto kKernel = row_kernel<Source, Output, kAligned, kLoops, kLargestTeam>;
     launcher.launch<kKernel>(blocks, grid.block_threads(), grid, source, output);
   };
   constexpr bool kMayLoop = Source::kNormalizes || Output::kQuantizes;
   if (!aligned || !output.aligned || shape.width % kRun) launch.template operator()<false, kMayLoop>();
-  else if (whole_rows && shape.runs() > kHeld * kOnePassTeam) launch.template operator()<true, kMayLoop>();
+  else if (whole_rows && shape.runs() > kRuns * kOnePassTeam) launch.template operator()<true, kMayLoop>();
   else launch.template operator()<true, false>();
 }
 

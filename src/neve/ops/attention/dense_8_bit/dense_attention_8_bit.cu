@@ -4,7 +4,8 @@
 // Layouts   q, k, v and out are [requests, tokens, heads, width], at most 128 wide.
 // Roofline  A step of 128 queries and 128 keys keeps the tensor cores busy for 1,060 cycles, and its exponentials take
 //           1,024. Rounding is bound by memory: it reads each input once, and writes half as much.
-// Kernels   smoothing.cuh samples each head, rounding.cuh writes tiles of codes, and kernel.cuh attends to them.
+// Kernels   smoothing.cuh samples each head, rounding.cuh writes tiles of codes, producer.cuh loads them, and
+//           kernel.cuh attends to them.
 #include <neve/facts.h>
 #include <neve/launch.cuh>
 #include <utility>
@@ -41,7 +42,17 @@ void dense_attention_8_bit(Tensor q, Tensor k, Tensor v, Tensor block_mask, Tens
   take(p.q_scales, query_tiles * sizeof(QueryScales));
   take(p.smoothing, all_kv_heads * sizeof(Smoothing));
   take(p.key_scales, key_tiles * sizeof(KeyScales));
-  take(p.next_item, sizeof(uint32_t));
+  // Under a block mask the items differ in length, and small ones even out the end.
+  const bool cuts = !block_mask && query_tiles > sm_count && query_tiles % sm_count;
+  const int cut_items = cuts ? sm_count + query_tiles % sm_count : 0, cut_steps = cut_items * p.key_tiles.value;
+  Schedule& schedule = p.schedule;
+  schedule.whole_items = query_tiles - cut_items;
+  schedule.shares = cuts ? sm_count : 0;
+  schedule.share_steps = cut_steps / sm_count;
+  schedule.longer_shares = cut_steps % sm_count;
+  take(schedule.handovers, schedule.shares * sizeof(Handover));
+  take(schedule.handed_over, schedule.shares * sizeof(int));
+  take(schedule.next_ticket, sizeof(int));
   expect_at_least("the size of the scratch", scratch.elements(), unused - scratch.data<char>());
 
   const Launcher launcher(out);
@@ -53,7 +64,8 @@ void dense_attention_8_bit(Tensor q, Tensor k, Tensor v, Tensor block_mask, Tens
 void list_facts(Facts& facts) {
   facts.add_line({{"query_tile_bytes", sizeof(Codes) + sizeof(QueryScales)},
                   {"key_tile_bytes", sizeof(Codes) + sizeof(TransposedCodes) + sizeof(KeyScales)},
-                  {"kv_head_bytes", sizeof(Smoothing) + sizeof(uint32_t)}});
+                  {"kv_head_bytes", sizeof(Smoothing)},
+                  {"sm_bytes", sizeof(Handover) + 2 * sizeof(int)}});
 }
 
 }  // namespace neve::dense_8_bit

@@ -3,85 +3,15 @@
 
 #include <neve/attention/fragment_rows.cuh>
 #include <neve/attention/weights_8_bit.cuh>
-#include <neve/pipeline.cuh>
 #include <neve/ptx/products_8_bit.cuh>
-#include <neve/ptx/tma.cuh>
 
-#include "problem.cuh"
+#include "producer.cuh"
 
 namespace neve::dense_8_bit {
 
 using namespace attention;
 
-constexpr int kConsumers = 8, kThreads = (kConsumers + 4) * 32;
-constexpr int kStages = 5, kQueryStages = 2, kProductDepth = 32;
-
-// A tile of queries, and how many tiles of keys it sees. A negative count marks the end.
-struct Item {
-  int tile, steps;
-};
-
-struct Shared {
-  Codes queries[kQueryStages], keys[kStages];
-  TransposedCodes values[kStages];
-  QueryScales q_scales[kQueryStages];
-  KeyScales key_scales[kStages];
-  Item items[kQueryStages];
-  RingBarriers<kQueryStages> query_barriers;
-  RingBarriers<kStages> key_barriers;  // A stage holds a step's keys, values and scales.
-};
-
-template <class T, int kRingStages>
-__device__ inline void start_copy(T& to, const void* all, int index, const Ring<kRingStages>& ring) {
-  const char* from = static_cast<const char*>(all) + index * sizeof(T);
-  if (elect_sync()) cp_async_bulk(shared_address(&to), from, sizeof(T), ring.full_barrier());
-}
-
-// Returns a bit for each of the 32 tiles of keys from `first` that the queries see.
-__device__ inline uint32_t seen_tiles(const Problem& p, const Place& place, int first) {
-  const int tile = first + threadIdx.x % 32;
-  const BlockMask& mask = p.block_mask;
-  bool is_seen = tile < p.key_tiles.value;
-  if (is_seen && mask.data) {
-    is_seen = mask.shows(place.request, place.head, mask.block_of(place.first), mask.block_of(tile * kTile));
-  }
-  return __ballot_sync(kAllLanes, is_seen);
-}
-
-// Items go out head by head, so that those which run together share their keys in L2.
-__device__ inline void produce(const Problem& p, Shared& shared) {
-  Ring queries(shared.query_barriers);
-  Ring keys(shared.key_barriers);
-  for (int tile = blockIdx.x; tile < p.all_query_tiles();) {
-    const Place place(tile, p.query_tiles, p.heads);
-    int steps = 0;
-#pragma unroll 1
-    for (int first = 0; first < p.key_tiles.value; first += 32) steps += __popc(seen_tiles(p, place, first));
-    queries.await_empty();
-    if (threadIdx.x % 32 == 0) shared.items[queries.stage()] = {tile, steps};
-    start_copy(shared.queries[queries.stage()], p.q_codes, tile, queries);
-    start_copy(shared.q_scales[queries.stage()], p.q_scales, tile, queries);
-    queries.commit();
-
-    const int first_tile = (place.request * p.kv_heads.value + p.group.divide(place.head).quotient) * p.key_tiles.value;
-#pragma unroll 1
-    for (int first = 0; first < p.key_tiles.value; first += 32) {
-#pragma unroll 1
-      for (uint32_t seen = seen_tiles(p, place, first); seen; seen &= seen - 1) {
-        const int key_tile = first_tile + first + __ffs(seen) - 1;
-        keys.await_empty();
-        start_copy(shared.keys[keys.stage()], p.k_codes, key_tile, keys);
-        start_copy(shared.key_scales[keys.stage()], p.key_scales, key_tile, keys);
-        start_copy(shared.values[keys.stage()], p.v_codes, key_tile, keys);
-        keys.commit();
-      }
-    }
-    tile = gridDim.x + uniform(threadIdx.x % 32 == 0 ? atomicAdd(p.next_item, 1) : 0);
-  }
-  queries.await_empty();
-  if (threadIdx.x % 32 == 0) shared.items[queries.stage()] = {0, -1};
-  queries.commit();
-}
+constexpr int kThreads = (kConsumers + 4) * 32, kProductDepth = 32;
 
 using Scores = int[kTile / 8][4];
 using Output = float[kWidth / 8][4];
@@ -115,6 +45,29 @@ __device__ inline void write_rows(const Problem& p, int tile, int first_row, con
   }
 }
 
+__device__ inline void hand_over(const Schedule& schedule, int share, int warp, const Output& output, Masses masses) {
+  auto& words = schedule.handovers[share].of_lane[warp];
+  const int lane = fresh_thread_index() % 32;
+#pragma unroll
+  for (int i = 0; i < kWidth / 8; ++i) words[i][lane] = {output[i][0], output[i][1], output[i][2], output[i][3]};
+  words[kWidth / 8][lane] = {masses[0].maximum, masses[0].sum, masses[1].maximum, masses[1].sum};
+  __syncwarp();
+  if (lane == 0) red_release_increment(schedule.handed_over[share]);
+}
+
+__device__ inline void take_over(const Schedule& schedule, int share, int warp, Output& output, Masses& masses) {
+  spin_until([&] { return __all_sync(kAllLanes, ld_acquire(schedule.handed_over[share]) == kConsumers); });
+  const auto& words = schedule.handovers[share].of_lane[warp];
+  const int lane = fresh_thread_index() % 32;
+#pragma unroll
+  for (int i = 0; i < kWidth / 8; ++i) {
+    const float4 four = __ldcg(&words[i][lane]);
+    memcpy(output[i], &four, sizeof four);
+  }
+  const float4 four = __ldcg(&words[kWidth / 8][lane]);
+  masses = {{{four.x, four.y}, {four.z, four.w}}};
+}
+
 // A warpgroup starts a step's Q K^T together with the P V of the step before. It finds the exponents under the second,
 // and adds that one's sums between its exponentials.
 __device__ inline void consume(const Problem& p, Shared& shared, int warp) {
@@ -130,6 +83,8 @@ __device__ inline void consume(const Problem& p, Shared& shared, int warp) {
     const RowPair q_factors{scale_of(0).factor, scale_of(1).factor};
     Masses masses = {};
     Output output = {};
+    if (const int share = uniform(shared.items[queries.stage()].taken_from); share >= 0)
+      take_over(p.schedule, share, warp, output, masses);
     Scores scores;
     float exponents[kTile / 8][4], sums[kWidth / 8 + 1][4];
     uint32_t codes[kTile / kProductDepth][4];
@@ -203,9 +158,12 @@ __device__ inline void consume(const Problem& p, Shared& shared, int warp) {
       add_values();
     }
     const RowPair offsets{scale_of(0).offset, scale_of(1).offset};
-    const int tile = shared.items[queries.stage()].tile;
+    const int tile = shared.items[queries.stage()].tile, share = uniform(shared.items[queries.stage()].left_by);
     queries.release();
-    write_rows(p, tile, first_row(), output, masses, offsets);
+    if (share >= 0) hand_over(p.schedule, share, warp, output, masses);
+    else write_rows(p, tile, first_row(), output, masses, offsets);
+    // Without this ptxas takes the lanes for diverged, and the steps lose their uniform registers: 14% slower.
+    __syncwarp();
   }
 }
 

@@ -9,6 +9,7 @@ namespace neve::dense_8_bit {
 
 using Element = DTYPE;
 constexpr int kTile = 128, kWidth = 128;
+constexpr int kConsumers = 8;
 
 // Scratch holds tiles as shared memory does, so that each is one plain copy. A column of these is two codes.
 using Codes = SwizzledTile<kTile, kWidth / 2>;
@@ -33,6 +34,23 @@ struct Smoothing {
   float mean[kWidth], balance[kWidth];
 };
 
+// What the consumers hold of an item that another block finishes: each lane's output, and then its masses.
+struct Handover {
+  float4 of_lane[kConsumers][kWidth / 8 + 1][32];
+};
+
+// Whole items would leave SMs idle in the last wave. So the steps of the last two waves are cut into equal shares, one
+// for each block. A share begins with the item that it leaves unfinished, and ends with the one that it takes over:
+// no block waits long, and the bits are those of an item that is not cut.
+struct Schedule {
+  int whole_items, shares, share_steps, longer_shares;
+  int* next_ticket;  // A ticket is a whole item, or after those a share.
+  int* handed_over;  // For each share, the consumers that have written its `Handover`.
+  Handover* handovers;
+
+  __device__ int first_step(int share) const { return share * share_steps + min(share, longer_shares); }
+};
+
 struct Problem {
   Rows<const Element, 3> q, k, v;
   Rows<Element, 3> out;
@@ -43,7 +61,7 @@ struct Problem {
   QueryScales* q_scales;
   KeyScales* key_scales;
   Smoothing* smoothing;
-  uint32_t* next_item;
+  Schedule schedule;
   int requests, queries, keys;
   Divisor heads, kv_heads, group, query_tiles, key_tiles;
   float logit_scale;

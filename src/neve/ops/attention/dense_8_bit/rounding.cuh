@@ -51,15 +51,21 @@ __device__ inline const Smoothing& smoothing_of(const Problem& p, int request, i
   return p.smoothing[request * p.kv_heads.value + kv_head];
 }
 
+// The rows past the last repeat it.
+__device__ inline void load_own_rows(Loaded (&rows)[kOwnRows], const Rows<const Element, 3>& all, const Place& place,
+                                     int first, int tokens, int column) {
+#pragma unroll
+  for (int i = 0; i < kOwnRows; ++i) {
+    rows[i] = load_columns(all, place.request, min(place.first + first + i, tokens - 1), place.head, column);
+  }
+}
+
 // Each row has a scale of its own.
 __device__ inline void round_queries(const Problem& p, int tile) {
   const Place place(tile, p.query_tiles, p.heads);
   const int column = threadIdx.x % kRowLanes * 8, first_row = threadIdx.x / kRowLanes * kOwnRows;
   Loaded rows[kOwnRows];
-#pragma unroll
-  for (int i = 0; i < kOwnRows; ++i) {
-    rows[i] = load_columns(p.q, place.request, min(place.first + first_row + i, p.queries - 1), place.head, column);
-  }
+  load_own_rows(rows, p.q, place, first_row, p.queries, column);
   const Smoothing& smoothing = smoothing_of(p, place.request, p.group.divide(place.head).quotient);
   const Run mean = load<8>(smoothing.mean + column), balance = load<8>(smoothing.balance + column);
 #pragma unroll
@@ -86,10 +92,7 @@ __device__ inline void round_keys(const Problem& p, int tile) {
   const Place place(tile, p.key_tiles, p.kv_heads);
   const int column = threadIdx.x % kRowLanes * 8, first_key = threadIdx.x / kRowLanes * kOwnRows;
   Loaded rows[kOwnRows];
-#pragma unroll
-  for (int i = 0; i < kOwnRows; ++i) {
-    rows[i] = load_columns(p.k, place.request, min(place.first + first_key + i, p.keys - 1), place.head, column);
-  }
+  load_own_rows(rows, p.k, place, first_key, p.keys, column);
   const Smoothing& smoothing = smoothing_of(p, place.request, place.head);
   const Run mean = load<8>(smoothing.mean + column);
   Run inverse = load<8>(smoothing.balance + column);

@@ -36,7 +36,11 @@ __global__ void __launch_bounds__(kSmoothingThreads) smoothing_kernel(const __gr
   const int column = threadIdx.x % kRowLanes * 8;
   admit_next_kernel();
   await_previous_kernel();
-  if (blockIdx.x + threadIdx.x == 0) *p.next_item = 0;
+  if (blockIdx.x == 0) {
+    if (threadIdx.x == 0) *p.schedule.next_ticket = 0;
+    for (int share = threadIdx.x; share < p.schedule.shares; share += kSmoothingThreads)
+      p.schedule.handed_over[share] = 0;
+  }
 
   const int own_column = threadIdx.x % kWidth;
   const float first_key = own_column < p.k.width ? tamed(p.k.row(request, 0, kv_head)[own_column]) : 0;

@@ -33,6 +33,7 @@ def add_dense_8_bit(x: Inputs[Array], c: Constants, out: Array, lse: Array | Non
     (requests, queries, heads, _), (_, keys, kv_heads, _) = x.q.shape, x.k.shape
     of_kv_head = ceil_div(keys, _TILE) * facts["key_tile_bytes"] + facts["kv_head_bytes"]
     size = requests * (heads * ceil_div(queries, _TILE) * facts["query_tile_bytes"] + kv_heads * of_kv_head)
+    size += steps.gpu.sm_count * facts["sm_bytes"]
     steps.launch(
         DENSE_ATTENTION_8_BIT, {"dtype": out.dtype}, q=x.q, k=x.k, v=x.v, block_mask=x.block_mask, out=out, lse=lse,
         scratch=steps.empty((size,), "uint8"), scale=c.scale, block_size=c.block_size, sm_count=steps.gpu.sm_count,

@@ -3,7 +3,7 @@
 // does between its products takes no longer than they do, so plain steps have a loop with nothing else in it.
 #pragma once
 
-#include <neve/attention/turns.cuh>
+#include <neve/ptx/barrier.cuh>
 
 #include "logits.cuh"
 #include "output.cuh"
@@ -12,6 +12,19 @@
 namespace neve::prefill {
 
 constexpr int kWarpgroups = kConsumers / 4;
+
+// Makes the warpgroups start their products in turn, so that each one's softmax runs under the others'.
+class Turns {
+ public:
+  __device__ explicit Turns(int warpgroup) : own_(1 + warpgroup), next_(1 + (warpgroup + 1) % kWarpgroups) {
+    if (warpgroup == kWarpgroups - 1) pass();
+  }
+  __device__ void await() const { bar_sync<256>(own_); }
+  __device__ void pass() const { bar_arrive<256>(next_); }
+
+ private:
+  int own_, next_;
+};
 
 // An item's first step is cut to the keys that its rows see, rounded up to a multiple of this.
 constexpr int kKeyGrain = 32;
@@ -31,7 +44,7 @@ __device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) 
   Ring query_ring(shared.query_barriers);
   Ring keys(shared.key_barriers);
   Ring values(shared.value_barriers);
-  const Turns<kWarpgroups> turns(tile.warp / 4);
+  const Turns turns(tile.warp / 4);
 
   for_each_item(p, shared, tile, [&](const Item& item, int steps, Output& output) {
     int steps_left = steps;
