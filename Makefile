@@ -17,6 +17,8 @@ with = $(VENV)/installed-$(1)
 endif
 
 PYTEST := $(RUN) pytest -q
+# Those that Hopper can run beside its own.
+OTHER_TIERS ?= portable turing blackwell blackwell-rtx
 PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
 
 .PHONY: demo test test-gpu test-compile test-models test-versions test-plugins test-engines test-nix
@@ -29,8 +31,9 @@ test: $(call with,test)
 	$(PYTEST) $(PARALLEL)
 
 test-gpu: $(call with,test)
-	$(PYTEST) $(PARALLEL) -m gpu --require=gpu --require=jax_gpu --require=nvcc
-	NEVE_TIER=portable $(PYTEST) $(PARALLEL) -m gpu --require=gpu --require=jax_gpu --require=nvcc
+	for tier in '' $(OTHER_TIERS); do \
+		NEVE_TIER=$$tier $(PYTEST) $(PARALLEL) -m gpu --require=gpu --require=jax_gpu --require=nvcc || exit; \
+	done
 
 test-compile: $(call with,test)
 	$(PYTEST) $(PARALLEL) -m "nvcc and not index" --require=nvcc

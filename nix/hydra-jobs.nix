@@ -16,7 +16,7 @@ let
   # A job for one class of GPU. Its `override` takes other requiredSystemFeatures.
   onClass =
     job: class:
-    (build.neve.override { cudaCapabilities = [ class.capability ]; }).${job}.override {
+    (build.neve.override { cudaCapabilities = class.capabilities; }).${job}.override {
       requiredSystemFeatures = [
         "cuda"
         class.feature
@@ -26,6 +26,8 @@ let
   gpuCheck = lib.mapAttrs (_: withReports) (
     lib.mapAttrs (_: onClass "gpuCheck") classes // { memcheck = onClass "memcheck" classes.hopper; }
   );
+
+  gpuJobsOf = class: [ gpuCheck.${class} ] ++ lib.optional (class == "hopper") gpuCheck.memcheck;
 
   withoutGpu = {
     closure-size = pkgs.callPackage ./closure-size.nix { packages = build; };
@@ -57,11 +59,10 @@ withoutGpu
     checks = checksFor "aarch64-linux";
   };
 
-  # A farm that has only one class of GPU follows that class's release.
-  release = releaseWith "neve-release" (lib.attrValues gpuCheck);
-  release-ampere = releaseWith "neve-release-ampere" [ gpuCheck.ampere ];
-  release-hopper = releaseWith "neve-release-hopper" [
-    gpuCheck.hopper
-    gpuCheck.memcheck
-  ];
+  # The classes that neve is tuned for. Few farms have all five.
+  release = releaseWith "neve-release" (gpuJobsOf "ampere" ++ gpuJobsOf "hopper");
 }
+// lib.mapAttrs' (class: _: {
+  name = "release-${class}";
+  value = releaseWith "neve-release-${class}" (gpuJobsOf class);
+}) classes

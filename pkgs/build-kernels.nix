@@ -43,6 +43,13 @@ let
   kernelFlags = toString (map (file: "--kernels ${lib.escapeShellArg file}") kernelFiles);
   linkLibrary = library: "ln -s ${lib.getLib library}/lib/lib*.so.* $out\n";
 
+  # A module for an older GPU of the same family serves too, and neve builds its own anew only where they differ.
+  olderInFamily =
+    capability:
+    lib.filter (
+      other: lib.versions.major other == lib.versions.major capability && lib.versionOlder other capability
+    ) capabilities;
+
   bundleFor =
     capability: part:
     backendStdenv.mkDerivation {
@@ -68,9 +75,10 @@ let
       installPhase = ''
         runHook preInstall
         export CXX=${callPackage ./cxx.nix { inherit cudaPackages; }}
+        mkdir $out
         MAX_JOBS=$NIX_BUILD_CORES python -m neve.build build ${kernelFlags} \
-          --arch ${lib.escapeShellArg capability} --out $out
-        python -m neve.build verify ${kernelFlags} $out
+          --arch ${lib.escapeShellArg capability} --beside ${lib.escapeShellArg (toString (olderInFamily capability))} --out $out
+        [ ! -e $out/manifest.json ] || python -m neve.build verify ${kernelFlags} $out
         ${toString (map linkLibrary cudaLibraries)}
         runHook postInstall
       '';
@@ -89,10 +97,12 @@ let
       folder = "$out/${capability}/${part}";
     in
     ''
-      mkdir -p ${folder}
-      ln -s ${bundle}/*.so* ${folder}
-      substitute ${bundle}/manifest.json ${folder}/manifest.json \
-        --replace-fail '"revision": ""' ${lib.escapeShellArg "\"revision\": ${builtins.toJSON revision}"}
+      if [ -e ${bundle}/manifest.json ]; then
+        mkdir -p ${folder}
+        ln -s ${bundle}/*.so* ${folder}
+        substitute ${bundle}/manifest.json ${folder}/manifest.json \
+          --replace-fail '"revision": ""' ${lib.escapeShellArg "\"revision\": ${builtins.toJSON revision}"}
+      fi
     '';
 
   capabilities = import ./capabilities.nix { inherit lib config; } cudaCapabilities;

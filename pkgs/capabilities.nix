@@ -14,7 +14,7 @@ let
     else
       pinned;
 
-  inherit (lib.partition (capability: lib.versionAtLeast capability "8.0") listed) right wrong;
-  tooOld = "neve needs compute capability 8.0 or later, but cudaCapabilities lists ${toString wrong}";
+  inherit (lib.partition (capability: lib.versionAtLeast capability "7.5") listed) right wrong;
+  tooOld = "neve needs compute capability 7.5 or later, but cudaCapabilities lists ${toString wrong}";
 in
 if right == [ ] then throw "${tooOld} only" else lib.warnIf (wrong != [ ]) tooOld right

@@ -113,6 +113,17 @@ def _thinned(items, step):
     return [item for item in items if item not in dropped]
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Most tests are in bfloat16, which Turing refuses. tests/build/test_own.py holds it to that, and to no more."""
+    try:
+        return (yield)
+    except Exception as error:
+        if item.get_closest_marker("gpu") and "is not served on Turing" in str(error):
+            pytest.skip("Turing refuses the call")
+        raise
+
+
 def pytest_collection_finish():
     # Or every full collection of garbage would walk through torch, JAX, transformers and all the tests' items again.
     gc.freeze()

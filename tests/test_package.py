@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 import neve
+from neve.check.samples import SAMPLES
 from tests.support.kernels import KERNELS, SAMPLED_VARIANTS
-from tests.support.samples import SAMPLES
 from tests.support.toolkit import run_python
 
 PACKAGE = Path(neve.__file__).parent
@@ -35,6 +35,7 @@ LAYERS = {
     "transformers": 4,
     "diffusers": 4,
     "bench": 5,
+    "check": 5,
     "engines": 5,
     "cli": 6,
 }

@@ -22,6 +22,7 @@ in
 
   gpuCheck = gpuCheck {
     suite = "gpu-check";
+    commands.check = "NEVE_JIT=0 neve check --json";
     runs = {
       bundle = "NEVE_JIT=0 ${pytest} ${parallel} --require=gpu -m 'gpu and curated'";
       jit = "${pytest} --require=gpu --require=nvcc -m 'gpu and nvcc'";

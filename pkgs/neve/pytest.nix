@@ -10,6 +10,8 @@
   suite,
   # Shell commands by the name of their report, each ending in pytest's arguments.
   runs,
+  # Other commands, each of which prints a report in JSON.
+  commands ? { },
   requiredSystemFeatures ? [ ],
   # For Hydra, which then shows the job as failed, and still has its reports.
   succeedOnFailure ? false,
@@ -19,6 +21,10 @@ let
   run = report: ''
     ${runs.${report}} --junitxml $out/${report}.xml || status=$?
     echo "report junit $out/${report}.xml" >> $out/nix-support/hydra-build-products
+  '';
+  runCommand = report: ''
+    ${commands.${report}} > $out/${report}.json || status=$?
+    echo "file json $out/${report}.json" >> $out/nix-support/hydra-build-products
   '';
 in
 cudaPackages.backendStdenv.mkDerivation {
@@ -57,6 +63,7 @@ cudaPackages.backendStdenv.mkDerivation {
     mkdir -p $out/nix-support
     export PYTEST_XDIST_AUTO_NUM_WORKERS=$NIX_BUILD_CORES
     status=0
+    ${toString (map runCommand (builtins.attrNames commands))}
     ${toString (map run (builtins.attrNames runs))}
     [ $status = 0 ] || exit $status
     runHook postInstall

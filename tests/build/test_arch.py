@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from neve import UnsupportedError
 from neve.build import target
-from neve.build.arch import parse_archs
+from neve.build.arch import parse_archs, parse_target
 from neve.build.driver import current_gpu
 from neve.build.target import choose_target
 
@@ -46,6 +46,12 @@ def test_a_list_survives_printing_and_reordering(entries):
         ((9, 0), {}, "sm_90a"),
         ((8, 6), {}, "sm_86"),
         ((12, 0), {}, "sm_120"),
+        ((7, 5), {}, "sm_75"),
+        ((9, 0), {"NEVE_TIER": "turing"}, "sm_90 from compute_75"),
+        ((9, 0), {"NEVE_TIER": "blackwell"}, "sm_90 as sm_100"),
+        ((10, 3), {"NEVE_TIER": "blackwell"}, "sm_103"),
+        ((10, 0), {"NEVE_TIER": "blackwell-rtx"}, "sm_100 as sm_120"),
+        ((12, 0), {"NEVE_TIER": "portable"}, "sm_120 from compute_80"),
         ((9, 0), {"NEVE_TIER": " Portable"}, "sm_90 from compute_80"),
         ((9, 0), {"NEVE_TIER": "hopper"}, "sm_90a"),
         ((8, 9), {"NEVE_ARCHS": "8.0;9.0"}, "sm_80"),
@@ -58,16 +64,50 @@ def test_a_list_survives_printing_and_reordering(entries):
     ],
 )
 def test_the_target_follows_the_gpu_and_the_environment(gpu, environment, expected, monkeypatch):
-    monkeypatch.setattr(target, "packaged", {"archs": ["8.0", "9.0"]}.get)
+    monkeypatch.setattr(target, "packaged", {"archs": ["8.0", "9.0", "12.0"]}.get)
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     assert str(choose_target(gpu)) == expected
+    assert parse_target(expected) == choose_target(gpu) or "PTX" in expected
+
+
+@pytest.mark.parametrize(
+    ("name", "tier"),
+    [
+        *((name, "portable") for name in ("8.0", "8.9", "10.0+PTX", "sm_90 from compute_80")),
+        *((name, "blackwell") for name in ("10.0", "10.3a", "11.0", "sm_90 as sm_100")),
+        *((name, "blackwell-rtx") for name in ("12.0", "12.1", "sm_90 as sm_120")),
+        *((name, "turing") for name in ("7.5", "7.5+PTX", "sm_90 from compute_75")),
+        ("9.0", "hopper"),
+    ],
+)
+def test_each_target_has_its_tier(name, tier):
+    assert parse_target(name).tier.name == tier
+
+
+@pytest.mark.parametrize(
+    ("built", "wanted", "serves"),
+    [
+        ("8.0", "8.9", True),
+        ("10.0", "10.3", True),
+        ("8.0+PTX", "12.0", True),
+        ("10.0", "12.0", False),
+        ("8.0+PTX", "9.0", False),
+        ("7.5+PTX", "8.0", False),
+        ("8.0+PTX", "sm_90 as sm_100", False),
+    ],
+)
+def test_a_module_serves_only_where_its_steps_fit(built, wanted, serves):
+    assert parse_target(built).serves(parse_target(wanted)) == serves
 
 
 @pytest.mark.parametrize(
     ("gpu", "environment", "allowed", "error", "message"),
     [
-        ((7, 5), {}, None, UnsupportedError, "capability 7.5; neve needs 8.0"),
+        ((7, 0), {}, None, UnsupportedError, "capability 7.0; neve needs 7.5"),
+        ((7, 5), {"NEVE_TIER": "portable"}, None, UnsupportedError, "portable, whose kernels cannot run on 7.5"),
+        ((8, 9), {"NEVE_TIER": "blackwell-rtx"}, None, UnsupportedError, "cannot run on 8.9"),
+        ((12, 0), {"NEVE_TIER": "blackwell"}, None, UnsupportedError, "cannot run on 12.0"),
         ((9, 0), {"NEVE_ARCHS": "8.0"}, None, UnsupportedError, "NEVE_ARCHS has no entry that runs on this GPU"),
         (None, {"NEVE_ARCHS": "7.0"}, None, UnsupportedError, "NEVE_ARCHS lists 7.0"),
         (None, {"NEVE_ARCHS": "9.x"}, None, ValueError, "NEVE_ARCHS: '9.x'"),

@@ -82,8 +82,8 @@ def module_of(project):
 
 
 def test_every_variant_is_built_for_every_target_and_what_is_not_is_named(project, monkeypatch):
-    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "7.5;8.0;9.0")
-    with pytest.warns(UserWarning, match="lists 7.5"):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "7.0;8.0;9.0")
+    with pytest.warns(UserWarning, match="lists 7.0"):
         printed = project.build()
     assert "hopper_only is not built for 8.0" in printed
     wide = [f"wide[width={width}, kind=a] for {target}" for width in (1, 2) for target in ("sm_80", "sm_90a")]

@@ -51,11 +51,17 @@ def test_a_machine_without_a_gpu_has_no_problem(machine):
 
 def test_doctor_finds_an_old_gpu_an_old_driver_and_a_torch_without_cuda(machine, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    machine((7, 5), (12, 4))
+    machine((7, 0), (12, 4))
     found = problems()
     assert (
-        "capability 7.5" in found["gpu"] and "CUDA 12.4" in found["driver"] and "cannot use the GPU" in found["torch"]
+        "capability 7.0" in found["gpu"] and "CUDA 12.4" in found["driver"] and "cannot use the GPU" in found["torch"]
     )
+
+
+@pytest.mark.parametrize("gpu", [(7, 5), (8, 0), (12, 0)], ids=str)
+def test_a_gpu_that_does_without_some_kernels_has_no_problem_for_that(machine, gpu):
+    machine(gpu, (99, 0))
+    assert not {"gpu", "bundles"} & set(problems())
 
 
 def test_doctor_finds_a_bad_cache_and_a_bad_bundle(machine, tmp_path, monkeypatch):

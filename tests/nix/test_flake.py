@@ -15,6 +15,7 @@ from tests.support.toolkit import write_script
 
 pytestmark = [pytest.mark.nix, pytest.mark.timeout(1200)]
 
+PINNED = ["8.0", "8.9", "9.0", "10.0", "12.0"]
 FAMILIES = sorted(path.parent.name for path in ROOT.glob("src/neve/ops/*/kernels.py"))
 
 
@@ -107,7 +108,7 @@ def test_the_package_holds_its_sources_and_names_its_toolchain(nix):
     package = build(nix, "neve") / "site-packages/neve"
     assert (package / "ops/attention/decode/paged_attention.cu").is_file()
     settings = json.loads((package / "build/packaged.json").read_text())
-    assert settings["archs"] == ["8.0", "8.9", "9.0"]
+    assert settings["archs"] == PINNED
     assert nix.real_path(settings["cuda_home"]) == build(nix, "cuda-home")
     assert (build(nix, "compat") / "site-packages/flashinfer.py").is_file()
     assert not (package.parent / "flashinfer.py").exists()
@@ -193,15 +194,15 @@ def test_capabilities_are_overridable_without_rebuilding_torch(nix):
     pinned = describe("pkgs.python3Packages.neve")
     overridden = describe('pkgs.python3Packages.neve.override { cudaCapabilities = [ "8.9" "12.0" ]; }')
     configured = describe("pkgs.python3Packages.neve", config='cudaCapabilities = [ "9.0a" ];')
-    assert [pinned[0], overridden[0], configured[0]] == [["8.0", "8.9", "9.0"], ["8.9", "12.0"], ["9.0a"]]
+    assert [pinned[0], overridden[0], configured[0]] == [PINNED, ["8.9", "12.0"], ["9.0a"]]
     assert overridden[1] != pinned[1] and overridden[2] == pinned[2] != configured[2]
 
 
 def test_a_capability_that_is_too_old_is_named(nix):
     expression = "pkgs.python3Packages.neve.cudaCapabilities"
-    mixed = nix.evaluate(expression, config='cudaCapabilities = [ "7.5" "8.6" ];')
-    assert json.loads(mixed.stdout) == ["8.6"] and "lists 7.5" in mixed.stderr
-    assert "lists 7.5 only" in nix.evaluate(expression, config='cudaCapabilities = [ "7.5" ];', check=False).stderr
+    mixed = nix.evaluate(expression, config='cudaCapabilities = [ "7.0" "8.6" ];')
+    assert json.loads(mixed.stdout) == ["8.6"] and "lists 7.0" in mixed.stderr
+    assert "lists 7.0 only" in nix.evaluate(expression, config='cudaCapabilities = [ "7.0" ];', check=False).stderr
 
 
 def test_make_works_in_the_cpu_shell_without_a_virtual_environment(nix):
@@ -218,8 +219,11 @@ def closure(nix, path):
 
 def test_the_kernels_are_a_verified_bundle_for_each_family_and_capability_and_need_nothing(nix):
     path = nix.flake("build", "--no-link", "--print-out-paths", ".#kernels").stdout.strip()
-    bundles = {f"neve-kernels-{family}-{capability}" for family in FAMILIES for capability in ("8.0", "8.9", "9.0")}
-    assert closure(nix, path) == {"neve-kernels", *bundles}
+    bundles = {f"neve-kernels-{family}-{capability}" for family in FAMILIES for capability in PINNED}
+    # On 8.9 the modules for 8.0 serve, but for those that meet FP8.
+    absent = bundles - closure(nix, path)
+    assert closure(nix, path) - bundles == {"neve-kernels"} and all(name.endswith("-8.9") for name in absent)
+    assert "neve-kernels-sampling-8.9" in absent and "neve-kernels-gemm-8.9" not in absent
     manifest = json.loads((nix.real_path(path) / "9.0/gemm/manifest.json").read_text())
     assert {module["target"] for module in manifest["modules"]} == {"sm_90a"}
     inputs = json.loads(nix.flake("derivation show", "--recursive", ".#kernels").stdout).values()
@@ -292,7 +296,8 @@ def test_a_release_holds_every_build_and_check_and_only_its_own_class_of_gpu(nix
         return json.loads(nix.flake("eval", "--json", f".#hydraJobs.{job}.constituents", "--apply", described).stdout)
 
     common = {"neve-kernels", "neve-compat-0.1.0", "neve-compat-check", "neve-closure-size", "neve-gpu-check-0.1.0"}
-    for job, classes in (("release", ["ampere", "hopper"]), *((f"release-{x}", [x]) for x in ("ampere", "hopper"))):
+    releases = {f"release-{name}": [name] for name in ("ampere", "ada", "hopper", "blackwell", "blackwell-rtx")}
+    for job, classes in {"release": ["ampere", "hopper"], **releases}.items():
         jobs = constituents(job)
         assert common <= {each["name"] for each in jobs}
         assert {name for each in jobs for name in each["features"]} == {"cuda", *(f"cuda-{x}" for x in classes)}
@@ -312,5 +317,7 @@ def test_the_template_builds_a_bundle_after_the_command_of_its_welcome_text(nix)
     (command,) = re.findall(r"^ +nix (.*)", welcome, re.MULTILINE)
     nix(*command.split(), "--override-input", "neve/nixpkgs", f"path:{nix.nixpkgs}", f"path:{made}")
     path = nix("build", "--no-link", "--print-out-paths", f"path:{made}").stdout.strip()
-    assert closure(nix, path) == {f"softsign-kernels{arch}" for arch in ("", "-8.0", "-8.9", "-9.0")}
+    assert closure(nix, path) == {
+        f"softsign-kernels{arch}" for arch in ("", *(f"-{capability}" for capability in PINNED))
+    }
     assert (nix.real_path(path) / "9.0/manifest.json").is_file()

@@ -1,4 +1,4 @@
-"""What every operator owes. An operator joins with an entry in tests/support/samples.py."""
+"""What every operator owes. An operator joins with an entry in neve/check/samples."""
 
 import re
 
@@ -6,10 +6,11 @@ import pytest
 import torch
 
 import neve
+from neve.check.samples import SAMPLES
 from tests.support.graphs import assert_same_bits_side_by_side, capture
 from tests.support.memory import Embedded, as_bytes, assert_same_bits, needs_gpu_memory, poisoned_allocations
 from tests.support.routing import OpRecorder
-from tests.support.samples import SAMPLES, is_index
+from tests.support.samples import is_index
 
 pytestmark = [pytest.mark.curated, pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: sample.operator)]
 gpu, no_memcheck = pytest.mark.gpu, pytest.mark.no_memcheck
@@ -23,12 +24,7 @@ def assert_agrees_with_the_cpu(sample, arguments):
     expected = sample.run({name: tensor.clone() for name, tensor in arguments.items()})
     with poisoned_allocations():
         results = sample.run({name: tensor.cuda() for name, tensor in arguments.items()})
-    for actual, reference in zip(results, expected, strict=True):
-        # Two roundings of the same value; accuracy has its own tests.
-        unit = torch.finfo(actual.dtype).eps if actual.is_floating_point() else 0
-        if "states" in sample.written:  # A state in float32 is a sum of products in the tokens' precision.
-            unit = torch.finfo(results[0].dtype).eps
-        torch.testing.assert_close(actual.cpu().double(), reference.double(), rtol=4 * unit, atol=4 * unit)
+    sample.assert_agree(results, expected)
 
 
 @gpu

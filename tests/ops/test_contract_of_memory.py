@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import neve
+from neve.check.samples import EVERY_SAMPLE, SAMPLES
 from neve.runtime.operator import forget_signatures
-from tests.support.extra_samples import EVERY_SAMPLE
 from tests.support.memory import as_bytes, assert_same_bits
 from tests.support.routing import OpRecorder
-from tests.support.samples import SAMPLES, is_index
+from tests.support.samples import is_index, takes_out
 
 pytestmark = [pytest.mark.curated, pytest.mark.no_memcheck]
 # It equals no other dimension of any sample.
@@ -24,7 +24,7 @@ def for_samples(samples):
 def with_out(sample, device):
     """The arguments, with an `out` if there can be one, and the names of all that is written."""
     arguments = sample.arguments(device, TOKENS)
-    if not sample.takes_out:
+    if not takes_out(sample):
         return arguments, sample.written
     result = sample.run(sample.arguments(device, TOKENS))[0]
     return arguments | {"out": torch.empty_like(result)}, ("out", *sample.written)
@@ -37,7 +37,7 @@ def in_one_pool(first, second):
     return views[0].copy_(first), views[1].copy_(second)
 
 
-@for_samples(sample for sample in EVERY_SAMPLE if sample.written or sample.takes_out)
+@for_samples(sample for sample in EVERY_SAMPLE if sample.written or takes_out(sample))
 def test_autograd_learns_of_every_write(sample, device):
     arguments, written = with_out(sample, device)
     for route in (contextlib.nullcontext, contextlib.nullcontext, torch.no_grad, OpRecorder):
@@ -57,7 +57,7 @@ def test_a_backward_pass_refuses_a_tensor_that_was_overwritten(device):
             loss.backward()
 
 
-@for_samples(sample for sample in SAMPLES if sample.written or sample.takes_out)
+@for_samples(sample for sample in SAMPLES if sample.written or takes_out(sample))
 def test_an_input_may_share_memory_with_what_is_written(sample, device):
     _, written = with_out(sample, device)
     for name in (name for name, x in sample.arguments(device).items() if x.is_floating_point() and name not in written):
@@ -71,7 +71,7 @@ def test_an_input_may_share_memory_with_what_is_written(sample, device):
         assert_same_bits(sample.run(arguments), expected)
 
 
-@for_samples(sample for sample in EVERY_SAMPLE if sample.written or sample.takes_out)
+@for_samples(sample for sample in EVERY_SAMPLE if sample.written or takes_out(sample))
 def test_what_is_written_must_not_overlap(sample, device):
     arguments, written = with_out(sample, device)
     before = {name: tensor.clone() for name, tensor in arguments.items()}

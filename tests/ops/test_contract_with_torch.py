@@ -7,7 +7,7 @@ import torch
 from torch.autograd import forward_ad
 
 import neve
-from tests.support.extra_samples import EVERY_SAMPLE
+from neve.check.samples import EVERY_SAMPLE
 from tests.support.memory import assert_same_bits
 
 pytestmark = [

@@ -4,14 +4,13 @@ import pytest
 import torch
 
 import neve
+from neve.check.samples import EVERY_SAMPLE, SAMPLES
 from neve.runtime import exports
 from neve.runtime.operator import OPERATORS
 from tests.support.dry_run import dry_run, shares_memory
-from tests.support.extra_samples import EVERY_SAMPLE
 from tests.support.gpus import A100, H100
 from tests.support.kernels import KERNELS
 from tests.support.routing import OpRecorder
-from tests.support.samples import SAMPLES
 
 nvcc = pytest.mark.nvcc
 every_sample = pytest.mark.parametrize("sample", EVERY_SAMPLE, ids=lambda sample: sample.operator)

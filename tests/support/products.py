@@ -214,7 +214,7 @@ def every_grouped_tiling(patch_steps):
         options = [
             tiling.GroupedTiling(tile, tile.features // 2 - 24 * (place % 2 and tile.swap_ab), paired, 6)
             for place, tile in enumerate(tiles_of(GROUPED_LINEAR, variant, gpu))
-            for paired in (False, True)[: 1 + (tile.features == 256)]
+            for paired in (False, True)[: 1 + (tile.features == 256 and gpu.tier.multicast)]
             if (tile.swap_ab or needs.may_skip_swap) and not (needs.accumulates and tile.tokens == 8)
         ]
         count = max(count, len(options))

@@ -55,8 +55,8 @@ class Inputs:
         return torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int(), self.page_table[owned]
 
 
-def draw_inputs(case: AttentionCase, device: str = "cuda") -> Inputs:
-    """Random bfloat16 values in shuffled pages."""
+def draw_inputs(case: AttentionCase, device: str = "cuda", dtype: torch.dtype = torch.bfloat16) -> Inputs:
+    """Random values in shuffled pages."""
     page_size = case.kv_lens[0] if case.kind in ("dense", "ragged", "backward") else case.page_size
     counts = [-(-length // page_size) for length in case.kv_lens]
     pages, indices = sum(counts), None
@@ -64,7 +64,7 @@ def draw_inputs(case: AttentionCase, device: str = "cuda") -> Inputs:
     page_table = torch.nn.utils.rnn.pad_sequence(list(shuffled), batch_first=True).to(device)
     if case.chosen:
         indices = torch.rand(sum(case.q_lens), case.kv_lens[0], device=device).topk(case.chosen).indices.int()
-    randn = functools.partial(torch.randn, dtype=torch.bfloat16, device=device)
+    randn = functools.partial(torch.randn, dtype=dtype, device=device)
     pool = randn(pages, 1 if case.is_latent else 2, page_size, case.kv_heads, case.head_dim)
     return Inputs(
         case,

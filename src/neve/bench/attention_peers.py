@@ -96,6 +96,18 @@ def fa3(inputs: Inputs) -> Call:
     )
 
 
+def fa2_varlen(inputs: Inputs) -> Call:
+    """torch's build of FlashAttention-2 has no pages, so it is given each request's keys in one piece."""
+    case, (left, right) = inputs.case, _window(inputs.case)
+    requests = zip(inputs.page_table, case.kv_lens, strict=True)
+    k, v = torch.cat([inputs.pool[pages].transpose(0, 1).flatten(1, 2)[:, :length] for pages, length in requests], 1)
+    k_offsets = torch.nn.functional.pad(inputs.kv_lens.cumsum(0), (1, 0)).int()
+    sizes = inputs.q_offsets, k_offsets, max(case.q_lens), max(case.kv_lens)
+    return lambda: torch.ops.aten._flash_attention_forward(
+        inputs.q, k, v, *sizes, 0.0, case.causal, False, window_size_left=left, window_size_right=right
+    )[0]
+
+
 def sage_attention(inputs: Inputs) -> Call:
     from sageattention import sageattn
 

@@ -31,6 +31,15 @@ Case = (
     | diffusion_cases.DiffusionCase
 )
 
+PORTABLE_SUITES: dict[str, Sequence[Case]] = {
+    "portable-prefill": attention_cases.SUITES["prefill"],
+    "portable-paged": [
+        case for suite in ("decode", "prefill-paged") for case in attention_cases.SUITES[suite] if not case.sinks
+    ],
+    "portable-w4": gemm_cases.SUITES["gemm-w4"],
+}
+"""For the portable tier, beside the peers that use the same instructions."""
+
 SUITES: dict[str, Sequence[Case]] = {
     **attention_cases.SUITES,
     "indexer": indexer_cases.CASES,
@@ -44,6 +53,7 @@ SUITES: dict[str, Sequence[Case]] = {
     "engines": engine_cases.CASES,
     "transformers": generation_cases.CASES,
     "diffusion": diffusion_cases.CASES,
+    **PORTABLE_SUITES,
 }
 
 RIVALS = {
@@ -73,6 +83,9 @@ RIVALS = {
     "engines": ("stock",),
     "transformers": ("compiled",),
     "diffusion": ("compiled",),
+    "portable-prefill": ("fa2",),
+    "portable-paged": ("fa2",),
+    "portable-w4": ("marlin",),
 }
 """The main suites, and what an expert would pick in neve's place. A peer's name starts with its library's.
 

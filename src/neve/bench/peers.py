@@ -204,6 +204,11 @@ PEERS = {
     "neve-fp8": _neve_with(_FP8_BLOCKS),
     "neve-bf16": _neve_with(Side()),
 }
+PORTABLE_PEERS = {
+    "fa2": _torch_attention(SDPBackend.FLASH_ATTENTION, "dense"),
+    "fa2-varlen": Peer("torch", attention_peers.fa2_varlen, _attends("decode", "paged", sinks=False)),
+    "marlin": PEERS["marlin"],
+}
 
 
 def installed_versions() -> dict[str, str]:

@@ -6,12 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from neve.build.errors import UnsupportedError
-from neve.build.tiers import HOPPER_TIER, Tier, tier_of
+from neve.build.tiers import HOPPER_TIER, PORTABLE_TIER, TURING_TIER, Tier, tier_of
+from neve.build.tiers import Capability as Capability
 
-Capability = tuple[int, int]
-
-OLDEST: Capability = (8, 0)
-HOPPER: Capability = (9, 0)
+OLDEST, AMPERE, HOPPER = TURING_TIER.first, PORTABLE_TIER.first, HOPPER_TIER.first
+FIRST_WITH_FP8: Capability = (8, 9)
 
 _ENTRY = re.compile(
     r"(?P<kind>sm_?|compute_)?(?P<major>[1-9][0-9]?)\.?(?P<minor>[0-9])(?P<suffix>[af]?)(?P<form>\+ptx|-real|-virtual)?"
@@ -54,39 +53,53 @@ class Arch:
 
 @dataclass(frozen=True)
 class Target:
-    """What one module is compiled for: the instructions of `arch`, as machine code for `machine`."""
+    """What one module is compiled for: the code of `arch`, as machine code for `machine`.
+
+    They differ under NEVE_TIER. A later GPU's code is then compiled with the machine's own instructions.
+    """
 
     arch: Arch
     machine: Arch
 
     def __str__(self) -> str:
         name = f"sm_{self.machine.code}" + "+PTX" * self.arch.ptx
-        return name if self.arch == self.machine else f"{name} from compute_{self.arch.code}"
+        if self.arch == self.machine:
+            return name
+        return f"{name} from compute_{self.arch.code}" if self.arch < self.machine else f"{name} as sm_{self.arch.code}"
 
     @property
     def tier(self) -> Tier:
-        return tier_of(self.arch.code)
+        # PTX must run on any later GPU, and sm_90 without its suffix has no wgmma.
+        is_generic = self.arch.ptx or (self.arch.capability == HOPPER and not self.arch.suffix)
+        if is_generic and self.arch.capability >= AMPERE and self.arch.suffix != "a":
+            return PORTABLE_TIER
+        return tier_of(self.arch.capability)
 
     def serves(self, wanted: "Target") -> bool:
-        """Whether a module for this target can stand in for one for `wanted`: same tier, and it runs there."""
+        """Whether a module for this target can stand in for one for `wanted`.
+
+        The steps of a tier without wgmma learn their tiles from the module, so a portable one will do for them.
+        """
         family = self.arch == self.machine and self.arch.runs_on(wanted.machine.capability)
-        return self == wanted or (family and self.tier == wanted.tier)
+        is_fallback = self.tier == PORTABLE_TIER and not wanted.tier.wgmma and wanted.arch == wanted.machine
+        return self == wanted or (family and (self.tier == wanted.tier or is_fallback))
 
     @property
     def flags(self) -> tuple[str, ...]:
-        virtual = f"compute_{self.arch.code}"
+        instructions = min(self.arch, self.machine)
+        virtual = f"compute_{instructions.code}"
         codes = [f"sm_{self.machine.code}", *[virtual] * self.arch.ptx]
         return (
             *(f"-gencode=arch={virtual},code={code}" for code in codes),
-            f"-DNEVE_ARCH={self.arch.number}",
+            f"-DNEVE_ARCH={instructions.number}",
             f"-DNEVE_HOPPER={int(self.tier == HOPPER_TIER)}",
         )
 
 
 def parse_target(text: str) -> Target:
     """The inverse of `str(target)`. Any one architecture will do too."""
-    if portable := re.fullmatch(r"sm_(\d+)(\d) from compute_80", text):
-        return Target(Arch(OLDEST), Arch((int(portable[1]), int(portable[2]))))
+    if forced := re.fullmatch(r"sm_(\d+) (?:from compute_(75|80)|as sm_(100|120))", text):
+        return Target(Arch(divmod(int(forced[2] or forced[3]), 10)), Arch(divmod(int(forced[1]), 10)))
     archs = parse_archs(text)
     if not archs or len({arch.capability for arch in archs}) > 1 or archs[0].capability < OLDEST:
         raise ValueError(f"{text!r} is not one target of {Arch(OLDEST)} or later, such as sm_90a")

@@ -52,8 +52,9 @@ def _progress(action: str, total: int) -> Iterator[bundler.OnDone]:
 @click.command()
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), required=True, help="The bundle's folder.")
 @click.option(
-    "--arch", "archs", metavar="LIST", multiple=True, help="[default: NEVE_ARCHS, TORCH_CUDA_ARCH_LIST, 8.0;8.9;9.0]"
+    "--arch", "archs", metavar="LIST", multiple=True, help="[default: NEVE_ARCHS, TORCH_CUDA_ARCH_LIST, the pin]"
 )
+@click.option("--beside", metavar="LIST", default="", help="Leave out what bundles for these already serve.")
 @click.option("--only", "globs", metavar="GLOB", multiple=True, help="Only the kernels or variants that match.")
 @click.option("--from", "record", type=_FILE, help="Only the variants in this file, which NEVE_RECORD writes.")
 @kernels_option
@@ -64,6 +65,7 @@ def _progress(action: str, total: int) -> Iterator[bundler.OnDone]:
 def build(
     out: Path,
     archs: tuple[str, ...],
+    beside: str,
     globs: tuple[str, ...],
     record: Path | None,
     files: tuple[Path, ...],
@@ -93,8 +95,11 @@ def build(
     recorded = [(choice, target) for choice, target in listed if target and not asked and choice in chosen]
     recipes = [kernel.recipe(variant, target) for (kernel, variant), target in recorded]
     if untargeted := [choice for choice, target in listed if (asked or not target) and choice in chosen]:
-        recipes += selection.recipes_for(untargeted, asked or default_archs()[1], lambda why: click.echo(why, err=True))
+        wanted, others = asked or default_archs()[1], served_archs(beside, "--beside")
+        recipes += selection.recipes_for(untargeted, wanted, lambda why: click.echo(why, err=True), others)
     if not (recipes := list(dict.fromkeys(recipes))):
+        if beside:
+            return click.echo("There is nothing to build that the other bundles lack")
         raise click.ClickException("there is nothing to build for these architectures")
 
     with _progress("Building", len(recipes)) as on_done:

@@ -55,7 +55,7 @@ def load_module(recipe_for: Callable[[Target], Recipe], target: Target) -> "Modu
 
 
 def _miss(recipe: Recipe, stale: Iterable[str], why_not_compiled: str) -> BuildError:
-    tier = "NEVE_TIER=portable " * (recipe.target.arch != recipe.target.machine)
+    tier = f"NEVE_TIER={recipe.target.tier.name} " * (recipe.target.arch != recipe.target.machine)
     theirs = "" if recipe.is_neves_own else " --kernels FILE"
     command = f"{tier}neve build{theirs} --arch {recipe.target.machine} --only {shlex.quote(recipe.label)} --out DIR"
     searched = ", ".join(map(str, bundle_folders())) or "none is installed"

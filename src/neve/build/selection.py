@@ -90,15 +90,31 @@ def read_record(path: Path, choices: Sequence[Choice]) -> list[tuple[Choice, Tar
     return recorded
 
 
-def recipes_for(choices: Iterable[Choice], archs: Sequence[Arch], left_out: Callable[[str], None]) -> list[Recipe]:
-    """`left_out` hears once of each kernel that cannot serve one of the architectures."""
-    recipes, refusals = [], {}
+def recipes_for(
+    choices: Iterable[Choice], archs: Sequence[Arch], left_out: Callable[[str], None], beside: Sequence[Arch] = ()
+) -> list[Recipe]:
+    """Leaves out a module that would gain nothing over one for an older GPU of its family, in `archs` or `beside`.
+
+    `left_out` hears once of each kernel that cannot serve one of the architectures.
+    """
+    recipes: list[Recipe] = []
+    refusals: dict[tuple[Kernel, Arch], list[UnsupportedError]] = {}
     for kernel, variant in choices:
-        for arch in archs:
+        targets: list[Target] = []
+        for arch in sorted({*archs, *beside}):
             try:
-                recipes.append(kernel.recipe(variant, target_of(arch, kernel.archs)))
+                recipe = kernel.recipe(variant, target := target_of(arch, kernel.archs))
             except UnsupportedError as error:
-                refusals[kernel.name, arch] = f"{kernel.name} is not built for {arch}: {error}"
-    for refusal in refusals.values():
-        left_out(refusal)
+                if arch in archs:
+                    refusals.setdefault((kernel, arch), []).append(error)
+                continue
+            stand_ins = [older for older in targets if older.serves(target) and not target.arch.ptx]
+            if all(kernel.gains_over(variant, older, target) for older in stand_ins):
+                targets.append(target)
+                recipes += [recipe] * (arch in archs)
+    for (kernel, arch), errors in refusals.items():
+        is_partial = any(
+            recipe.name == kernel.name and recipe.target.machine.capability == arch.capability for recipe in recipes
+        )
+        left_out(f"{kernel.name} is {'only partly' if is_partial else 'not'} built for {arch}: {errors[0]}")
     return recipes

@@ -7,8 +7,10 @@ from typing import Any
 
 import click
 
-from neve.bench.cases import SUITES, Case
+from neve.bench.cases import PORTABLE_SUITES, SUITES, Case
 from neve.bench.results import Results, file_name
+from neve.build.target import choose_target
+from neve.build.tiers import PORTABLE_TIER
 from neve.build.version import __version__
 
 
@@ -57,7 +59,7 @@ def _run(suites: tuple[str, ...], folder: Path, with_peers: bool) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     results = Results.read(path) if path.exists() else Results(gpu)
     packages = peers.installed_versions() if with_peers else {}
-    adapters = {name: peer for name, peer in peers.PEERS.items() if peer.distribution in (None, *packages)}
+    is_portable = choose_target(torch.cuda.get_device_capability()).tier == PORTABLE_TIER
     results.versions |= {"neve": __version__, **packages, "torch": torch.__version__}
     results.versions["cuda"] = str(torch.version.cuda)
 
@@ -65,6 +67,8 @@ def _run(suites: tuple[str, ...], folder: Path, with_peers: bool) -> None:
     console.print(f"{gpu} reads at {read_bandwidth():.0f} GB/s. Peers: {', '.join(packages) or 'none'}.")
 
     def time_kernels(suite: str) -> Iterator[tuple[Case, dict[str, float]]]:
+        known = peers.PORTABLE_PEERS if suite in PORTABLE_SUITES else peers.PEERS
+        adapters = {name: peer for name, peer in known.items() if peer.distribution in (None, *packages)}
         with Progress(console=console, transient=True) as progress:
             for case in progress.track(SUITES[suite], description=suite):
                 console.print(f"{suite}: {case.name}")
@@ -77,6 +81,9 @@ def _run(suites: tuple[str, ...], folder: Path, with_peers: bool) -> None:
         whole: Any = {"engines": engines, "transformers": generation, "diffusion": diffusion}.get(suite)
         if whole and (obstacle := whole.obstacle()):
             console.print(f"{suite}: left out, as {obstacle}")
+            continue
+        if suite in PORTABLE_SUITES and not is_portable:
+            console.print(f"{suite}: left out, as it needs NEVE_TIER=portable on this GPU")
             continue
         measured = whole.measure(with_stock=with_peers) if whole else time_kernels(suite)
         if package := {"transformers": "transformers", "diffusion": "diffusers"}.get(suite):

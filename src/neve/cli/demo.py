@@ -1,5 +1,6 @@
 """`neve demo`"""
 
+import functools
 from typing import TYPE_CHECKING
 
 import click
@@ -8,6 +9,7 @@ from neve.bench.attention_cases import AttentionCase
 from neve.build.arch import HOPPER
 from neve.build.driver import DRIVER_REMEDY, current_gpu, has_gpu_without_driver, load_driver
 from neve.build.target import choose_target
+from neve.build.tiers import TURING_TIER
 from neve.ops.attention.kernels import PAGED_ATTENTION
 
 if TYPE_CHECKING:
@@ -29,7 +31,8 @@ def demo() -> None:
     if not on_gpu and has_gpu_without_driver():
         raise click.ClickException(f"this machine has an NVIDIA GPU, but libcuda.so.1 was not found: {DRIVER_REMEDY}")
     target = choose_target(torch.cuda.get_device_capability() if on_gpu else HOPPER)
-    PAGED_ATTENTION.load_for(target, {"dtype": "bfloat16", "cache_dtype": "bfloat16", "head_dim": 128})
+    dtype = "float16" if target.tier == TURING_TIER else "bfloat16"
+    PAGED_ATTENTION.load_for(target, {"dtype": dtype, "cache_dtype": dtype, "head_dim": 128})
     click.echo(f"Kernel:  paged_attention for {target} is built and loaded")
     if on_gpu:
         click.echo(f"Ran:     that kernel, on {torch.cuda.get_device_name()}")
@@ -42,13 +45,13 @@ def demo() -> None:
     case = _ON_GPU if on_gpu else _ON_CPU
     click.echo(
         f"Batch:   {len(case.kv_lens)} requests of {min(case.kv_lens)} to {max(case.kv_lens)} keys, "
-        f"{case.heads}/{case.kv_heads} heads of {case.head_dim}, bfloat16, shuffled pages of {case.page_size}"
+        f"{case.heads}/{case.kv_heads} heads of {case.head_dim}, {dtype}, shuffled pages of {case.page_size}"
     )
     torch.manual_seed(0)
-    inputs = draw_inputs(case, "cuda" if on_gpu else "cpu")
-    _check(inputs)
+    draw = functools.partial(draw_inputs, case, "cuda" if on_gpu else "cpu", getattr(torch, dtype))
+    _check(inputs := draw(), dtype)
     if on_gpu:
-        sets = [inputs, *(draw_inputs(case) for _ in range(input_sets(case.bytes) - 1))]
+        sets = [inputs, *(draw() for _ in range(input_sets(case.bytes) - 1))]
         microseconds, ceiling = Timer(list(map(neve_call, sets))).microseconds(), read_bandwidth()
         rate = case.bytes / microseconds / 1e3
         click.echo(
@@ -57,8 +60,8 @@ def demo() -> None:
         )
 
 
-def _check(inputs: "Inputs") -> None:
-    """Holds each request to twice the error of torch's own attention in bfloat16."""
+def _check(inputs: "Inputs", dtype: str) -> None:
+    """Holds each request to twice the error of torch's own attention in the same dtype."""
     import torch
     from torch.nn.functional import scaled_dot_product_attention
 
@@ -77,4 +80,4 @@ def _check(inputs: "Inputs") -> None:
             raise click.ClickException(f"the request of {length} keys is wrong by {error:.1e} against float64")
         errors.append((error.item(), plain_error.item()))
     ours, theirs = map(max, zip(*errors, strict=True))
-    click.echo(f"Check:   passed; the largest error against float64 is {ours:.1e} (torch in bfloat16: {theirs:.1e})")
+    click.echo(f"Check:   passed; the largest error against float64 is {ours:.1e} (torch in {dtype}: {theirs:.1e})")

@@ -97,15 +97,17 @@ def _bundles() -> Finding:
         raise BuildError("\n".join(dict.fromkeys(problems)))
     for folder in bundle_folders():
         _check_executable(folder)
-    choices, found, stale = selection.read_kernels(selection.own_kernel_files()), 0, 0
-    for kernel, variant in choices:
-        target = choose_target(current_gpu(), kernel.archs)
-        built, reasons = find_prebuilt(kernel.label(variant), target, functools.partial(kernel.recipe, variant))
-        found, stale = found + bool(built), stale + bool(reasons)
+    choose_target(current_gpu())  # A GPU that is not served at all is a problem, and not a count of 0.
+    needed = found = stale = 0
+    for kernel, variant in selection.read_kernels(selection.own_kernel_files()):
+        with contextlib.suppress(UnsupportedError):  # This GPU does without the variant.
+            recipe = kernel.recipe(variant, choose_target(current_gpu(), kernel.archs))
+            built, reasons = find_prebuilt(recipe.label, recipe.target, functools.partial(kernel.recipe, variant))
+            needed, found, stale = needed + 1, found + bool(built), stale + bool(reasons)
     folders = ", ".join(map(str, bundle_folders())) or "none"
-    detail = f"{folders}; {found} of {len(choices)} variants are prebuilt" + f", and {stale} are stale" * bool(stale)
+    detail = f"{folders}; {found} of {needed} variants are prebuilt" + f", and {stale} are stale" * bool(stale)
     fix = "neve build --out DIR, and set NEVE_BUNDLE_PATH=DIR"
-    if found < len(choices) and _attempt(_toolchain, "").status != "ok":
+    if found < needed and _attempt(_toolchain, "").status != "ok":
         return Finding("note" if found else "problem", f"{detail}; the rest cannot be compiled here", fix)
     return Finding("note", detail, fix) if stale else Finding("ok", detail)
 
@@ -122,7 +124,7 @@ def _attempt(examine: Callable[[], Finding], fix: str) -> Finding:
 def doctor(as_json: bool) -> None:
     """Examine the GPU, driver, torch, toolchain, cache and bundles. Exits with 1 if there is a problem."""
     findings = {
-        "gpu": _attempt(_gpu, "correct NEVE_ARCHS and NEVE_TIER, or use a GPU of compute capability 8.0 or later"),
+        "gpu": _attempt(_gpu, "correct NEVE_ARCHS and NEVE_TIER, or use a GPU of compute capability 7.5 or later"),
         "driver": _attempt(_driver, "mend the bundles first"),
         "torch": _attempt(_torch, "reinstall torch"),
         "toolchain": _attempt(_toolchain, "correct the variable"),

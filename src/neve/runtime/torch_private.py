@@ -68,3 +68,8 @@ def linear_with_gelu_tanh(x: torch.Tensor, weight: torch.Tensor, bias: torch.Ten
     """cuBLASLt applies it to the product's sums. It is only for a GPU: on the CPU torch takes the exact GELU."""
     rows = torch._addmm_activation(bias, x.flatten(0, -2), weight.T, use_gelu=True)
     return rows.view(*x.shape[:-1], len(weight))
+
+
+def scaled_mm_into(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, scales: Any, bias: torch.Tensor | None) -> None:
+    """The public `scaled_mm` has no `out`, and would cost a copy."""
+    torch._scaled_mm(a, b, scales[0], scales[1], bias, out_dtype=out.dtype, out=out)

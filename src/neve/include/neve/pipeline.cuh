@@ -3,6 +3,8 @@
 
 #include <neve/ptx/barrier.cuh>
 #include <neve/ptx/cluster.cuh>
+#include <neve/ptx/tma.cuh>
+#include <neve/tier.cuh>
 
 namespace neve {
 
@@ -61,11 +63,24 @@ class Ring {
 
   __device__ int stage() const { return place_.stage(); }
   __device__ bool in_odd_lap() const { return place_.full_parity(); }
-  __device__ void await_empty() { await_phase(barriers_.empty[stage()], place_.empty_parity()); }
+  __device__ void await_empty() {
+#if BACKOFF
+    spin_until([&] {
+      const bool is_empty = mbarrier_try_wait(barriers_.empty[stage()], place_.empty_parity());
+      if (NEVE_ARCH < 90 && !is_empty) __nanosleep(BACKOFF);
+      return is_empty;
+    });
+#else
+    await_phase(barriers_.empty[stage()], place_.empty_parity());
+#endif
+  }
   __device__ void await_full() { await_phase(barriers_.full[stage()], place_.full_parity()); }
   __device__ bool try_full() { return mbarrier_try_wait(barriers_.full[stage()], place_.full_parity()); }
   __device__ void commit() { arrive_and_advance(barriers_.full[stage()]); }
-  __device__ void release() { arrive_and_advance(barriers_.empty[stage()]); }
+  __device__ void release() {
+    finish_reads();
+    arrive_and_advance(barriers_.empty[stage()]);
+  }
 
   // The stage becomes full when the warp's cp.async copies have landed.
   __device__ void commit_copies() {
@@ -84,6 +99,7 @@ class Ring {
   // Releases a stage that other blocks of the cluster fill too. Each lane gives the `mapa` of one block's `empty`, or
   // 0.
   __device__ void release_at(uint32_t empty) {
+    finish_reads();
     __syncwarp();
     if (empty) mbarrier_arrive_cluster(empty + stage() * sizeof(uint64_t));
     advance();
@@ -93,6 +109,11 @@ class Ring {
   __device__ void advance() { place_.advance(kStages); }
 
  private:
+  // wgmma has read a stage by the time it is awaited. An ldmatrix may still be under way when TMA writes again.
+  __device__ static void finish_reads() {
+    if constexpr (tier::kTma && !tier::kWgmma) fence_proxy_async();
+  }
+
   __device__ void arrive_and_advance(uint64_t& barrier) {
     arrive_as_warp(barrier);
     advance();

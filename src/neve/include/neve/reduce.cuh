@@ -1,11 +1,10 @@
 // Reductions and scans, in a fixed order.
 #pragma once
 
+#include <neve/ptx/warp.cuh>
 #include <type_traits>
 
 namespace neve {
-
-constexpr unsigned kAllLanes = 0xFFFFFFFF;
 
 // Marks a value that all lanes hold already. The compiler then keeps it, and what follows from it, in the
 // warp's uniform registers.
@@ -50,8 +49,7 @@ struct LargestMagnitude : Max {};
 
 template <class Op>
 __device__ inline float warp_reduce(float value, Op op) {
-  if constexpr (std::is_same_v<Op, LargestMagnitude>)
-    return __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(value)));
+  if constexpr (std::is_same_v<Op, LargestMagnitude>) return __uint_as_float(redux_max(__float_as_uint(value)));
   else return lanes_reduce(value, 32, op);
 }
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from neve.build.kernel import Kernel, Variant
-from neve.build.own import FP8, HALF, HOPPER, SERVED_FLOATS, own_kernel
+from neve.build.own import FP8, HALF, HOPPER, SERVED_FLOATS, OwnKernel, multiplies_bfloat16
 
 DECODE_DIMS = (64, 128, 192, 256)
 WIDEST_HEAD, WIDEST_DIFFERENTIATED_HEAD = 512, 256
@@ -20,11 +20,12 @@ EIGHT_BIT_DIMS: Dims = ((128, 128), (256, 256), LATENT_DIMS[-1])
 _HERE = Path(__file__).parent
 _CACHE_FORMATS: list[Variant] = [{"dtype": dtype, "cache_dtype": cache} for dtype in HALF for cache in (dtype, *FP8)]
 
-PAGED_ATTENTION = own_kernel(
+PAGED_ATTENTION = OwnKernel(
     _HERE / "decode/paged_attention.cu",
     [{**formats, "head_dim": width} for formats in _CACHE_FORMATS for width in DECODE_DIMS],
+    unfit_for_turing=multiplies_bfloat16,
 )
-PREFILL_ATTENTION = own_kernel(
+PREFILL_ATTENTION = OwnKernel(
     _HERE / "prefill/prefill_attention.cu",
     [
         {"dtype": dtype, "qk_dim": qk, "v_dim": v, "converts": converts, "extras": extras}
@@ -38,17 +39,20 @@ PREFILL_ATTENTION = own_kernel(
         for dtype in HALF
         for qk, v in BLOCK_SPARSE_DIMS
     ],
+    unfit_for_turing=multiplies_bfloat16,
 )
-ATTENTION_8_BIT = own_kernel(
+ATTENTION_8_BIT = OwnKernel(
     _HERE / "prefill/attention_8_bit.cu",
     [{"dtype": dtype, "qk_dim": qk, "v_dim": v} for dtype in HALF for qk, v in EIGHT_BIT_DIMS],
     HOPPER,
 )
-DENSE_ATTENTION_8_BIT = own_kernel(
+DENSE_ATTENTION_8_BIT = OwnKernel(
     _HERE / "dense_8_bit/dense_attention_8_bit.cu", [{"dtype": dtype} for dtype in HALF], HOPPER
 )
-SHORT_ATTENTION = own_kernel(_HERE / "short/short_attention.cu", [{"dtype": dtype} for dtype in HALF])
-ATTENTION_BACKWARD = own_kernel(
+SHORT_ATTENTION = OwnKernel(
+    _HERE / "short/short_attention.cu", [{"dtype": dtype} for dtype in HALF], unfit_for_turing=multiplies_bfloat16
+)
+ATTENTION_BACKWARD = OwnKernel(
     _HERE / "backward/attention_backward.cu",
     [
         {"dtype": dtype, "qk_dim": qk, "v_dim": v, "extras": extras}
@@ -57,8 +61,9 @@ ATTENTION_BACKWARD = own_kernel(
         if qk <= WIDEST_DIFFERENTIATED_HEAD
         for extras in (0, 1)
     ],
+    unfit_for_turing=multiplies_bfloat16,
 )
-MERGE_ATTENTION = own_kernel(_HERE / "merge_attention.cu", [{"dtype": dtype} for dtype in SERVED_FLOATS])
+MERGE_ATTENTION = OwnKernel(_HERE / "merge_attention.cu", [{"dtype": dtype} for dtype in SERVED_FLOATS])
 
 SAMPLES: tuple[tuple[Kernel, Variant], ...] = (
     (PAGED_ATTENTION, {"dtype": "bfloat16", "cache_dtype": "bfloat16", "head_dim": 128}),

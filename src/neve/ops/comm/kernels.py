@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from neve.build.kernel import Kernel, Variant
-from neve.build.own import own_kernel
+from neve.build.own import OwnKernel
 
-ALL_REDUCE = own_kernel(Path(__file__).parent / "all_reduce.cu", [{}])
-EXCHANGE = own_kernel(Path(__file__).parent / "exchange.cu", [{}])
+ALL_REDUCE = OwnKernel(Path(__file__).parent / "all_reduce.cu", [{}])
+EXCHANGE = OwnKernel(Path(__file__).parent / "exchange.cu", [{}])
 
 SAMPLES: tuple[tuple[Kernel, Variant], ...] = ((ALL_REDUCE, {}), (EXCHANGE, {}))

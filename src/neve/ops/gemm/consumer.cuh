@@ -37,6 +37,7 @@ class Consumer {
       if constexpr (tier::kWgmma && Tile::kGrouped) fence_proxy_async();  // x may have come by cp.async.
       if constexpr (kPromotes && kWidens) widen_and_promote_stage<kFragments>(totals);
       else if constexpr (kPromotes) promote_stage<kFragments>(totals, k + Tile::kDepth < work.end_k);
+      else if constexpr (kWidensBoth && 8 * kFragments == Tile::kPartColumns) widen_both_parts(totals);
       else if constexpr (kWidens) widen_stage<kFragments>(totals);
       else accumulate_stage<kFragments>(totals);
     }
@@ -65,6 +66,8 @@ class Consumer {
   static constexpr bool kRunsOn = tier::kWgmma && !kPromotes &&
                                   (kWidens ? kHasSpareRegisters : Tile::kGrouped && kXBits == 16) &&
                                   Tile::kResident == 1 && Tile::kTokens > 16;
+  // Whether two parts share each read of the tokens. There are registers for one block of K of each.
+  static constexpr bool kWidensBoth = kWidens && !tier::kWgmma && kParts == 2 && Tile::kDepth == kBlock;
   static_assert(kParts <= 2 && (!kScaleSpan || Tile::kDepth % kBlock == 0), "a stage must hold whole blocks of scales");
 
   __device__ void release() {
@@ -151,6 +154,22 @@ class Consumer {
       }
     });
     finish_stage<kFragments>(totals);
+  }
+
+  template <class Both>
+  __device__ void widen_both_parts(Both& totals) {
+    const StageView<Tile> stage(shared_.stages, stages_.stage());
+    NarrowBlock<Tile> parts[2];
+    for_each_narrow_block([&](const NarrowBlock<Tile>& weights, int, int part, bool) { parts[part] = weights; });
+#pragma unroll
+    for (int step = 0; step < kBlock / 16; step += kSteps) {
+      RegisterRows rows[2];
+#pragma unroll
+      for (int part = 0; part < 2; ++part) parts[part].widen(rows[part], step);
+      add_products(totals, rows, stage, 0, step);
+      scheduling_barrier();  // ptxas would widen the next slab meanwhile, and spill.
+    }
+    release();
   }
 
   // A block of K is widened once, and multiplied in as many passes as the registers need. If that is one, each but the

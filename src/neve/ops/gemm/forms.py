@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from neve.build.arch import FIRST_WITH_FP8
 from neve.build.kernel import Kernel
+from neve.build.tiers import TURING_TIER
 from neve.ops.quant.encoded import PLAIN, Encoded, dequantized, in_8_bits
 from neve.ops.quant.formats import CODES, E2M1, E4M3, E5M2, FP6, INT4, INT8, PAIRED_BLOCK, PAIRED_SCALES
 from neve.runtime.arrays import Array, round_up
@@ -21,7 +23,6 @@ _SCALES_PER_WORD = 4
 _FP8_CODES = (E4M3, E5M2, FP6)
 # Past this, sums of INT8 could overflow, and so are taken a block at a time.
 _DEEPEST_INT8 = 2**17 - 1
-_FIRST_WITH_FP8 = (8, 9)
 
 
 class Variant(NamedTuple):
@@ -53,7 +54,7 @@ def _bits(type_name: str) -> int:
 
 
 def choose_forms(x: Encoded[Array], w: Encoded[Array], out_dtype: str, kernel: Kernel, gpu: Gpu) -> Forms:
-    dtype = _common_dtype(x, w, out_dtype)
+    dtype = _common_dtype(x, w, out_dtype, gpu)
     if _is_w8a8(x, w):
         in_blocks = x.has_block_scales or w.has_block_scales or (w.code == INT8 and w.width > _DEEPEST_INT8)
         return Forms(Variant(_code_type(x), _code_type(w), BLOCK if in_blocks else 0), True, dtype, True)
@@ -65,7 +66,7 @@ def choose_forms(x: Encoded[Array], w: Encoded[Array], out_dtype: str, kernel: K
 
 def has_fp8_products(kernel: Kernel, variant: Variant, gpu: Gpu) -> bool:
     """A module for an older GPU multiplies FP8 in 16 bits, even where the GPU itself could do better."""
-    return served_capability(kernel, gpu, **variant._asdict()) >= _FIRST_WITH_FP8
+    return served_capability(kernel, gpu, **variant._asdict()) >= FIRST_WITH_FP8
 
 
 def meet_in_8_bits(x: Encoded[Any], w: Encoded[Any]) -> bool:
@@ -144,13 +145,15 @@ def aligned(rows: Array, steps: Steps) -> Array:
     return rows if is_aligned(rows) else steps.copied(rows)
 
 
-def _common_dtype(x: Encoded[Array], w: Encoded[Array], out_dtype: str) -> str:
+def _common_dtype(x: Encoded[Array], w: Encoded[Array], out_dtype: str, gpu: Gpu) -> str:
     """bfloat16 holds any code under an MX or NVFP4 scale exactly. Under others float16 rounds less."""
     if x.code == PLAIN or w.code == PLAIN:
         return (x if x.code == PLAIN else w).data.dtype
     if out_dtype == "float16" and any(side.has_block_scales and not side.has_byte_scales for side in (x, w)):
         return "float16"
-    return "bfloat16"
+    # Only an MX scale needs the range of bfloat16, which Turing lacks.
+    has_mx_scales = any(side.scale is not None and side.scale.dtype == "float8_e8m0fnu" for side in (x, w))
+    return "float16" if gpu.tier == TURING_TIER and not has_mx_scales else "bfloat16"
 
 
 def _dequantized_in_registers(w: Encoded[Array]) -> tuple[str, int] | None:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from neve.build.kernel import Kernel, Variant
-from neve.build.own import FP8, HALF, HOPPER, own_kernel
+from neve.build.own import FP8, HALF, HOPPER, OwnKernel, multiplies_bfloat16
 
 _HERE = Path(__file__).parent
 _NATIVE = [*((x, w) for x in FP8 for w in FP8), ("int8", "int8")]
@@ -25,8 +25,8 @@ _VARIANTS = [
     *(_variant(x, w, span) for x in HALF for w, span in _WIDENED),
     *(_variant("float8_e4m3fn", w, 128) for w in ("mxfp4", "int4")),
 ]
-LINEAR = own_kernel(_HERE / "dense/linear.cu", _VARIANTS)
-GROUPED_LINEAR = own_kernel(_HERE / "grouped/grouped_linear.cu", _VARIANTS)
+LINEAR = OwnKernel(_HERE / "dense/linear.cu", _VARIANTS, unfit_for_turing=multiplies_bfloat16)
+GROUPED_LINEAR = OwnKernel(_HERE / "grouped/grouped_linear.cu", _VARIANTS, unfit_for_turing=multiplies_bfloat16)
 
 _STREAMED_WEIGHTS = [(w, span) for w, span in _WIDENED if w not in ("float8_e5m2", "mxfp8")]
 _STREAMED_VARIANTS = [
@@ -35,9 +35,9 @@ _STREAMED_VARIANTS = [
     for w, span in ((x, 0), *_STREAMED_WEIGHTS)
     if (x, w) != ("float16", "symmetric_int4")  # It needs more registers than these kernels may have.
 ]
-STREAMED_LINEAR = own_kernel(_HERE / "streamed/streamed_linear.cu", _STREAMED_VARIANTS, HOPPER)
-STREAMED_QKV = own_kernel(_HERE / "streamed/streamed_qkv.cu", _STREAMED_VARIANTS, HOPPER)
-STREAMED_EXPERTS = own_kernel(_HERE / "streamed/streamed_experts.cu", _STREAMED_VARIANTS, HOPPER)
+STREAMED_LINEAR = OwnKernel(_HERE / "streamed/streamed_linear.cu", _STREAMED_VARIANTS, HOPPER)
+STREAMED_QKV = OwnKernel(_HERE / "streamed/streamed_qkv.cu", _STREAMED_VARIANTS, HOPPER)
+STREAMED_EXPERTS = OwnKernel(_HERE / "streamed/streamed_experts.cu", _STREAMED_VARIANTS, HOPPER)
 
 SAMPLES: tuple[tuple[Kernel, Variant], ...] = (
     (LINEAR, _variant("float8_e4m3fn", "float8_e4m3fn", 128)),

@@ -96,6 +96,14 @@ __device__ inline typename Tile::Shared& shared_memory() {
   return *static_cast<typename Tile::Shared*>(__cvta_shared_to_generic(uniform(shared_address(memory))));
 }
 
+// Where shared memory is small, the largest tiles have no room for two stages.
+template <class Visit>
+auto if_it_fits(Visit& visit) {
+  return [&]<class Tile>(Tile tile) {
+    if constexpr (Tile::kStages >= 2 || !tier::kSmallShared) visit(tile);
+  };
+}
+
 template <class Tile>
 void list_tile(Facts& facts, int most_splits) {
   facts.add_line({{"features", Tile::kFeatures},

@@ -21,7 +21,8 @@ using namespace attention;
 
 using Element = DTYPE;
 constexpr int kWarps = 4, kThreads = kWarps * 32, kRowBytes = HEAD_DIM * sizeof(Element), kRowPairs = kRowBytes / 2;
-constexpr int kKeys = (32 << 10) / kRowBytes, kMostColumns = kRowBytes == 128 ? 128 : 64, kUnitTokens = 32;
+constexpr int kKeys = (tier::kSmallShared ? 16 << 10 : 32 << 10) / kRowBytes;
+constexpr int kMostColumns = kRowBytes == 128 ? 128 : 64, kUnitTokens = 32;
 constexpr int kBlocksForAnSm = kRowBytes <= 256 ? 3 : 2;
 
 struct Problem : Batch {

@@ -6,10 +6,12 @@
 
 #include <neve/numeric.cuh>
 #include <neve/reduce.cuh>
+#include <neve/tier.cuh>
 
 namespace neve::indexer {
 
-constexpr int kWarps = 16, kThreads = kWarps * 32, kOwnKeys = 16, kTileKeys = kThreads * kOwnKeys;
+constexpr int kWarps = 16, kThreads = kWarps * 32, kOwnKeys = tier::kSmallShared ? 8 : 16;
+constexpr int kTileKeys = kThreads * kOwnKeys;
 constexpr int kDigitBits = 12, kBins = 1 << kDigitBits;
 
 using OwnKeys = Vector<uint32_t, kOwnKeys>;

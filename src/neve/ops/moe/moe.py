@@ -67,7 +67,7 @@ def moe(
         activation, interleaved, limit: as in `neve.activation`, for the rows of `w_up`.
         up_bias, down_bias: `[experts, rows]`.
         expert_map: for each id its place in the weights, or -1.
-        batch_invariant: a token's bits do not depend on the others. Without `residual` that holds in any case.
+        batch_invariant: a token's bits do not depend on the others. Only `residual` and Blackwell need it.
         out: where to write; it may be `residual`.
         gated: if False an expert is `down(activation(up))`, and `w_up` is `[experts, intermediate, hidden]`.
         shared: the result of a shared expert, which is added. It has the shape and the dtype of the result.
@@ -224,7 +224,16 @@ def _add_grouped(call: Moe[Array], steps: Steps) -> None:
     hidden = steps.empty((tokens * top_k, down.width), out.dtype)
     gating = "none" if not call.gated else "interleaved" if call.interleaved else "halves"
     epilogue = Epilogue(gating=GATINGS.index(gating), activation=KINDS.index(call.activation), limit=call.limit or 0.0)
-    add_grouped_linear(x, up, call.up_bias, hidden, segments._replace(slots_per_token=top_k), epilogue, steps)
+    add_grouped_linear(
+        x,
+        up,
+        call.up_bias,
+        hidden,
+        segments._replace(slots_per_token=top_k),
+        epilogue,
+        steps,
+        batch_invariant=call.batch_invariant,
+    )
     if not call.gated:
         add_activation(Activation(Result(hidden), hidden, call.activation, False, False, None), steps)
     block = _activation_block(x, down)

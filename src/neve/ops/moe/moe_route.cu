@@ -48,8 +48,8 @@ __device__ inline int take_best(uint32_t (&keys)[kHeld], uint32_t& best) {
       expert = threadIdx.x % 32 + 32 * i;
     }
   }
-  best = __reduce_max_sync(kAllLanes, lane_best);
-  expert = __reduce_min_sync(kAllLanes, lane_best == best ? expert : kMostExperts);
+  best = redux_max(lane_best);
+  expert = redux_min(lane_best == best ? expert : kMostExperts);
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) keys[i] = threadIdx.x % 32 + 32 * i == expert ? 0 : keys[i];
   return expert;

@@ -3,16 +3,18 @@
 from pathlib import Path
 
 from neve.build.kernel import Kernel, Variant
-from neve.build.own import SERVED_FLOATS, own_kernel
+from neve.build.own import SERVED_FLOATS, OwnKernel
 
 _HERE = Path(__file__).parent
 
-QUANTIZE = own_kernel(_HERE / "quantize.cu", [{"dtype": dtype} for dtype in SERVED_FLOATS])
-DEQUANTIZE = own_kernel(_HERE / "dequantize.cu", [{"dtype": dtype} for dtype in SERVED_FLOATS])
-REPACK_FP6 = own_kernel(_HERE / "repack_fp6.cu", [{}])
+QUANTIZE = OwnKernel(_HERE / "quantize.cu", [{"dtype": dtype} for dtype in SERVED_FLOATS], takes_fp8=True)
+DEQUANTIZE = OwnKernel(_HERE / "dequantize.cu", [{"dtype": dtype} for dtype in SERVED_FLOATS], takes_fp8=True)
+UNPACK_FP4 = OwnKernel(_HERE / "unpack_fp4.cu", [{}])
+REPACK_FP6 = OwnKernel(_HERE / "repack_fp6.cu", [{}])
 
 SAMPLES: tuple[tuple[Kernel, Variant], ...] = (
     (QUANTIZE, {"dtype": "bfloat16"}),
     (DEQUANTIZE, {"dtype": "float32"}),
+    (UNPACK_FP4, {}),
     (REPACK_FP6, {}),
 )

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from neve.build.kernel import Kernel, Variant
-from neve.build.own import HALF, HOPPER, SERVED_FLOATS, own_kernel
+from neve.build.own import HALF, HOPPER, SERVED_FLOATS, OwnKernel, multiplies_bfloat16
 
 _HERE = Path(__file__).parent
 _DTYPES: list[Variant] = [{"dtype": dtype} for dtype in SERVED_FLOATS]
@@ -21,7 +21,7 @@ def conv_delta_variant(dtype: str) -> Variant:
     return {"dtype": dtype, "corrects": 1, "channel_decays": 0, "key_dim": KEY_DIMS[0]}
 
 
-RECURRENCE = own_kernel(
+RECURRENCE = OwnKernel(
     _HERE / "recurrence.cu",
     [
         recurrence_variant(dtype, rule, key_dim)
@@ -29,13 +29,14 @@ RECURRENCE = own_kernel(
         for rule in ("delta", "channel_delta", "scan")
         for key_dim in KEY_DIMS
     ],
+    unfit_for_turing=lambda variant: multiplies_bfloat16(variant) if variant["chunked"] else None,
 )
-CONV_DELTA_RULE = own_kernel(_HERE / "conv_delta_rule.cu", map(conv_delta_variant, HALF), HOPPER)
-CAUSAL_CONV = own_kernel(_HERE / "causal_conv.cu", _DTYPES)
-GATED_RMS_NORM = own_kernel(
+CONV_DELTA_RULE = OwnKernel(_HERE / "conv_delta_rule.cu", map(conv_delta_variant, HALF), HOPPER)
+CAUSAL_CONV = OwnKernel(_HERE / "causal_conv.cu", _DTYPES)
+GATED_RMS_NORM = OwnKernel(
     _HERE / "gated_rms_norm.cu", [{**dtype, "quantized": quantized} for dtype in _DTYPES for quantized in (0, 1)]
 )
-LIGHTNING_ATTENTION = own_kernel(_HERE / "lightning_attention.cu", _DTYPES)
+LIGHTNING_ATTENTION = OwnKernel(_HERE / "lightning_attention.cu", _DTYPES)
 
 SAMPLES: tuple[tuple[Kernel, Variant], ...] = (
     (RECURRENCE, recurrence_variant("bfloat16", "delta", 128)),

@@ -35,7 +35,7 @@ struct Requests {
     int start = 0;
 #pragma unroll 4
     for (int i = threadIdx.x % 32; i <= index; i += 32) start = max(start, offset(i));
-    return __reduce_max_sync(kAllLanes, start);
+    return redux_max(start);
   }
 
   // The first index whose offset is past the token, or `count` + 1. A whole warp calls it.
@@ -43,7 +43,7 @@ struct Requests {
     int first = count + 1;
 #pragma unroll 4
     for (int i = threadIdx.x % 32; i <= count; i += 32) first = min(first, offset(i) > token ? i : first);
-    return __reduce_min_sync(kAllLanes, first);
+    return redux_min(first);
   }
 
   __device__ int initial_slot(int index) const { return in_pool(initial_slots.at(index, 0)); }

@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from neve.build.kernel import Kernel, Variant
-from neve.build.own import HALF, SERVED_FLOATS, own_kernel
+from neve.build.own import HALF, SERVED_FLOATS, OwnKernel
 
 _HERE = Path(__file__).parent
 _WITH_OUTPUT_STAGE: list[Variant] = [{"dtype": dtype, "quantized": flag} for dtype in SERVED_FLOATS for flag in (0, 1)]
 
-RMS_NORM = own_kernel(
+RMS_NORM = OwnKernel(
     _HERE / "rms_norm.cu",
     [
         {"dtype": dtype, "extras": extras, "quantized": quantized}
@@ -17,10 +17,10 @@ RMS_NORM = own_kernel(
         for quantized in (0, 1)
     ],
 )
-LAYER_NORM = own_kernel(_HERE / "layer_norm.cu", _WITH_OUTPUT_STAGE)
-RMS_NORM_ROPE = own_kernel(_HERE / "rms_norm_rope.cu", _WITH_OUTPUT_STAGE)
-ACTIVATION = own_kernel(_HERE / "activation.cu", _WITH_OUTPUT_STAGE)
-ROPE = own_kernel(
+LAYER_NORM = OwnKernel(_HERE / "layer_norm.cu", _WITH_OUTPUT_STAGE)
+RMS_NORM_ROPE = OwnKernel(_HERE / "rms_norm_rope.cu", _WITH_OUTPUT_STAGE)
+ACTIVATION = OwnKernel(_HERE / "activation.cu", _WITH_OUTPUT_STAGE)
+ROPE = OwnKernel(
     _HERE / "rope.cu",
     [{"dtype": dtype, "appends": appends} for appends, dtypes in ((0, SERVED_FLOATS), (1, HALF)) for dtype in dtypes],
 )

@@ -31,7 +31,8 @@ struct Problem {
   Divisor segments;
 };
 
-__global__ void __launch_bounds__(kThreads, 4) penalize_kernel(const __grid_constant__ Problem p) {
+__global__ void __launch_bounds__(kThreads, tier::blocks_on_an_sm(4, kThreads))
+    penalize_kernel(const __grid_constant__ Problem p) {
   __shared__ Shared shared;
   const auto [request, segment] = p.segments.divide(blockIdx.x);
   const unsigned first = segment * kSegment, width = min(p.logits.width - first, kSegment);

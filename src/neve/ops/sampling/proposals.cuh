@@ -34,7 +34,7 @@ struct Proposals {
     int passed = 0;
 #pragma unroll
     for (int i = 0; i < kWarps; ++i) passed += before[32 * i + lane] <= target;
-    const int owner = __reduce_add_sync(kAllLanes, passed) - 1;
+    const int owner = redux_add(passed) - 1;
     int chunk = owner * own_chunks(search.chunks);
     target -= before[owner];
     for (Mass mass; (mass = chunk_mass(search.scale, search.summaries[chunk])) <= target; ++chunk) target -= mass;

@@ -73,7 +73,7 @@ struct Tops {
 __device__ inline Tops survey(const Summary* summaries, int chunks) {
   __shared__ Tops of_warp[kWarps];
   const auto largest = [](float value) {
-    return value_of(Key{__reduce_max_sync(kAllLanes, static_cast<uint32_t>(floor_of(value) >> 32))} << 32);
+    return value_of(Key{redux_max(static_cast<uint32_t>(floor_of(value) >> 32))} << 32);
   };
   const auto in_warp = [&](Tops tops) { return Tops{largest(tops.highest), -largest(-tops.lowest)}; };
   Tops tops{-kInfinity, kInfinity};

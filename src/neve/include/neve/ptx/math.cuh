@@ -14,6 +14,15 @@ namespace neve {
 //   d[i]: row g + 8 (i / 2), column 2q + i % 2
 template <class T>
 __device__ inline void mma_m16n8k16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#if __CUDA_ARCH__ < 800
+  static_assert(std::is_same_v<T, __half> || NEVE_ARCH >= 80, "Turing's tensor cores have no bfloat16");
+#pragma unroll
+  for (int k = 0; k < 2; ++k) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a[2 * k]), "r"(a[2 * k + 1]), "r"(k ? b1 : b0));
+  }
+#else
   if constexpr (std::is_same_v<T, __half>) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
@@ -24,6 +33,7 @@ __device__ inline void mma_m16n8k16(float (&d)[4], const uint32_t (&a)[4], uint3
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
   }
+#endif
 }
 
 __device__ inline float ex2(float x) {
@@ -38,13 +48,21 @@ __device__ inline float rcp(float x) {
 
 // Unlike fminf and fmaxf, these give NaN if either side is.
 __device__ inline float min_nan(float a, float b) {
+#if __CUDA_ARCH__ < 800
+  return a != a || b != b ? __uint_as_float(0x7FFFFFFF) : fminf(a, b);
+#else
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
+#endif
 }
 
 __device__ inline float max_nan(float a, float b) {
+#if __CUDA_ARCH__ < 800
+  return a != a || b != b ? __uint_as_float(0x7FFFFFFF) : fmaxf(a, b);
+#else
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
+#endif
 }
 
 // Four int8, the first in the low byte. It rounds to nearest even, and NaN gives 0.

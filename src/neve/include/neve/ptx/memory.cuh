@@ -2,6 +2,14 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
+
+// For an instruction that Turing lacks and can do without.
+#if __CUDA_ARCH__ >= 800
+#define NEVE_FROM_AMPERE(...) __VA_ARGS__
+#else
+#define NEVE_FROM_AMPERE(...)
+#endif
 
 namespace neve {
 
@@ -13,15 +21,19 @@ struct CachePolicy {
 };
 
 __device__ inline CachePolicy createpolicy(bool evict_first) {
-  CachePolicy first, normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first.bits));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal.bits));
+  CachePolicy first{}, normal{};
+  NEVE_FROM_AMPERE(asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first.bits)));
+  NEVE_FROM_AMPERE(asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal.bits)));
   return evict_first ? first : normal;
 }
 
-// Writes zeros, and reads nothing, unless `wanted`.
+// Writes zeros, and reads nothing, unless `wanted`. Before 8.0 it passes through registers, and needs no wait.
 template <int kBytes>
 __device__ inline void cp_async(uint32_t to, const void* from, bool wanted) {
+#if __CUDA_ARCH__ < 800
+  using Piece = std::conditional_t<kBytes == 16, uint4, std::conditional_t<kBytes == 8, uint2, uint32_t>>;
+  *static_cast<Piece*>(__cvta_shared_to_generic(to)) = wanted ? __ldcg(static_cast<const Piece*>(from)) : Piece{};
+#else
   const int size = wanted ? kBytes : 0;
   if constexpr (kBytes == 16) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(size) : "memory");
@@ -29,13 +41,14 @@ __device__ inline void cp_async(uint32_t to, const void* from, bool wanted) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes), "r"(size)
                  : "memory");
   }
+#endif
 }
 
 // `to` must not be a sum with a warp-uniform term: ptxas then drops the policy, and the instruction faults.
-// A tier without TMA leaves the policy out, as that fault is also reported on GPUs where it is not tested.
+// Every tier but Hopper's leaves the policy out, as that fault is also reported on GPUs where it is not tested.
 template <int kBytes>
 __device__ inline void cp_async(uint32_t to, const void* from, bool wanted, CachePolicy policy) {
-  if constexpr (NEVE_TMA && kBytes == 16) {
+  if constexpr (NEVE_WGMMA && kBytes == 16) {
     asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
                  "r"(wanted ? 16 : 0), "l"(policy.bits)
                  : "memory");
@@ -44,15 +57,17 @@ __device__ inline void cp_async(uint32_t to, const void* from, bool wanted, Cach
   }
 }
 
-__device__ inline void cp_async_commit_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+__device__ inline void cp_async_commit_group() {
+  NEVE_FROM_AMPERE(asm volatile("cp.async.commit_group;" :: : "memory"));
+}
 
 // Waits until at most so many of the latest groups have not landed.
 template <int kPending>
 __device__ inline void cp_async_wait_group() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+  NEVE_FROM_AMPERE(asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory"));
 }
 
-__device__ inline void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+__device__ inline void cp_async_wait_all() { NEVE_FROM_AMPERE(asm volatile("cp.async.wait_all;" :: : "memory")); }
 
 // Stores 16 bytes at once, where the compiler would make four stores of a plain assignment.
 __device__ inline void st_global(void* to, uint4 words) {
@@ -97,7 +112,9 @@ __device__ inline void prefetch_l1(const void* address) { asm volatile("prefetch
 __device__ inline void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Leaves the aligned line undefined, and unwritten to memory if it is still in L2.
-__device__ inline void discard_l2(void* line) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory"); }
+__device__ inline void discard_l2(void* line) {
+  NEVE_FROM_AMPERE(asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory"));
+}
 
 // The address and the size are multiples of 16. Does nothing before 9.0.
 __device__ inline void cp_async_bulk_prefetch_l2(const void* address, int bytes, CachePolicy policy) {

@@ -23,7 +23,16 @@ namespace neve {
 template <class A, class B, class Sum>
 __device__ inline void mma_m16n8k32(Sum (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   if constexpr (std::is_same_v<A, int8_t>) {
+#if __CUDA_ARCH__ >= 800
     NEVE_MMA_8_BIT("s8.s8", "s32", "+r");
+#else
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};"
+          : "+r"(d[i % 2 * 2]), "+r"(d[i % 2 * 2 + 1])
+          : "r"(a[i]), "r"(i < 2 ? b0 : b1));
+    }
+#endif
   } else {
 #if __CUDA_ARCH__ >= 890
     NEVE_FOR_FP8_TYPES(NEVE_MMA_8_BIT, "f32", "+f");

@@ -4,6 +4,13 @@
 #include <cuda.h>
 #include <neve/ptx/memory.cuh>
 
+// The GPUs without multicast serve a copy into the cluster's address space by a slow routine.
+#if NEVE_MULTICAST
+#define NEVE_OWN_SHARED "shared::cluster"
+#else
+#define NEVE_OWN_SHARED "shared::cta"
+#endif
+
 namespace neve {
 
 __device__ inline void prefetch_tensormap(const CUtensorMap& map) {
@@ -20,11 +27,11 @@ __device__ inline bool elect_sync() {
 // Copies the box at these coordinates, the innermost first, and credits the barrier with all its bytes.
 __device__ inline void cp_async_bulk_tensor(uint32_t to, const CUtensorMap& map, int4 at, uint64_t& barrier,
                                             CachePolicy policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
-      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(&barrier)), "l"(policy.bits)
-      : "memory");
+  asm volatile("cp.async.bulk.tensor.4d." NEVE_OWN_SHARED
+               ".global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+               "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(&barrier)), "l"(policy.bits)
+               : "memory");
 }
 
 // The same into each block of the cluster that has a bit in `blocks`, at the same offsets.
@@ -47,7 +54,7 @@ __device__ inline void cp_async_bulk_prefetch_tensor(const CUtensorMap& map, int
 __device__ inline void cp_async_bulk(uint32_t to, const void* from, int bytes, uint64_t& barrier) {
   asm volatile(
       "mbarrier.expect_tx.shared.b64 [%3], %2;"
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+      "cp.async.bulk." NEVE_OWN_SHARED ".global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
       "l"(from), "r"(bytes), "r"(shared_address(&barrier))
       : "memory");
 }

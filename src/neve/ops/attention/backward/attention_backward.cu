@@ -30,7 +30,7 @@ inline Source describe(Tensor tensor, int box_rows) {
   Source source{{}, Rows<const Element, 3>(tensor)};
   const int rank = tensor.rank();
   const auto [batch_stride, row_stride, head_stride] = source.rows.strides;
-  if (tier::kTma) {
+  if (tier::kWgmma) {
     const int64_t batch = rank == 4 ? tensor.size(0) : 1;
     source.map = slab_map(tensor.data(), {source.rows.width, tensor.size(rank - 3), tensor.size(rank - 2), batch},
                           {row_stride, head_stride, batch_stride}, box_rows);

@@ -16,7 +16,13 @@ constexpr int kQkDim = QK_DIM, kValueDim = V_DIM;
 constexpr bool kExtras = EXTRAS;  // A soft cap, ALiBi or the caller's mask.
 
 // A warp holds 16 of a tile's resident rows.
-constexpr int kResidentRows = tier::kLargeShared || kQkDim <= 128 ? 128 : 64, kConsumers = kResidentRows / 16;
+constexpr int kResidentRows = tier::kSmallShared                    ? (kQkDim == 64    ? 128
+                                                                       : kQkDim <= 128 ? 64
+                                                                       : kQkDim <= 192 ? 32
+                                                                                       : 16)
+                              : tier::kLargeShared || kQkDim <= 128 ? 128
+                                                                    : 64;
+constexpr int kConsumers = kResidentRows / 16;
 // Whether a warp has the registers for dK and dV at once, and whether then for a part of dQ too.
 constexpr bool kNarrow = kQkDim <= 128;
 constexpr bool kSumsKeysAndValues = kNarrow || (tier::kWgmma && kValueDim <= 128 && !kExtras);
@@ -32,14 +38,15 @@ struct Pass {
   static constexpr bool kAddsToQueries = kHoldsKeys && kGradients & kDq;
 
   // The streamed rows of a step.
-  static constexpr int kRows = tier::kWgmma ? (kQkDim == 64                         ? 128
-                                               : kNarrow && !kHoldsKeys             ? 96
-                                               : !kNarrow && kOfScores && kOfValues ? 48
-                                               : kQkDim <= 192                      ? 64
-                                                                                    : 48)
-                                            : (kQkDim == 64    ? 64
-                                               : kQkDim <= 192 ? 32
-                                                               : 16);
+  static constexpr int kRows = tier::kWgmma         ? (kQkDim == 64                         ? 128
+                                                       : kNarrow && !kHoldsKeys             ? 96
+                                                       : !kNarrow && kOfScores && kOfValues ? 48
+                                                       : kQkDim <= 192                      ? 64
+                                                                                            : 48)
+                               : tier::kSmallShared ? (kQkDim == 64 ? 32 : 16)
+                                                    : (kQkDim == 64    ? 64
+                                                       : kQkDim <= 192 ? 32
+                                                                       : 16);
 
   // The sums of a longer run of steps go to global memory in segments, which are added with rounding.
   static constexpr int kSegmentSteps = kMostChainedTerms<Element> / kRows;

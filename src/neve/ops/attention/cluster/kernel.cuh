@@ -82,7 +82,7 @@ __global__ void __maxnreg__(kRegisters) attention_kernel(const __grid_constant__
 
 template <class Cached>
 void launch(const Batch& batch, Tensor q, Tensor k_cache, Tensor v_cache, Tensor out) {
-  if constexpr (tier::kWgmma && std::is_same_v<Cached, T> && kHeadDim <= 128) {
+  if constexpr (tier::kClusters && tier::kLargeShared && std::is_same_v<Cached, T> && kHeadDim <= 128) {
     require(!batch.q_offsets && batch.group.value <= kBlocks, "a cluster takes one query of at most 8 heads");
     require(q.rows_aligned(16), "q: every row must start on a multiple of 8 elements");
     const Problem p{batch,          Rows<const T, 2>(q), Cache(k_cache),

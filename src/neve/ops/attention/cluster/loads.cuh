@@ -43,7 +43,7 @@ struct OwnKeys {
     uint32_t bits = 0;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) bits |= has(p, i) << i;
-    return __reduce_or_sync(kAllLanes, bits << threadIdx.x % 32 / 8 * kCount);
+    return redux_or(bits << threadIdx.x % 32 / 8 * kCount);
   }
 
   bool operator==(const OwnKeys&) const = default;

@@ -34,7 +34,8 @@ constexpr int kProducerRegisters = 2 * kRegisters - kConsumerRegisters;
 // On Hopper, over half of an SM's shared memory: launched early, two blocks that fit one SM would often share it
 // and leave another idle, which costs 5 to 10%. Six stages of 32 KB measure no better than four.
 constexpr int kStageBytes = kStepKeys * kStageRowBytes;
-constexpr int kStages = tier::kLargeShared ? std::max(3, (128 << 10) / kStageBytes) : (96 << 10) / kStageBytes;
+constexpr int kStages =
+    tier::kLargeShared ? std::max(3, (128 << 10) / kStageBytes) : (tier::kSharedBytes - 3072) / kStageBytes;
 constexpr int kQueuedPieces = 3;
 constexpr int kConsumerBarrier = 1;
 

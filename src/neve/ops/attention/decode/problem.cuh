@@ -16,7 +16,7 @@ constexpr bool kFp8 = sizeof(Cached) == 1;
 // A step is `kWarpKeys` for each consumer warp. A tile is what a warp multiplies at a time.
 constexpr int kWarpKeys = kFp8 || kHeadDim == 64 ? 32 : 16;
 constexpr int kTileRows = 16;
-constexpr int kConsumers = tier::kLargeShared || kHeadDim <= 128 ? 4 : 2;
+constexpr int kConsumers = (tier::kLargeShared || kHeadDim <= 128 ? 4 : 2) >> tier::kSmallShared;
 constexpr int kStepKeys = kConsumers * kWarpKeys;
 // No piece has more rows than this, in any tier. It decides which requests `batch_invariant` splits.
 constexpr int kPieceRows = 4 * kTileRows;

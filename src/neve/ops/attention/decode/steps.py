@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from neve.build.tiers import BLACKWELL_TIER, HOPPER_TIER
 from neve.ops.attention.call import Constants, Inputs
 from neve.ops.attention.features import shared_arguments, unserved_features
 from neve.ops.attention.kernels import DECODE_DIMS, PAGED_ATTENTION
@@ -47,7 +48,8 @@ def choose_grid(requests: int, kv_heads: int, sm_count: int, batch_invariant: bo
 
 def takes_clusters(x: Inputs[Array], c: Constants, gpu: Gpu) -> bool:
     """Whether the cluster kernel serves the call, and is faster at any lengths that the page table has room for."""
-    if gpu.tier.name != "hopper" or x.q_offsets or x.tree_mask or c.batch_invariant or x.k.dtype != x.q.dtype:
+    has_room = gpu.tier in (HOPPER_TIER, BLACKWELL_TIER)
+    if not has_room or x.q_offsets or x.tree_mask or c.batch_invariant or x.k.dtype != x.q.dtype:
         return False
     assert x.page_table is not None
     (requests, heads, _), (_, page_size, kv_heads, _) = x.q.shape, x.k.shape

@@ -27,10 +27,10 @@ __device__ inline uint32_t magnitude_of(const Run& run) {
 
 __device__ inline uint32_t largest_in_block(uint32_t magnitude) {
   __shared__ uint32_t of_warp[kRoundingThreads / 32];
-  magnitude = __reduce_max_sync(kAllLanes, magnitude);
+  magnitude = redux_max(magnitude);
   if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = magnitude;
   __syncthreads();
-  return __reduce_max_sync(kAllLanes, of_warp[threadIdx.x % (kRoundingThreads / 32)]);
+  return redux_max(of_warp[threadIdx.x % (kRoundingThreads / 32)]);
 }
 
 // It is NaN for values that are not finite, and so are the results of the rows that see them.

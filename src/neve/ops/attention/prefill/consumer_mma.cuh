@@ -7,6 +7,15 @@
 
 namespace neve::prefill {
 
+// The reads of shared memory bound mma.sync. So as many of the queries' columns as there is room for stay in registers.
+#ifndef HELD
+#define HELD 80
+#endif
+constexpr int kHeldColumns = !HELD || kExtras || kConverts || kQkDim == 64 || kQkDim > 256 ? 0
+                             : kRows == 64 && kQkDim >= 192                                ? 192
+                             : kQkDim <= 128                                               ? std::min(kQkDim, HELD)
+                                                                                           : 0;
+
 __device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) {
   Ring queries(shared.query_barriers);
   Ring keys(shared.key_barriers);
@@ -18,6 +27,9 @@ __device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) 
     clear(output);
 
     queries.await_full();
+    uint32_t held[kHeldColumns / 16 + 1][4];
+#pragma unroll
+    for (int i = 0; i < kHeldColumns / 16; ++i) load_fragment(held[i], shared.queries, tile.first_row(), 16 * i);
 #pragma unroll 1
     for (int steps_left = steps; steps_left > 0; --steps_left) {
       Scores scores = {};
@@ -26,8 +38,8 @@ __device__ inline void consume(const Problem& p, Shared& shared, WarpTile tile) 
       if (has_rows) {
 #pragma unroll
         for (int column = 0; column < kQkDim; column += 16) {
-          uint32_t fragment[4];
-          load_fragment(fragment, shared.queries, tile.first_row(), column);
+          uint32_t (&fragment)[4] = held[min(column, kHeldColumns) / 16];
+          if (column >= kHeldColumns) load_fragment(fragment, shared.queries, tile.first_row(), column);
           add_by_rows<Element>(scores, fragment, shared.keys[keys.stage()], column);
         }
       }

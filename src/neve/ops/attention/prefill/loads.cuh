@@ -131,7 +131,7 @@ __device__ inline void load_boxes(const Problem& p, const Step& step, const Cach
 #pragma unroll 1
   for (int box = 0; box < rows.count; box += p.box_rows) {
     // Unlike a shuffle, a reduction does not queue behind the products' reads of shared memory.
-    const int page = __reduce_max_sync(kAllLanes, rows.lane == box ? step.place.page : 0);
+    const int page = redux_max(rows.lane == box ? step.place.page : 0);
     const int row = step.source.row_of(p, step.first_key + box);
     if (!elect_sync()) continue;
     const auto load = [&](int slab, const Cache& from, int column) {

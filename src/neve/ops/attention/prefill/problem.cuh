@@ -159,7 +159,7 @@ struct Nothing {};
 
 constexpr int kQueuedItems = 4;
 // Wider heads leave no room for one, nor does the third stage of keys that converting needs.
-constexpr bool kHasStoreBuffer = tier::kTma && kQkDim <= (kConverts ? 64 : 128);
+constexpr bool kHasStoreBuffer = tier::kTma && tier::kLargeShared && kQkDim <= (kConverts ? 64 : 128);
 
 // Which of a step's keys were loaded; the others are zeros. Bits past a producer's keys are set.
 struct Presence {

@@ -82,7 +82,7 @@ __device__ inline int choose_piece_steps(const Problem& p, int bands, Work work,
   const int merge_turns = max(min(ways, 8), ways / 8);
   // A cut must gain more than the estimate's error.
   if (lane) time = slots <= free_slots ? 1.05f * time + kWriteSteps + kMergeSteps * merge_turns : kInfinity;
-  return __shfl_sync(kAllLanes, piece_steps, __reduce_min_sync(kAllLanes, (__float_as_uint(time) & ~31u) | lane) % 32);
+  return __shfl_sync(kAllLanes, piece_steps, redux_min((__float_as_uint(time) & ~31u) | lane) % 32);
 }
 
 // Returns the number of pieces for each item of the thread's band. With `batch_invariant` there are no slots, and so

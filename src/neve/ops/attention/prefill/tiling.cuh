@@ -37,6 +37,11 @@ struct Tiling {
   bool queries_in_registers;
 };
 
+#ifndef KEYS64
+#define KEYS64 (kExtras || kConverts ? 64 : 128)
+#endif
+[[maybe_unused]] constexpr int kRoom = tier::kLargeShared ? 2 : 1;
+
 // Converters get equal shares of a step, and their registers are the consumers' loss.
 constexpr Tiling kTiling =
 #if PRODUCTS_IN_8_BITS
@@ -62,12 +67,18 @@ constexpr Tiling kTiling =
     : kValueDim == 128 ? Tiling{128, 128, 2, 2, 1, false}
     : kQkDim <= 256    ? Tiling{128, kQkDim == 192 ? 96 : 80, 2, 2, 1, false}
                        : Tiling{64, 32, 2, 2, 2, false};
+#elif NEVE_SHARED_BYTES <= 64 << 10
+    kQkDim == 64       ? Tiling{128, 64, 2, 2, 1, false}
+    : kQkDim <= 128    ? Tiling{64, 32, 2, 2, 1, false}
+    : kValueDim == 128 ? Tiling{64, 32, 2, 1, 1, false}
+    : kQkDim <= 256    ? Tiling{64, 16, 2, kQkDim == 192 ? 2 : 1, 1, false}
+                       : Tiling{16, 16, 1, 1, 2, false};
 #else
-    kQkDim == 64       ? Tiling{128, 64, 4, 4, 1, false}
-    : kQkDim <= 128    ? Tiling{128, 64, 2, 2, 1, false}
-    : kValueDim == 128 ? Tiling{128, 32, 2, 2, 1, false}
-    : kQkDim <= 256    ? Tiling{64, 32, 2, 2, 1, false}
-                       : Tiling{32, 16, 2, kLatent ? 1 : 2, 2, false};
+    kQkDim == 64       ? Tiling{128, KEYS64, 256 / KEYS64 * kRoom, 256 / KEYS64 * kRoom, 1, false}
+    : kQkDim <= 128    ? Tiling{128, 64, 2 * kRoom, 2 * kRoom, 1, false}
+    : kValueDim == 128 ? Tiling{128, 32 * kRoom, 2, 2, 1, false}
+    : kQkDim <= 256    ? Tiling{64, 32, 2 * kRoom, 2 * kRoom, 1, false}
+                       : Tiling{32, 16 * kRoom, 2, kLatent ? 1 : 2, 2, false};
 #endif
 
 constexpr int kRows = kTiling.rows, kKeys = kTiling.keys;

@@ -53,5 +53,6 @@ class CublasTokens(NamedTuple):
     other_weights: int
 
 
-COSTS = {"hopper": Costs(), "portable": Costs(zeroed_byte=0.0)}
-CUBLAS_TOKENS = {"hopper": CublasTokens(129, 4096, 1536), "portable": CublasTokens(33, 256, 256)}
+# By whether the tier has wgmma.
+COSTS = {True: Costs(), False: Costs(zeroed_byte=0.0)}
+CUBLAS_TOKENS = {True: CublasTokens(129, 4096, 1536), False: CublasTokens(33, 256, 256)}

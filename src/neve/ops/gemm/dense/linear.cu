@@ -62,7 +62,8 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kResident) linear_kernel
 }
 
 template <class Visit>
-void for_each_tile(Visit visit) {
+void for_each_tile(Visit visit_any) {
+  const auto visit = if_it_fits(visit_any);
   visit(Swapped<64, 16>());
   visit(Swapped<128, 32>());
   visit(Swapped<64, 64>());
@@ -87,6 +88,12 @@ void for_each_tile(Visit visit) {
 #else
   visit(Swapped<128, 16>());
   if constexpr (kXBits == 8 && !kPromotes) visit(Swapped<128, 128>());
+  if constexpr (kWeightBits == 4 && kXBits == 16) visit(Swapped<128, 48>());
+  // A warp has two parts, which share each read of the tokens. Those reads bound mma.sync.
+  if constexpr (kWeightBits == 4 && kXBits == 16 && kScaleSpan >= 64 && !tier::kSmallShared) {
+    visit(Swapped<256, 48>());
+    visit(Swapped<256, 64>());
+  }
 #endif
 }
 

@@ -19,6 +19,7 @@ from neve.ops.gemm.forms import (
     operand_arguments,
 )
 from neve.ops.gemm.kernels import LINEAR
+from neve.ops.gemm.scaled.dense import try_scaled_gemm
 from neve.ops.quant.encoded import PLAIN, Encoded, dequantized
 from neve.ops.quant.formats import INT4, INT8
 from neve.runtime.arrays import VECTOR, Array
@@ -34,7 +35,7 @@ def add_gemm(
     x: Encoded[Array], w: Encoded[Array], bias: Array | None, out: Array, batch_invariant: bool, steps: Steps,
     accumulates: bool = False,
 ) -> None:  # fmt: skip
-    if 0 in out.shape:
+    if 0 in out.shape or (not batch_invariant and try_scaled_gemm(x, w, bias, out, accumulates, steps)):
         return
     forms = choose_forms(x, w, out.dtype, LINEAR, steps.gpu)
     if cublas_serves(forms.dtype, out.dtype, bias, batch_invariant):
@@ -67,7 +68,7 @@ def flattened_result(out: Array, axes: int, is_read: bool, steps: Steps) -> Iter
 
 
 def _fewest_tokens_for_cublas(x_code: int, w_code: int, forms: Forms, gpu: Gpu) -> float:
-    fewest = CUBLAS_TOKENS[gpu.tier.name]
+    fewest = CUBLAS_TOKENS[gpu.tier.wgmma]
     if w_code == PLAIN:
         return fewest.plain
     if x_code == PLAIN:

@@ -39,14 +39,25 @@ struct DenseTile : Base {
 
 // Small stages are made deeper. That spreads the cost of their barriers, and memory is read faster in longer runs.
 constexpr int depth_of(int features, int tokens) {
+  if (tier::kSmallShared && kWeightBits == 16) return kBlock / 2;
   if (kWidens)
-    return kWeightBits == 4 && tokens <= (!tier::kLargeShared ? 16 : features > 128 ? 48 : 32) ? 2 * kBlock : kBlock;
+    return kWeightBits == 4 && tokens <= (!tier::kLargeShared ? 16
+                                          : !tier::kWgmma     ? 32
+                                          : features > 128    ? 48
+                                                              : 32)
+               ? 2 * kBlock
+               : kBlock;
   return features * kWeightBits <= 512 ? 2 * kBlock : kBlock;
 }
 
+// mma.sync needs registers for its operands too.
+constexpr bool fits_twice(int features, int tokens) {
+  return tier::kLargeShared && (tier::kWgmma ? features <= 128 && tokens <= 64 : features <= 64 && tokens <= 16);
+}
+
 template <int kFeatures, int kTokens>
-using Swapped = DenseTile<Tile<false, true, kFeatures, kTokens, depth_of(kFeatures, kTokens),
-                               tier::kLargeShared && kFeatures <= 128 && kTokens <= 64 ? 2 : 1>>;
+using Swapped = DenseTile<
+    Tile<false, true, kFeatures, kTokens, depth_of(kFeatures, kTokens), fits_twice(kFeatures, kTokens) ? 2 : 1>>;
 
 template <int kFeatures>
 using Unswapped = DenseTile<Tile<false, false, kFeatures, 128, kBlock, 1>>;

@@ -76,7 +76,7 @@ def candidates(shape: Shape, variant: Variant, gpu: Gpu, may_skip_swap: bool) ->
     tiles = tiles_of(LINEAR, variant, gpu)
     enough = min((tile.tokens for tile in tiles if tile.tokens >= shape.tokens), default=shape.tokens)
     for tile in tiles:
-        sharings = (False, True) if gpu.tier.clusters and gpu.tier.tma and tile.tokens > 64 else (False,)
+        sharings = (False, True) if gpu.tier.multicast and tile.tokens > 64 else (False,)
         if not tile.swap_ab and may_skip_swap and shape.tokens > 64:
             yield from (Tiling(tile, tile.features, 1, *shares) for shares in itertools.product(sharings, sharings))
         if not tile.swap_ab or tile.tokens > enough:
@@ -143,7 +143,7 @@ def _load(shape: Shape, gpu: Gpu, tiling: Tiling) -> _Load:
 
 
 def microseconds(shape: Shape, variant: Variant, gpu: Gpu, tiling: Tiling) -> float:
-    cost, tile, x_bytes, w_bytes = COSTS[gpu.tier.name], tiling.tile, variant.x_bits / 8, variant.w_bits / 8
+    cost, tile, x_bytes, w_bytes = COSTS[gpu.tier.wgmma], tiling.tile, variant.x_bits / 8, variant.w_bits / 8
     tokens, load = min(shape.tokens, tile.tokens), _load(shape, gpu, tiling)
     blocks_of_k = load.serial_depth / BLOCK
 

@@ -78,7 +78,8 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kResident)
 }
 
 template <class Visit>
-void for_each_tile(Visit visit) {
+void for_each_tile(Visit visit_any) {
+  const auto visit = if_it_fits(visit_any);
   visit(GroupedTile<true, 128, 16>());
 #if NEVE_WGMMA
   visit(GroupedTile<true, 64, 8, 2 * kBlock, kWeightBits == 4 ? 3 : 2>());

@@ -43,7 +43,7 @@ def grouped_linear(
         weight_ids: `[segments]`, by default 0, 1, 2... A segment whose id is out of range is skipped.
         bias: `[N]` or `[G, N]`.
         out_dtype: by default that of `out`, or of a side that is not quantised, or else bfloat16.
-        batch_invariant: holds in any case: a row's bits do not depend on the others.
+        batch_invariant: give a row the same bits whatever other rows the call has. Only on Blackwell do they vary.
         out: its rows that no segment owns are left as they are. Without it, they are zeros.
 
     Returns:
@@ -55,7 +55,9 @@ def grouped_linear(
             4-bit ones or of 16 for others.
     """
     dtype = optional_dtype_name("out_dtype", out_dtype)
-    call = GroupedLinear(operand_of(x), operand_of(w), offsets, lens, weight_ids, bias, out, dtype, clears=out is None)
+    call = GroupedLinear(
+        operand_of(x), operand_of(w), offsets, lens, weight_ids, bias, out, dtype, out is None, batch_invariant
+    )
     result: Tensor = _OPERATOR(call)[0]
     return result
 
@@ -70,6 +72,7 @@ class GroupedLinear(NamedTuple, Generic[A]):
     out: Output[A]
     out_dtype: str | None
     clears: bool
+    batch_invariant: bool
 
 
 def _check(call: GroupedLinear[Array], on_gpu: bool) -> Outputs:
@@ -110,7 +113,16 @@ def _reference(call: GroupedLinear[Tensor]) -> None:
 def _steps(call: GroupedLinear[Array], steps: Steps) -> None:
     if call.out.size > 0:
         segments, epilogue = Segments(call.offsets, call.lens, call.weight_ids), Epilogue(clears=call.clears)
-        add_grouped_linear(encoded(call.x), encoded(call.w), call.bias, call.out, segments, epilogue, steps)
+        add_grouped_linear(
+            encoded(call.x),
+            encoded(call.w),
+            call.bias,
+            call.out,
+            segments,
+            epilogue,
+            steps,
+            batch_invariant=call.batch_invariant,
+        )
 
 
 def _ranges(call: GroupedLinear[Tensor]) -> Iterator[Range]:

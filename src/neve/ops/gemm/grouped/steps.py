@@ -6,7 +6,10 @@ from neve.build.errors import UnsupportedError
 from neve.ops.gemm.forms import BLOCK, bring_to_forms, choose_forms, may_skip_swap, operand_arguments
 from neve.ops.gemm.grouped import tiling
 from neve.ops.gemm.kernels import GROUPED_LINEAR
+from neve.ops.gemm.scaled import grouped as scaled
 from neve.ops.quant.encoded import Encoded
+from neve.ops.quant.result import Result
+from neve.ops.rows.activation import KINDS, Activation, add_activation
 from neve.runtime.arrays import Array
 from neve.runtime.steps import Steps
 
@@ -40,9 +43,14 @@ class Epilogue(NamedTuple):
 
 def add_grouped_linear(
     x: Encoded[Array], w: Encoded[Array], bias: Array | None, out: Array, segments: Segments, epilogue: Epilogue,
-    steps: Steps, *, is_second: bool = False,
+    steps: Steps, *, is_second: bool = False, batch_invariant: bool = True,
 ) -> None:  # fmt: skip
-    """`is_second` says that an earlier GEMM of this call, with the same segments, has made x."""
+    """`is_second` says that an earlier GEMM of this call, with the same segments, has made x.
+
+    Without `batch_invariant` the epilogue must neither scatter, accumulate nor have a factor.
+    """
+    if not batch_invariant and _try_scaled(x, w, bias, out, segments, epilogue, steps):
+        return
     forms, (matrices, features, _) = choose_forms(x, w, out.dtype, GROUPED_LINEAR, steps.gpu), w.data.shape
     gating = GATINGS[epilogue.gating]
     # Each half of an unswapped tile must lie under one of the weights' scales.
@@ -55,7 +63,7 @@ def add_grouped_linear(
     tile, half_rows, paired, blocks = tiling.choose_tiling(shape, needs, forms.variant, steps.gpu)
     earlier_steps = len(steps.steps)
     x, w = bring_to_forms(forms, x, w, steps)
-    if segments.slots_per_token or is_second or not steps.gpu.tier.tma:
+    if segments.slots_per_token or is_second or not steps.gpu.tier.wgmma:
         x = x._replace(data=_within_reach(x.data, steps))
     operands = operand_arguments(x, w, steps)
     awaits_only_x = is_second and len(steps.steps) == earlier_steps
@@ -64,6 +72,24 @@ def add_grouped_linear(
         **epilogue._asdict(), tile_features=tile.features, tile_tokens=tile.tokens, tile_depth=tile.depth,
         swap_ab=tile.swap_ab, half_rows=half_rows, paired=paired, blocks=blocks, awaits_only_x=awaits_only_x,
     )  # fmt: skip
+
+
+def _try_scaled(
+    x: Encoded[Array], w: Encoded[Array], bias: Array | None, out: Array, segments: Segments, epilogue: Epilogue,
+    steps: Steps,
+) -> bool:  # fmt: skip
+    """torch's product serves segments that are the matrices in order, and rounds its sums before an activation."""
+    offsets, gating = segments.offsets, GATINGS[epilogue.gating]
+    if offsets is None or segments.lens or segments.weight_ids or not scaled.serves(x, w, out, steps.gpu):
+        return False
+    sums = out if gating == "none" else steps.empty((out.shape[0], w.data.shape[1]), out.dtype)
+    scaled.add_scaled_grouped_gemm(
+        x, w, bias, sums, offsets, segments.order, segments.slots_per_token, epilogue.clears, steps
+    )
+    if sums is not out:
+        kind, limit = KINDS[epilogue.activation], epilogue.limit or None
+        add_activation(Activation(Result(out), sums, kind, True, gating == "interleaved", limit), steps)
+    return True
 
 
 def _within_reach(x: Array, steps: Steps) -> Array:

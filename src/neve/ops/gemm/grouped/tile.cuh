@@ -17,7 +17,7 @@ constexpr int grouped_depth(int tokens) {
 
 // A tile's features are two halves, each some adjacent rows of the weight, so that a gate and its `up` meet in a block.
 template <bool kSwapAb, int kTileFeatures, int kTileTokens, int kTileDepth = grouped_depth(kTileTokens),
-          int kResidentBlocks = tier::kLargeShared && kTileFeatures <= 128 ? 2 : 1>
+          int kResidentBlocks = tier::kWgmma && kTileFeatures <= 128 ? 2 : 1>
 struct GroupedTile : Tile<true, kSwapAb, kTileFeatures, kTileTokens, kTileDepth, kResidentBlocks> {
   using Base = typename GroupedTile::Tile;
   using WeightTile = std::conditional_t<kSwapAb, typename Base::RowTile, typename Base::ColumnTile>;

@@ -26,14 +26,13 @@ __device__ inline void take_rows(Rows& rows, const StageView<Tile>& stage, int r
   }
 }
 
-template <class Tile, int kFragments>
-__device__ inline void start_product(Partial (&sums)[kFragments][4], RegisterRows& rows, const StageView<Tile>& stage,
-                                     int first, int first_step, bool adds) {
+// Multiplies each part's rows by the same columns, which it reads once.
+template <class Tile, int kParts, int kFragments>
+__device__ inline void add_products(Partial (&sums)[kParts][kFragments][4], RegisterRows (&rows)[kParts],
+                                    const StageView<Tile>& stage, int first, int first_step) {
   using A = typename Tile::RowType;
   using B = typename Tile::ColumnType;
   const int lane = threadIdx.x % 32;
-#pragma unroll
-  for (int i = 0; i < 4 * kFragments && !adds; ++i) sums[i / 4][i % 4] = 0;
 #pragma unroll
   for (int step = 0; step < kSteps; step += 2) {
 #pragma unroll
@@ -42,12 +41,22 @@ __device__ inline void start_product(Partial (&sums)[kFragments][4], RegisterRow
       const int column = (first_step + step) * 16 + lane / 8 * 8;
       ldmatrix(b, stage.tiles.columns.address(first + 8 * i + lane % 8, column));
 #pragma unroll
-      for (int j = 0; j < 2; ++j) {
-        if constexpr (kXBits == 16) mma_m16n8k16<X>(sums[i], rows[step + j], b[2 * j], b[2 * j + 1]);
-        else mma_m16n8k32<A, B>(sums[i], rows[step + j], b[2 * j], b[2 * j + 1]);
+      for (int product = 0; product < 2 * kParts; ++product) {
+        const int j = product / kParts, part = product % kParts;
+        if constexpr (kXBits == 16) mma_m16n8k16<X>(sums[part][i], rows[part][step + j], b[2 * j], b[2 * j + 1]);
+        else mma_m16n8k32<A, B>(sums[part][i], rows[part][step + j], b[2 * j], b[2 * j + 1]);
       }
     }
   }
+}
+
+template <class Tile, int kFragments>
+__device__ inline void start_product(Partial (&sums)[kFragments][4], RegisterRows& rows, const StageView<Tile>& stage,
+                                     int first, int first_step, bool adds) {
+#pragma unroll
+  for (int i = 0; i < 4 * kFragments && !adds; ++i) sums[i / 4][i % 4] = 0;
+  add_products(reinterpret_cast<Partial(&)[1][kFragments][4]>(sums), reinterpret_cast<RegisterRows(&)[1]>(rows), stage,
+               first, first_step);
 }
 
 // mma.sync has finished when it returns.

@@ -33,7 +33,8 @@ class Boxes {
   __device__ void request(uint32_t to, int k, uint64_t& barrier, int blocks, CachePolicy policy) const {
 #pragma unroll
     for (int slab = 0; slab < Slabs::kSlabs; ++slab, to += Slabs::kSlabBytes) {
-      if (blocks) cp_async_bulk_tensor_multicast(to, map_, corner(k, slab), barrier, blocks, policy);
+      if (tier::kMulticast && blocks)
+        cp_async_bulk_tensor_multicast(to, map_, corner(k, slab), barrier, blocks, policy);
       else cp_async_bulk_tensor(to, map_, corner(k, slab), barrier, policy);
     }
   }

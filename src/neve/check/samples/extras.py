@@ -1,7 +1,13 @@
-"""A sample call of every operator that only the adapters use. Their tensors need not have a row for each token."""
+"""A sample call of every operator that only the adapters and the fused blocks use."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch import Tensor
 
+from neve.check.samples.draws import Tensors, integers, randn
+from neve.check.samples.sample import Sample
 from neve.ops.extras.awq_dequantize import awq_dequantize
 from neve.ops.extras.eagle_links import Tree
 from neve.ops.extras.eagle_tree import build_tree_
@@ -12,29 +18,28 @@ from neve.ops.extras.gated_sum import gated_sum
 from neve.ops.extras.mask_logits import mask_logits
 from neve.ops.extras.moe_align import moe_align_
 from neve.ops.extras.packbits import packbits
-from tests.support.samples import SAMPLES, Sample, integers, randn
 
 
-def _awq(tokens):
+def _awq(tokens: int) -> Tensors:
     words = {"qweight": integers(0, 2**31, 4 * tokens, 8), "qzeros": integers(0, 2**31, tokens, 8)}
     return {"scales": randn(tokens, 64), **words}
 
 
-def _gated_sum(tokens):
+def _gated_sum(tokens: int) -> Tensors:
     return {"x": randn(tokens, 640), "residual": randn(tokens, 640), "gate": torch.randn(tokens, 640)}
 
 
-def _mask_logits(tokens):
+def _mask_logits(tokens: int) -> Tensors:
     return {"logits": randn(tokens, 704), "temperature": torch.ones(tokens)}
 
 
-def _moe_align(tokens):
+def _moe_align(tokens: int) -> Tensors:
     room = 3 * tokens + 12 * 7
     buffers = {"order": integers(0, 1, room), "run_ids": integers(0, 1, room), "total": integers(0, 1, 1)}
     return {"ids": integers(0, 12, tokens, 3), **buffers}
 
 
-def _eagle_tree(tokens):
+def _eagle_tree(tokens: int) -> Tensors:
     """Each request has a root with three children."""
     return {
         "parent_list": torch.zeros(tokens, 1, dtype=torch.int64),
@@ -46,7 +51,7 @@ def _eagle_tree(tokens):
     }
 
 
-def _eagle_verify(tokens):
+def _eagle_verify(tokens: int) -> Tensors:
     """Each request has a chain of four nodes."""
     return {
         "candidates": integers(0, 2, tokens, 4),
@@ -60,15 +65,14 @@ def _eagle_verify(tokens):
     }
 
 
-def _with_tree(operator):
-    def call(flat_ids, first_child, next_sibling, **arguments):
+def _with_tree(operator: Callable[..., None]) -> Callable[..., None]:
+    def call(flat_ids: Tensor, first_child: Tensor, next_sibling: Tensor, **arguments: Any) -> None:
         operator(tree=Tree(flat_ids, first_child, next_sibling), **arguments)
 
     return call
 
 
-EVERY_SAMPLE = [
-    *SAMPLES,
+SAMPLES = [
     Sample("awq_dequantize", _awq, call=awq_dequantize),
     Sample("gate_heads", lambda tokens: {"x": randn(tokens, 640), "gate_logits": randn(tokens, 5)}, call=gate_heads),
     Sample("gated_sum", _gated_sum, call=gated_sum),
