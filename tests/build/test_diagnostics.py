@@ -87,7 +87,7 @@ def test_doctor_works_without_any_compiler(machine, toolkit, monkeypatch):
 def test_list_shows_every_kernel_and_variant_without_torch():
     printed = run_python("from neve.cli import main; main(['list', '--variants'])")
     assert all(kernel.label(variant) in printed for kernel in KERNELS for variant in kernel.variants)
-    assert "paged_attention: 24 variants, for 8.0 and later" in printed and "head_dim: 64, 128, 192, 256" in printed
+    assert "paged_attention: 24 variants, for 7.5 and later" in printed and "head_dim: 64, 128, 192, 256" in printed
 
 
 def test_prune_removes_what_has_not_been_used(source):

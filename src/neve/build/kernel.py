@@ -118,10 +118,6 @@ class Kernel:
         built, _ = find_prebuilt(self.recipe(variant, target).label, target, functools.partial(self.recipe, variant))
         return built.target if built else target
 
-    def gains_over(self, variant: Variant, older: Target, target: Target) -> bool:
-        """Whether a bundle needs a module for `target`, though its module for `older` would serve that too."""
-        return True
-
     def label(self, variant: Variant) -> str:
         constants = ", ".join(f"{name}={value}" for name, value in variant.items())
         return f"{self.name}[{constants}]" if constants else self.name

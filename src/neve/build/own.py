@@ -37,7 +37,7 @@ class OwnKernel(Kernel):
         return super().recipe(variant, target)
 
     def gains_over(self, variant: Variant, older: Target, target: Target) -> bool:
-        """Within a family, only FP8's instructions change the code."""
+        """Whether a module for `target` beats that for `older`. In a family, only FP8 changes the code."""
         is_first_with_fp8 = older.arch.capability < FIRST_WITH_FP8 <= target.arch.capability
         return older.tier != target.tier or (is_first_with_fp8 and self.meets_fp8(variant))
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from neve.build.arch import Arch, Target, parse_target
 from neve.build.errors import BuildError, UnsupportedError
 from neve.build.kernel import Kernel, Variant
+from neve.build.own import OwnKernel
 from neve.build.recipe import Recipe, include_dir
 from neve.build.target import target_of
 
@@ -93,7 +94,7 @@ def read_record(path: Path, choices: Sequence[Choice]) -> list[tuple[Choice, Tar
 def recipes_for(
     choices: Iterable[Choice], archs: Sequence[Arch], left_out: Callable[[str], None], beside: Sequence[Arch] = ()
 ) -> list[Recipe]:
-    """Leaves out a module that would gain nothing over one for an older GPU of its family, in `archs` or `beside`.
+    """Leaves out our modules that gain nothing over one for an older GPU of its family, in `archs` or `beside`.
 
     `left_out` hears once of each kernel that cannot serve one of the architectures.
     """
@@ -109,7 +110,7 @@ def recipes_for(
                     refusals.setdefault((kernel, arch), []).append(error)
                 continue
             stand_ins = [older for older in targets if older.serves(target) and not target.arch.ptx]
-            if all(kernel.gains_over(variant, older, target) for older in stand_ins):
+            if not isinstance(kernel, OwnKernel) or all(kernel.gains_over(variant, x, target) for x in stand_ins):
                 targets.append(target)
                 recipes += [recipe] * (arch in archs)
     for (kernel, arch), errors in refusals.items():
