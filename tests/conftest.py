@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import traceback
 
 import pytest
 
@@ -120,6 +121,8 @@ def pytest_runtest_call(item):
         return (yield)
     except Exception as error:
         if item.get_closest_marker("gpu") and "is not served on Turing" in str(error):
+            # A CUDA graph that these hold would otherwise be freed during some later capture, and spoil it.
+            traceback.clear_frames(error.__traceback__)
             pytest.skip("Turing refuses the call")
         raise
 

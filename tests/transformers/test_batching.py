@@ -6,6 +6,7 @@ from packaging.version import Version
 
 import neve
 from tests.support.decoding import counted_operators
+from tests.support.gpus import needs_bfloat16
 
 transformers = pytest.importorskip("transformers")
 
@@ -18,6 +19,7 @@ NEW_TOKENS = 12
 @pytest.mark.parametrize("model_type", ["llama", "qwen3_moe", "mistral", "gemma2", "gpt_oss", "deepseek_v3"])
 @torch.no_grad()
 def test_requests_of_any_length_get_eagers_tokens(model_type, device):
+    needs_bfloat16(device)
     if model_type == "deepseek_v3" and Version(transformers.__version__) < Version("5.27"):
         pytest.skip("transformers has no paged cache for latents")
     eager, ours = (families.build(model_type, chooses_experts=device == "cpu") for _ in range(2))

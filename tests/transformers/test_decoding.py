@@ -10,6 +10,7 @@ import torch
 
 import neve
 from tests.support.decoding import counted_steps, decoded_logits
+from tests.support.gpus import needs_bfloat16
 
 transformers = pytest.importorskip("transformers")
 
@@ -229,6 +230,7 @@ def test_a_static_cache_is_compiled_as_transformers_does_it(model_type, device):
 
 @pytest.mark.gpu
 def test_a_model_that_cannot_be_recorded_says_so_and_goes_on():
+    needs_bfloat16("cuda")
     scaling = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     (ours, eager), inputs = pair("llama", "cuda", rope_parameters=scaling), (tokens_of("cuda", 2, 14), 9)
     with pytest.warns(UserWarning, match="LlamaModel decodes without a CUDA graph"):

@@ -8,11 +8,13 @@ import torch
 
 pytest.importorskip("transformers")
 
+from tests.support.gpus import needs_bfloat16
 from tests.transformers import hybrid_models
 
 
 @pytest.mark.no_memcheck
 def test_a_prompt_and_its_decoding_match_transformers(device, tmp_path, monkeypatch):
+    needs_bfloat16(device)
     # Where these are installed, the control would call them too.
     for library in ("fla", "causal_conv1d", "mamba_ssm"):
         monkeypatch.setitem(sys.modules, library, None)

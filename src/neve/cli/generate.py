@@ -9,6 +9,8 @@ from typing import Any
 
 import click
 
+from neve.build.tiers import TURING_TIER
+
 
 @click.command()
 @click.argument("model_name", metavar="MODEL")
@@ -25,7 +27,7 @@ import click
 @click.option(
     "--dtype",
     type=click.Choice(["bfloat16", "float16", "float32"]),
-    help="[default: float32 on the CPU; on a GPU the checkpoint's, or bfloat16 if that is wider]",
+    help="[default: float32 on the CPU; on a GPU the checkpoint's, or bfloat16 if that is wider; on Turing float16]",
 )
 @click.option("--report", is_flag=True, help="Say which layers run on neve, and why the others do not.")
 def generate(
@@ -42,6 +44,7 @@ def generate(
 
     import neve
     from neve.runtime.rehearsal import rehearse
+    from neve.runtime.tensors import find_gpu
 
     place = _find_device(device)
     try:
@@ -55,7 +58,9 @@ def generate(
         if context and len(row) + max_new_tokens > context:
             raise click.UsageError(f"prompt {number} and --max-new-tokens exceed the model's {context} positions")
 
-    dtype = dtype or ("float32" if place.type == "cpu" else "float16" if config.dtype == torch.float16 else "bfloat16")
+    gpu = find_gpu(place)
+    takes_float16 = config.dtype == torch.float16 or (gpu is not None and gpu.tier == TURING_TIER)
+    dtype = dtype or ("float32" if gpu is None else "float16" if takes_float16 else "bfloat16")
     model = neve.transformers.load(model_name, device=place, dtype=getattr(torch, dtype), trust_remote_code=False)
     if not model.can_generate() or config.is_encoder_decoder:
         raise click.ClickException(f"{model_name} is a {type(model).__name__}, which does not continue text")

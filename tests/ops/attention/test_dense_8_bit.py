@@ -7,6 +7,7 @@ import neve
 from neve.ops.attention.dense_8_bit import steps
 from tests.support.batches import Batch, assert_unattended, attend, dense_attention
 from tests.support.blocks import draw_blocks, for_each_key
+from tests.support.gpus import tier_of
 from tests.support.memory import assert_same_bits, poisoned_allocations
 from tests.support.models import record_smollm2_attention, record_vit_attention, recording
 
@@ -121,6 +122,8 @@ def test_a_gradient_is_refused():
 @pytest.mark.parametrize(("requests", "keys"), [(3, 100), (3, 900), (5, 200), (7, 4300)])
 def test_items_that_two_blocks_share_keep_their_bits(gpu, requests, keys):
     """A request has 60 items. Alone it leaves SMs idle, and so none of its items is cut."""
+    if tier_of(gpu) != "hopper":
+        pytest.skip("only Hopper has the kernel")
     batch = Batch.random(gpu, [keys] * requests, [600] * requests, heads=(12, 4)).dense()
     with poisoned_allocations():
         together = attend(batch, causal=False, precision="8bit")

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import neve
 from tests.support.batches import Batch, attend
+from tests.support.gpus import tier_of
 from tests.support.memory import assert_same_bits
 
 pytestmark = pytest.mark.usefixtures("both_kernels")
@@ -193,6 +194,7 @@ def test_drawn_batches(device, data):
         heads=(kv_heads * data.draw(st.integers(1, 18)), kv_heads),
         width=8 * data.draw(st.integers(1, 32)),
         v_width=8 * data.draw(st.integers(1, 32)),
+        dtype=torch.float16 if tier_of(device) == "turing" else torch.bfloat16,
         cache_dtype=data.draw(st.sampled_from([None, E4M3])),
     )
     side = st.none() | st.integers(0, 400)

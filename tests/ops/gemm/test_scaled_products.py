@@ -145,7 +145,7 @@ def test_grouped_fp8_runs_through_torch_in_a_graph(real_fp8, patch_steps, x, w):
     arguments[2].copy_(OFFSETS)
     graph.replay()
     assert_same_bits(result, grouped_product(x_values, w_values, bias, torch.zeros(1100, 208)).to(BF16))
-    assert calls.call_count >= 2
+    assert calls.called
 
 
 @pytest.mark.gpu

@@ -64,15 +64,13 @@ class Ring {
   __device__ int stage() const { return place_.stage(); }
   __device__ bool in_odd_lap() const { return place_.full_parity(); }
   __device__ void await_empty() {
-#if BACKOFF
+    if constexpr (NEVE_ARCH >= 90) return await_phase(barriers_.empty[stage()], place_.empty_parity());
     spin_until([&] {
       const bool is_empty = mbarrier_try_wait(barriers_.empty[stage()], place_.empty_parity());
-      if (NEVE_ARCH < 90 && !is_empty) __nanosleep(BACKOFF);
+      // Before 9.0 the test does not sleep, and a producer that spins takes up to 5% from the consumers.
+      if (!is_empty) __nanosleep(200);
       return is_empty;
     });
-#else
-    await_phase(barriers_.empty[stage()], place_.empty_parity());
-#endif
   }
   __device__ void await_full() { await_phase(barriers_.full[stage()], place_.full_parity()); }
   __device__ bool try_full() { return mbarrier_try_wait(barriers_.full[stage()], place_.full_parity()); }

@@ -151,9 +151,9 @@ def _common_dtype(x: Encoded[Array], w: Encoded[Array], out_dtype: str, gpu: Gpu
         return (x if x.code == PLAIN else w).data.dtype
     if out_dtype == "float16" and any(side.has_block_scales and not side.has_byte_scales for side in (x, w)):
         return "float16"
-    # Only an MX scale needs the range of bfloat16, which Turing lacks.
-    has_mx_scales = any(side.scale is not None and side.scale.dtype == "float8_e8m0fnu" for side in (x, w))
-    return "float16" if gpu.tier == TURING_TIER and not has_mx_scales else "bfloat16"
+    # Turing has no bfloat16. Bare codes, and NVFP4's under their scales, are exact in float16 too.
+    is_exact = all(not side.has_block_scales or (side.scale and side.scale.dtype == "float8_e4m3fn") for side in (x, w))
+    return "float16" if gpu.tier == TURING_TIER and is_exact else "bfloat16"
 
 
 def _dequantized_in_registers(w: Encoded[Array]) -> tuple[str, int] | None:
