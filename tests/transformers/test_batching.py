@@ -42,3 +42,31 @@ def test_requests_of_any_length_get_eagers_tokens(model_type, device):
     # In bfloat16 a token may be another where two logits are all but equal.
     assert max(shortfalls) <= (1e-4 if device == "cpu" else 0.1)
     assert ours.generate(torch.tensor([prompts[2]], device=device), max_new_tokens=3).shape == (1, 19)
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_step_waits_for_its_buffers_on_a_busy_gpu(monkeypatch):
+    needs_bfloat16("cuda")
+    model = families.in_bfloat16(families.build("llama"), "cuda")
+    neve.transformers.accelerate(model)
+    prompts = [torch.randint(5, 200, [length]).tolist() for length in (70, 1, 16)]
+
+    def generate():
+        generation = transformers.GenerationConfig(max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=-1)
+        batching = transformers.ContinuousBatchingConfig(num_blocks=64, max_batch_tokens=32, max_blocks_per_request=8)
+        results = model.generate_batch(prompts, generation, batching, progress_bar=False).values()
+        return sorted((result.prompt_ids, result.generated_tokens) for result in results)
+
+    on_an_idle_gpu = generate()
+    assert [len(tokens) for _, tokens in on_an_idle_gpu] == [NEW_TOKENS] * len(prompts)
+    buffers = transformers.generation.continuous_batching.input_outputs.ContinuousBatchingIOs
+    reset = buffers._reset_static_tensors
+
+    def reset_late(self, *arguments, **options):
+        if self.device.type == "cuda":
+            torch.cuda._sleep(10**8)  # The first step's inputs would arrive before the reset, which then wipes them.
+        reset(self, *arguments, **options)
+
+    monkeypatch.setattr(buffers, "_reset_static_tensors", reset_late)
+    assert generate() == on_an_idle_gpu

@@ -20,7 +20,7 @@ _BLOCK_TABLE_CHECKS = "ensure_block_table_is_available", "ensure_decode_fast_pat
 def enable() -> None:
     """transformers has no registry for this: it keeps block tables and CUDA graphs for names that contain "flash"."""
     from transformers import AttentionInterface, AttentionMaskInterface, ContinuousBatchingManager, masking_utils
-    from transformers.generation.continuous_batching import initialization
+    from transformers.generation.continuous_batching import initialization, input_outputs
 
     AttentionInterface.register(NAME, torch.compiler.disable(attend_in_batch))
     # Releases that do not skip the masks of a batch themselves would make one of all its tokens by all.
@@ -55,6 +55,25 @@ def enable() -> None:
     manager.switch_to_cb_friendly_attn = switch_attention
     settings.is_flash_attention_requested = needs_no_mask
     setattr(settings, check_name, check_unless_ours)
+    for buffers in input_outputs.ContinuousBatchingIOs, input_outputs.ContinuousBatchingAsyncIOs:
+        _order_streams(buffers)
+
+
+def _order_streams(buffers: Any) -> None:
+    """transformers fills a step's buffers on the current stream, and reads them on others that may not wait for it.
+
+    On a GPU that other work keeps busy, the step would then run on stale inputs.
+    """
+    get_inputs = buffers.get_model_kwargs
+
+    @functools.wraps(get_inputs)
+    def get_inputs_in_order(self: Any, *arguments: Any, **options: Any) -> Any:
+        first = getattr(self, "h2d_stream", self.compute_stream)
+        if first is not None:
+            first.wait_stream(torch.accelerator.current_stream(first.device))
+        return get_inputs(self, *arguments, **options)
+
+    buffers.get_model_kwargs = get_inputs_in_order
 
 
 def attend_in_batch(

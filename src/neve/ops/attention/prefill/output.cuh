@@ -91,16 +91,6 @@ __device__ inline void add_earlier_segments(const Problem& p, WarpTile tile, Out
   }
 }
 
-__device__ inline void write_tile(const Problem& p, Shared& shared, const Item& item, WarpTile tile, Output& output,
-                                  Masses& mass) {
-  const int ending = uniform(item.ending);
-  if (!k8Bit && ending & Item::kFollowsSegment) [[unlikely]]
-    add_earlier_segments(p, tile, output, mass);
-  if (ending & Item::kIsPartial) [[unlikely]]
-    write_partial(p, item, tile, output, mass);
-  else write_rows(p, item, tile, tile.first_column(), output, mass, true, shared.store_buffers + tile.warp);
-}
-
 // Calls `attend(item, steps, output)`, which returns the rows' masses, and writes each item.
 template <class Attend>
 __device__ inline void for_each_item(const Problem& p, Shared& shared, WarpTile tile, Attend attend) {
@@ -113,7 +103,12 @@ __device__ inline void for_each_item(const Problem& p, Shared& shared, WarpTile 
     Masses mass = attend(item, steps, output);
     if (uniform(tile.first_row() >= item.rows || item.piece >= item.pieces)) continue;
     forget(tile.warp);  // The addresses below must not hold registers through the steps.
-    write_tile(p, shared, item, tile, output, mass);
+    const int ending = uniform(item.ending);
+    if (!k8Bit && ending & Item::kFollowsSegment) [[unlikely]]
+      add_earlier_segments(p, tile, output, mass);
+    if (ending & Item::kIsPartial) [[unlikely]]
+      write_partial(p, item, tile, output, mass);
+    else write_rows(p, item, tile, tile.first_column(), output, mass, true, shared.store_buffers + tile.warp);
   }
   if constexpr (kHasStoreBuffer) StoreBuffer<kValueDim>::await_sent();
 }

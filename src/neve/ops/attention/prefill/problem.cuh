@@ -150,7 +150,7 @@ struct alignas(128) PartialRows {
 constexpr int kNoSlot = -1;
 
 struct Slot {
-  PartialRows of_warp[kWarpTiles];
+  PartialRows of_warp[kConsumers];
   Item item;
   int earlier_slot;  // The one that the same block filled before.
 };
@@ -213,7 +213,7 @@ struct Shared {
   QueryTile queries;
   KeyTile keys[kTiling.key_stages];
   ValueStage values[kTiling.value_stages];
-  std::conditional_t<kHasStoreBuffer, StoreBuffer<kValueDim>, Nothing> store_buffers[kWarpTiles];
+  std::conditional_t<kHasStoreBuffer, StoreBuffer<kValueDim>, Nothing> store_buffers[kConsumers];
   std::conditional_t<kValuesInKeys, Handover, Nothing> handovers[kHandovers];
   Presence presence[kTiling.key_stages];
   Item items[kQueuedItems];

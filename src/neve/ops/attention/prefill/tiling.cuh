@@ -35,21 +35,8 @@ struct Tiling {
   int key_stages, value_stages;
   int column_parts;  // So many warps share a row, where one cannot hold its output.
   bool queries_in_registers;
-  int warp_tiles = 1;  // A warp holds so many tiles of 16 rows.
 };
 
-#ifndef TILES
-#define TILES (kExtras ? 1 : 2)
-#endif
-#ifndef ROWS64
-#define ROWS64 128
-#endif
-#ifndef KEYS256
-#define KEYS256 64
-#endif
-#ifndef KEYS64
-#define KEYS64 (kExtras || kConverts ? 64 : 128)
-#endif
 [[maybe_unused]] constexpr int kRoom = tier::kLargeShared ? 2 : 1;
 
 // Converters get equal shares of a step, and their registers are the consumers' loss.
@@ -84,18 +71,17 @@ constexpr Tiling kTiling =
     : kQkDim <= 256    ? Tiling{64, 16, 2, kQkDim == 192 ? 2 : 1, 1, false}
                        : Tiling{16, 16, 1, 1, 2, false};
 #else
-    kQkDim == 64 ? Tiling{ROWS64, KEYS64, 256 / KEYS64 * kRoom * 128 / ROWS64, 256 / KEYS64 * kRoom * 128 / ROWS64, 1,
-                          false,  TILES}
-    : kQkDim <= 128    ? Tiling{128, 64, 2 * kRoom, 2 * kRoom, 1, false, TILES}
-    : kValueDim == 128 ? Tiling{128, 32 * kRoom, 2, 2, 1, false}
-    : kQkDim <= 256    ? Tiling{64, KEYS256, 64 / KEYS256 * kRoom, 64 / KEYS256 * kRoom, 1, false}
-                       : Tiling{32, 16 * kRoom, 2, kLatent ? 1 : 2, 2, false};
+    kQkDim == 64 && !kExtras && !kConverts ? Tiling{128, 128, 2 * kRoom, 2 * kRoom, 1, false}
+    : kQkDim == 64                         ? Tiling{128, 64, 4 * kRoom, 4 * kRoom, 1, false}
+    : kQkDim <= 128                        ? Tiling{128, 64, 2 * kRoom, 2 * kRoom, 1, false}
+    : kValueDim == 128                     ? Tiling{128, 32 * kRoom, 2, 2, 1, false}
+    : kQkDim <= 256                        ? Tiling{64, 64, kRoom, kRoom, 1, false}
+                                           : Tiling{32, 16 * kRoom, 2, kLatent ? 1 : 2, 2, false};
 #endif
 
 constexpr int kRows = kTiling.rows, kKeys = kTiling.keys;
 constexpr int kWarpRows = 16, kRowWarps = kRows / kWarpRows, kWarpColumns = kValueDim / kTiling.column_parts;
-constexpr int kWarpTiles = kRowWarps * kTiling.column_parts;
-constexpr int kConsumers = kWarpTiles / kTiling.warp_tiles, kProducers = 4;
+constexpr int kConsumers = kRowWarps * kTiling.column_parts, kProducers = 4;
 // On Hopper a warpgroup of its own converts, as the producers need most of a step to find and request its rows.
 constexpr int kConverters = tier::kWgmma && (kConverts || k8Bit) ? kProducers : 0;
 constexpr int kProducerRegisters = (kQkDim == 512 && !kConverts) || (kQkDim == 256 && kSkips) ? 72 : 56;

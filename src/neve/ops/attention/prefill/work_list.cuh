@@ -124,8 +124,8 @@ struct PlacedBand {
 };
 
 __device__ inline void finish_list(const Problem& p, Taken start, Taken end, OwnedTokens owned) {
-  for (int i = threadIdx.x; i < end.slots * kWarpTiles; i += kListThreads) {
-    p.slots[i / kWarpTiles].of_warp[i % kWarpTiles].finished_pieces = 0;
+  for (int i = threadIdx.x; i < end.slots * kConsumers; i += kListThreads) {
+    p.slots[i / kConsumers].of_warp[i % kConsumers].finished_pieces = 0;
   }
   if (threadIdx.x == 0) {
     p.work_list->next_ticket = start.tickets;
