@@ -3,6 +3,7 @@ rec {
     attrNames
     attrValues
     concatMap
+    filter
     mapAttrs
     partition
     ;
@@ -25,6 +26,8 @@ rec {
   getLib = package: package.lib or package;
   remove = unwanted: builtins.filter (value: value != unwanted);
   versionAtLeast = version: least: builtins.compareVersions version least >= 0;
+  versionOlder = version: other: !versionAtLeast version other;
+  versions.major = version: builtins.head (builtins.splitVersion version);
   warnIf = condition: message: if condition then builtins.warn message else value: value;
   escapeShellArg = text: "'${builtins.replaceStrings [ "'" ] [ "'\\''" ] text}'";
   importJSON = path: builtins.fromJSON (builtins.readFile path);
