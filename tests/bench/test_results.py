@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from neve.bench.cases import RIVALS, SUITES
-from neve.bench.peers import PEERS
+from neve.bench.cases import PORTABLE_SUITES, RIVALS, SUITES
+from neve.bench.peers import PEERS, PORTABLE_PEERS
 from neve.bench.results import Results, file_name
 
 ROOT = Path(__file__).parents[2]
@@ -57,7 +57,8 @@ def test_a_suite_says_which_of_its_rivals_it_lacks():
 
 def test_each_rival_has_a_peer_that_serves_its_suite():
     for suite, rivals in RIVALS.items():
-        serving = {name.partition("-")[0] for name, peer in PEERS.items() if any(map(peer.serves, SUITES[suite]))}
+        peers = PORTABLE_PEERS if suite in PORTABLE_SUITES else PEERS
+        serving = {name.partition("-")[0] for name, peer in peers.items() if any(map(peer.serves, SUITES[suite]))}
         assert suite in ("engines", "step", "transformers", "diffusion") or serving >= set(rivals), suite
 
 
