@@ -23,6 +23,7 @@ rec {
         value = valueOf name;
       }) names
     );
+  mapAttrs' = entryOf: attrs: builtins.listToAttrs (attrValues (mapAttrs entryOf attrs));
   getLib = package: package.lib or package;
   remove = unwanted: builtins.filter (value: value != unwanted);
   versionAtLeast = version: least: builtins.compareVersions version least >= 0;
