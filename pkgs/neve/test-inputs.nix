@@ -1,6 +1,7 @@
 pythonPackages: [
   pythonPackages.build
   pythonPackages.diffusers
+  pythonPackages.expecttest
   pythonPackages.hypothesis
   pythonPackages.jax
   pythonPackages.jax-tvm-ffi

@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[2]
 PYTHON_PACKAGES = [
     *("apache-tvm-ffi", "click", "filelock", "ninja", "packaging", "rich", "torch"),
     *("build", "hypothesis", "mypy", "numpy", "pip", "pytest", "pytest-timeout", "pytest-xdist", "setuptools"),
-    *("diffusers", "jax", "ml-dtypes", "safetensors", "transformers"),
+    *("diffusers", "expecttest", "jax", "ml-dtypes", "safetensors", "transformers"),
 ]
 # nixpkgs' components, and the wheels of NVIDIA's that hold the same files.
 CUDA_COMPONENTS = {
