@@ -52,7 +52,15 @@ class Inputs:
         """Returns where each request's pages start, and the list of them."""
         counts = (self.kv_lens + self.case.page_size - 1) // self.case.page_size
         owned = torch.arange(self.page_table.shape[1], device=counts.device) < counts[:, None]
-        return torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int(), self.page_table[owned]
+        return _offsets_of(counts), self.page_table[owned]
+
+    def kv_offsets(self) -> Tensor:
+        """Where each request's keys would start, end to end."""
+        return _offsets_of(self.kv_lens)
+
+
+def _offsets_of(lengths: Tensor) -> Tensor:
+    return torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int()
 
 
 def draw_inputs(case: AttentionCase, device: str = "cuda", dtype: torch.dtype = torch.bfloat16) -> Inputs:

@@ -101,8 +101,7 @@ def fa2_varlen(inputs: Inputs) -> Call:
     case, (left, right) = inputs.case, _window(inputs.case)
     requests = zip(inputs.page_table, case.kv_lens, strict=True)
     k, v = torch.cat([inputs.pool[pages].transpose(0, 1).flatten(1, 2)[:, :length] for pages, length in requests], 1)
-    k_offsets = torch.nn.functional.pad(inputs.kv_lens.cumsum(0), (1, 0)).int()
-    sizes = inputs.q_offsets, k_offsets, max(case.q_lens), max(case.kv_lens)
+    sizes = inputs.q_offsets, inputs.kv_offsets(), max(case.q_lens), max(case.kv_lens)
     return lambda: torch.ops.aten._flash_attention_forward(
         inputs.q, k, v, *sizes, 0.0, case.causal, False, window_size_left=left, window_size_right=right
     )[0]
@@ -120,7 +119,7 @@ def fa3_of_vllm(inputs: Inputs, *, splits: int) -> Call:
     q_latent = k_offsets = schedule = None
     if case.kind in ("dense", "ragged"):
         k, v = (x.flatten(0, 1) for x in inputs.dense()[1:])
-        k_offsets = torch.nn.functional.pad(inputs.kv_lens.cumsum(0), (1, 0)).int()
+        k_offsets = inputs.kv_offsets()
     elif case.is_latent:
         (q_latent, q), (v, k), scale = q.split(LATENT_DIM, -1), inputs.pool[:, 0].split(LATENT_DIM, -1), LATENT_SCALE
     else:

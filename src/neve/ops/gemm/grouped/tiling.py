@@ -67,7 +67,8 @@ def _likely_load(shape: Shape) -> _Load:
 def _choose_tile(shape: Shape, needs: Needs, load: _Load, variant: Variant, gpu: Gpu) -> tuple[Tile, bool]:
     every = sorted(tiles_of(GROUPED_LINEAR, variant, gpu), key=lambda tile: (tile.tokens, tile.depth, tile.features))
     tiles = [tile for tile in every if tile.swap_ab and tile.tokens > _FEW_TOKENS]
-    smallest, second = tiles[0], tiles[:2][-1]
+    smallest = tiles[0]
+    second = tiles[1] if len(tiles) > 1 else smallest
     has_pairs, is_shallow = gpu.tier.multicast, shape.depth <= _SHALLOW
     unswapped = next((tile for tile in every if not tile.swap_ab), None)
     if unswapped and needs.may_skip_swap and load.longest > 64 and shape.features >= unswapped.features:

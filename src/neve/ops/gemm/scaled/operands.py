@@ -35,7 +35,8 @@ def shared_format(x: Encoded[Array], w: Encoded[Array], tokens: int) -> str | No
     # With whole blocks of K, no swizzled scale of a real row is padding, which could be NaN.
     is_whole = w.width % BLOCK == 0 and w.data.shape[-2] % _FEATURE_ALIGNMENT == 0
     is_large = tokens >= FEWEST_TOKENS * (2 if w.packing else 1)
-    return _format_of(x) if is_whole and is_large and _format_of(x) == _format_of(w) else None
+    format = _format_of(x)
+    return format if is_whole and is_large and format == _format_of(w) else None
 
 
 def _format_of(side: Encoded[Array]) -> str | None:
