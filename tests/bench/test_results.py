@@ -66,7 +66,7 @@ def test_each_rival_has_a_peer_that_serves_its_suite():
 def test_the_readme_shows_only_suites_that_have_all_their_rivals():
     results = Results.read(ROOT / "benchmarks/results" / file_name("NVIDIA H100 80GB HBM3"))
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    shown = re.findall(r"^\| \[.*\]\(docs/performance.md#(.*?)\) \|.*\| (\S+) \| (\S+) \|$", readme, re.MULTILINE)
+    shown = re.findall(r"^\| \[.*\]\(docs/performance/\w+.md#(.*?)\) \|.*\| (\S+) \| (\S+) \|$", readme, re.MULTILINE)
     assert shown
     for suite, mean, worst in shown:
         ratios = results.ratios(suite).values()
@@ -80,8 +80,9 @@ def test_the_manual_shows_the_saved_results():
 
     for path, text in generate(ROOT).items():
         assert path.read_text(encoding="utf-8") == text, "run `python scripts/performance_page.py`"
-    page = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
-    assert page.count("\n| Case |") == len(SUITES)
+    pages = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("docs/performance/*.md"))
+    assert pages.count("\n| Case |") == len(SUITES)
+    assert (ROOT / "docs/performance.md").read_text(encoding="utf-8").count("](performance/") == len(SUITES) + 1
     saved = [Results.read(path) for path in (ROOT / "benchmarks/results").glob("*.json")]
     for suite, cases in SUITES.items():
         assert all(list(own.times(suite)) in ([], [case.name for case in cases]) for own in saved)

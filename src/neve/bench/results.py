@@ -64,6 +64,11 @@ class Results:
             if (peers := [us for impl, us in impls.items() if impl not in _NO_PEERS])
         }
 
+    def libraries(self, suite: str) -> list[str]:
+        """Those that count in the suite's ratios. A peer's name starts with its library's, unless that is neve."""
+        peers = {impl for impls in self.times(suite).values() for impl in impls}.difference(_NO_PEERS)
+        return sorted({peer if peer.startswith("neve") else peer.partition("-")[0] for peer in peers})
+
     def missing_rivals(self, suite: str) -> list[str]:
         """Those that were timed on none of the suite's cases, or all if a case has none of them."""
         rivals = set(named := RIVALS.get(suite, ()))
