@@ -1,22 +1,14 @@
 import inspect
 import re
-from pathlib import Path
 
 import pytest
 import torch
 
 import neve
 from neve.build import Kernel
+from tests.support.manual import ROOT, blocks
 
 pytestmark = pytest.mark.checkout
-
-ROOT = Path(__file__).parents[1]
-
-
-def blocks(page, language):
-    return re.findall(
-        rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE
-    )
 
 
 def test_the_first_example_runs():
