@@ -22,7 +22,7 @@ OTHER_TIERS ?= portable turing blackwell blackwell-rtx
 PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
 
 .PHONY: demo test test-gpu test-compile test-models test-versions test-plugins test-engines test-nix
-.PHONY: compile-all memcheck synccheck lint lint-nix bench
+.PHONY: compile-all memcheck synccheck soak lint lint-nix bench
 
 demo: $(call with,cuda)
 	$(RUN) neve demo
@@ -65,6 +65,9 @@ memcheck synccheck: $(call with,test)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $@ --error-exitcode 1 --padding 4096 --launch-timeout 300 \
 		--target-processes application-only --kernel-name kns=neve $(TOOL_OPTIONS) \
 		$(PYTEST) $(SANITIZED) -m "gpu and not no_memcheck" --require=gpu --inputs-on-cpu
+
+soak: $(call with,test)
+	$(PYTEST) --numprocesses 3 -rP tests/transformers/test_soak.py --require=gpu --soak-seconds 240
 
 lint: $(call with,lint)
 	$(RUFF) check .

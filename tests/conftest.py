@@ -47,6 +47,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--architecture-step", type=int, default=1, metavar="N", help="take every Nth of transformers' models"
     )
+    parser.addoption("--soak-seconds", type=float, default=0, help="how long threads share each model, at least")
     parser.addoption("--all-variants", action="store_true", help="compile every variant, not only the samples")
 
 

@@ -3,7 +3,6 @@
 import copy
 import gc
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -239,24 +238,3 @@ def test_a_model_that_cannot_be_recorded_says_so_and_goes_on():
     with counted_steps() as steps:
         started(pair("llama", "cuda")[0], inputs[0])
     assert steps == {"recorded": 1, "replayed": 2}
-
-
-@pytest.mark.gpu
-def test_threads_and_streams_share_a_model_in_steady_memory():
-    model = pair("qwen3_5_moe", "cuda")[0]
-    inputs = [(tokens_of("cuda", batch, 20), 9 + batch) for batch in (1, 2, 3, 4)]
-    wanted, streams = [decoded_logits(model, *own) for own in inputs], [torch.cuda.Stream() for _ in inputs]
-
-    def work(index):
-        with torch.cuda.stream(streams[index]) if index % 2 else torch.cuda.stream(None):
-            for _ in range(8):
-                assert torch.equal(decoded_logits(model, *inputs[index]), wanted[index])
-                model.generate(inputs[index][0], max_new_tokens=4, do_sample=True)
-
-    with counted_steps() as steps, ThreadPoolExecutor(4) as threads:
-        list(threads.map(work, range(4)))
-    assert set(steps) == {"recorded", "replayed"}
-    work(0)
-    reserved = torch.cuda.memory_reserved()
-    work(0)
-    assert torch.cuda.memory_reserved() == reserved
