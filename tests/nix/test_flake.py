@@ -88,7 +88,7 @@ def test_the_hosts_driver_is_found_and_none_of_its_other_libraries(nix, tmp_path
 def test_an_engine_gets_neve_for_its_kernel_libraries(nix):
     derivation = evaluate(nix, "pkgs.python3Packages.sglang.drvPath")
     built = nix("build", "--no-link", "--print-out-paths", f"{derivation}^out").stdout.strip()
-    assert "neve-compat-0.1.0" in closure(nix, built)
+    assert "neve-compat-0.2.0" in closure(nix, built)
 
 
 def test_an_older_nixpkgs_is_refused(nix):
@@ -295,7 +295,7 @@ def test_a_release_holds_every_build_and_check_and_only_its_own_class_of_gpu(nix
         described = "map (x: { inherit (x) name; features = x.requiredSystemFeatures or [ ]; })"
         return json.loads(nix.flake("eval", "--json", f".#hydraJobs.{job}.constituents", "--apply", described).stdout)
 
-    common = {"neve-kernels", "neve-compat-0.1.0", "neve-compat-check", "neve-closure-size", "neve-gpu-check-0.1.0"}
+    common = {"neve-kernels", "neve-compat-0.2.0", "neve-compat-check", "neve-closure-size", "neve-gpu-check-0.2.0"}
     releases = {f"release-{name}": [name] for name in ("ampere", "ada", "hopper", "blackwell", "blackwell-rtx")}
     for job, classes in {"release": ["ampere", "hopper"], **releases}.items():
         jobs = constituents(job)
