@@ -12,7 +12,7 @@ from neve.compat.batches import even_offsets, in_float8, owners, slots_of, widen
 from neve.compat.flash_pieces import cut_into_pieces, pages_from
 from neve.compat.inference import for_inference
 from neve.compat.refusals import refuse
-from neve.ops.attention.padding import pad_head_dim
+from neve.ops.attention.adapting import pad_head_dim
 
 WindowSize = Sequence[int] | Tensor | None
 # Those that `mla_attention` has kernels for. Others are joined into keys, which copies the cache.

@@ -9,7 +9,7 @@ from torch import Tensor
 import neve
 from neve.compat import flash
 from neve.compat.flash import WindowSize
-from neve.ops.attention.padding import pad_head_dim
+from neve.ops.attention.adapting import pad_head_dim
 
 
 def flash_attn_func(

@@ -9,6 +9,7 @@ from torch import Tensor
 
 import neve
 from neve.nn.serving import needs_gradients
+from neve.ops.attention.adapting import served_mask
 from neve.ops.attention.gradients import differentiate
 from neve.ops.attention.kernels import WIDEST_DIFFERENTIATED_HEAD, WIDEST_HEAD
 from neve.runtime.tensors import follow_autocast
@@ -71,10 +72,7 @@ def _attend(
 ) -> Any:  # fmt: skip
     """After `precision` it has the arguments of a `forward_op` in context parallelism."""
     q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (query, key, value))
-    mask = attn_mask
-    if mask is not None:
-        mask = mask if mask.dtype in (torch.bool, q.dtype, torch.float32) else mask.float()
-        mask = mask if mask.stride(-1) == 1 else mask.contiguous()
+    mask = served_mask(attn_mask, q)
     if is_causal and q.shape[1] != k.shape[1]:  # In torch the first query is at the first key, and not the last.
         earlier = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool, device=q.device).tril()
         is_added = mask is not None and mask.dtype != torch.bool

@@ -8,8 +8,8 @@ from torch import Tensor
 
 import neve
 from neve.diffusers.parts import (
+    ResidualStream,
     Rows,
-    Stream,
     activation_kind,
     attend,
     feed_forward,
@@ -17,7 +17,7 @@ from neve.diffusers.parts import (
     multiply,
     multiply_and_activate,
     multiply_joined,
-    normalize_and_turn,
+    normalize_and_rotate,
 )
 
 _LARGEST_FLOAT16 = 65504
@@ -35,7 +35,7 @@ def forward(
     block: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor, image_rotary_emb: Any = None,
     joint_attention_kwargs: dict[str, Any] | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    layer, text, image = block.attn, Stream(encoder_hidden_states), Stream(hidden_states)
+    layer, text, image = block.attn, ResidualStream(encoder_hidden_states), ResidualStream(hidden_states)
     of_text, of_image = _modulate(block.norm1_context, temb, 6), _modulate(block.norm1, temb, 6)
     text_layers = (layer.add_q_proj, layer.add_k_proj, layer.add_v_proj), (layer.norm_added_q, layer.norm_added_k)
     tokens = []
@@ -60,7 +60,7 @@ def forward_of_single(
     block: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor, image_rotary_emb: Any = None,
     joint_attention_kwargs: dict[str, Any] | None = None,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    layer, stream = block.attn, Stream(_joined(encoder_hidden_states, hidden_states))
+    layer, stream = block.attn, ResidualStream(_joined(encoder_hidden_states, hidden_states))
     (shift, scale, gate), projections = _modulate(block.norm, temb, 3), (layer.to_q, layer.to_k, layer.to_v)
     x = stream.normalized(block.norm.norm, *projections, block.proj_mlp, scale=scale, shift=shift)
     tokens = _Tokens(x, projections, (layer.norm_q, layer.norm_k))
@@ -98,7 +98,7 @@ def _attend(layer: Any, tokens: Sequence[_Tokens], rotary: Any, options: dict[st
             heads, out = (y.unflatten(2, (layer.heads, -1)) for y in (multiply(projection, own.x), joint[:, rows]))
             # Each head is a row to the norm, and the tables have a value for each of its elements.
             tables = rotary and [table[rows, None].expand(heads.shape) for table in rotary]
-            normalize_and_turn(norm, heads, tables, out=out)
+            normalize_and_rotate(norm, heads, tables, out=out)
         multiply(own.projections[2], own.x, v[:, rows])
     return attend(layer, q, k, v, (options or {}).get("attention_mask"))
 

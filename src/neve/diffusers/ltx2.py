@@ -6,14 +6,22 @@ import torch
 from torch import Tensor
 
 import neve
-from neve.diffusers.parts import Rows, Stream, attend, feed_forward, multiply, normalize_and_turn, shared_input
+from neve.diffusers.parts import (
+    ResidualStream,
+    Rows,
+    attend,
+    feed_forward,
+    multiply,
+    normalize_and_rotate,
+    shared_input,
+)
 
 
 class _Side(NamedTuple):
     """Video or audio. `prefix` is that of its layers in the block."""
 
     prefix: str
-    stream: Stream
+    stream: ResidualStream
     modulation: tuple[Tensor, ...]
 
 
@@ -30,9 +38,11 @@ def forward(
     if block.perturbed_attn and (perturbation_mask is not None or all_perturbed):
         raise neve.UnsupportedError("its attention is perturbed")
     batch = len(hidden_states)
-    video = _Side("", Stream(hidden_states), block.get_mod_params(block.scale_shift_table, temb, batch))
+    video = _Side("", ResidualStream(hidden_states), block.get_mod_params(block.scale_shift_table, temb, batch))
     audio = _Side(
-        "audio_", Stream(audio_hidden_states), block.get_mod_params(block.audio_scale_shift_table, temb_audio, batch)
+        "audio_",
+        ResidualStream(audio_hidden_states),
+        block.get_mod_params(block.audio_scale_shift_table, temb_audio, batch),
     )
     _attend_to_itself(block, video, video_rotary_emb, self_attention_mask)
     _attend_to_itself(block, audio, audio_rotary_emb, audio_self_attention_mask)
@@ -104,7 +114,7 @@ def _attend(layer: Any, x: Rows, context: Rows, mask: Any, tables: Any = None, k
     def turned(norm: Any, rows: Tensor, own: Any) -> Tensor:
         if own is not None and not interleaved and own[0].dim() != 4:
             raise neve.UnsupportedError("its rotary tables have no heads")
-        return normalize_and_turn(
+        return normalize_and_rotate(
             norm, rows, own if interleaved or own is None else [y.transpose(1, 2) for y in own], interleaved
         )
 

@@ -77,7 +77,7 @@ def shared_input(x: Tensor, *layers: Any) -> Rows:
     return neve.quantize(x.contiguous(), format["quant"], block=format["quant_block"]) if format else x
 
 
-class Stream:
+class ResidualStream:
     """A block's residual stream. A sum waits for the norm that follows it, and the block's input is never written."""
 
     def __init__(self, x: Tensor) -> None:
@@ -126,7 +126,7 @@ def norm_eps(norm: Any, kinds: tuple[type, ...] = (*_LAYER_NORMS, *_RMS_NORMS)) 
     return float(norm.eps)
 
 
-def normalize_and_turn(
+def normalize_and_rotate(
     norm: Any, x: Tensor, tables: Any = None, interleaved: bool = True, out: Tensor | None = None
 ) -> Tensor:
     """The RMSNorm of queries or keys, and with tables their RoPE."""
@@ -156,7 +156,7 @@ def activation_kind(layer: Any) -> str:
     return "gelu_tanh" if layer.approximate == "tanh" else "gelu"
 
 
-def feed_forward(layer: Any, stream: Stream, norm: Any, scale: Tensor, shift: Tensor, gate: Tensor) -> None:
+def feed_forward(layer: Any, stream: ResidualStream, norm: Any, scale: Tensor, shift: Tensor, gate: Tensor) -> None:
     if type(layer) is not attention.FeedForward or type(layer.net[0]) is not activations.GELU:
         stream.add(layer(stream.normalized(norm, scale=scale, shift=shift)), gate)
         return

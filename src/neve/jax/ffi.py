@@ -13,9 +13,9 @@ from neve.build.arch import parse_target
 from neve.build.kernel import Constant, Kernel
 from neve.jax.requests import count_keys, own_requests
 from neve.jax.varying import vary_alike
-from neve.ops.attention.backward.steps import Forward, Gradients, add_backward
+from neve.ops.attention.backward.steps import Forward, Gradients, launch_backward
 from neve.ops.attention.call import Constants, Inputs
-from neve.ops.attention.select import add_forward
+from neve.ops.attention.select import launch_forward
 from neve.runtime import arrays, exports
 from neve.runtime.gpu import Gpu, describe_gpu
 from neve.runtime.steps import Launch, Steps
@@ -27,7 +27,7 @@ _ABSENT = arrays.Array("", (0,), "uint8", (1,))
 def attend(x: Inputs[Array], c: Constants) -> tuple[Array, Array]:
     steps, values = Steps(_gpu(), len(x)), _by_slot(x)
     out, lse = steps.empty(x.out_shape(), x.q.dtype.name), steps.empty(x.q.shape[:-1], "float32")
-    taken = add_forward(Inputs(*describe_all(x)), c, out, lse, steps)
+    taken = launch_forward(Inputs(*describe_all(x)), c, out, lse, steps)
     # With two launches, each writes the rows of its own requests.
     first, *others = (_call(launch, values) for launch in steps.steps)
     for second in others:
@@ -43,7 +43,7 @@ def differentiate(x: Inputs[Array], results: tuple[Array, ...], c: Constants) ->
     given = (*x, *results)
     steps, values, described = Steps(_gpu(), len(given)), _by_slot(given), describe_all(given)
     wanted = Gradients(*(steps.empty(array.shape, array.dtype.name) for array in (x.q, x.k, x.v)))
-    add_backward(Inputs(*described[: len(x)]), c, Forward(*described[len(x) :]), wanted, steps)
+    launch_backward(Inputs(*described[: len(x)]), c, Forward(*described[len(x) :]), wanted, steps)
     for launch in steps.steps:
         values |= _call(launch, values)
     dq, dk, dv = (values[gradient.slot] for gradient in wanted)

@@ -12,8 +12,8 @@ from torch import Tensor
 
 import neve
 from neve.nn.serving import needs_gradients
+from neve.ops.attention.adapting import pad_head_dim, served_mask
 from neve.ops.attention.kernels import WIDEST_DIFFERENTIATED_HEAD
-from neve.ops.attention.padding import pad_head_dim
 from neve.runtime.tensors import follow_autocast
 from neve.transformers import packing
 from neve.transformers.masks import LazyMask, StepMask, Visibility
@@ -54,7 +54,7 @@ def attend(
     samples = _find_samples(q, k, attention_mask, seen, is_causal, others)
     overlays = [overlay for overlay in (position_bias, _selected_keys(indices, k.shape[1])) if overlay is not None]
 
-    on_neve = not _is_too_wide(q) and _can_train(q, k, v, dropout, position_bias, seen.mask)
+    on_neve = not _has_wide_dtype(q) and _can_train(q, k, v, dropout, position_bias, seen.mask)
     is_ragged = on_neve and not overlays and samples is not None and samples.offsets is not None
     for overlay in overlays + ([] if samples is None or is_ragged else [samples.as_mask()]):
         seen = seen.narrowed(overlay)
@@ -71,7 +71,7 @@ def attend(
             q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), samples.offsets, samples.offsets, **options
         )
     else:
-        results = neve.attention(q, k, v, mask=_for_neve(seen.mask, q), **options)
+        results = neve.attention(q, k, v, mask=served_mask(seen.mask, q), **options)
     out = (results if sinks is None else results[0]).view(*q.shape[:-1], v.shape[-1])[..., :width]
     if sinks is not None:  # The keys keep their share of a softmax that has one more logit.
         out = (out * torch.sigmoid(results[1].view(*q.shape[:-1], 1) - sinks.transpose(1, 2))).to(out.dtype)
@@ -93,7 +93,7 @@ def obstacle_to_attention(model_class: Any) -> str | None:
     return "selects blocks of keys, which neve's attention cannot" if "block_indices=" in source else None
 
 
-def _is_too_wide(q: Tensor) -> bool:
+def _has_wide_dtype(q: Tensor) -> bool:
     """The kernels are 16-bit ones, and a model that was loaded wider is not rounded behind its user's back."""
     if (is_wide := q.is_cuda and q.itemsize != 2) and not torch.compiler.is_compiling():
         warnings.warn(
@@ -106,8 +106,8 @@ def _is_too_wide(q: Tensor) -> bool:
 
 def _can_train(q: Tensor, k: Tensor, v: Tensor, dropout: float, *biases: Tensor | None) -> bool:
     """Whether neve has all that training asks of this call. In inference it asks nothing."""
-    is_too_long = q.is_cuda and max(q.shape[-1], v.shape[-1]) > WIDEST_DIFFERENTIATED_HEAD and needs_gradients(q, k, v)
-    return not (dropout or is_too_long or needs_gradients(*biases))
+    is_too_wide = q.is_cuda and max(q.shape[-1], v.shape[-1]) > WIDEST_DIFFERENTIATED_HEAD and needs_gradients(q, k, v)
+    return not (dropout or is_too_wide or needs_gradients(*biases))
 
 
 def _visibility(mask: Tensor | None, is_causal: bool) -> Visibility:
@@ -144,13 +144,6 @@ def _selected_keys(indices: Tensor | None, keys: int) -> Tensor | None:
         return None
     chosen = indices.new_zeros((*indices.shape[:-1], keys + 1), dtype=torch.bool)
     return chosen.scatter_(-1, indices.long().masked_fill(indices < 0, keys), True)[:, None, :, :keys]
-
-
-def _for_neve(mask: Tensor | None, q: Tensor) -> Tensor | None:
-    if mask is None:
-        return None
-    mask = mask if mask.dtype in (torch.bool, q.dtype, torch.float32) else mask.float()
-    return mask if mask.stride(-1) == 1 else mask.contiguous()
 
 
 def _attend_by_torch(

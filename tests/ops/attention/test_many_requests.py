@@ -42,9 +42,9 @@ def test_a_dense_batch_of_many(requests, length):
 
 @pytest.fixture
 def any_batch_is_many(patch_steps, monkeypatch):
-    launched, add_short = [], short.add_short
+    launched, launch_short = [], short.launch_short
     patch_steps(short, "_FEWEST_ITEMS_FOR_AN_SM", 0)
-    monkeypatch.setattr(short, "add_short", lambda *arguments: launched.append(add_short(*arguments)))
+    monkeypatch.setattr(short, "launch_short", lambda *arguments: launched.append(launch_short(*arguments)))
     yield
     assert launched
 

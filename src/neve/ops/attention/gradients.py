@@ -8,7 +8,7 @@ from torch import Tensor
 
 from neve.build.errors import UnsupportedError
 from neve.ops.attention import reference
-from neve.ops.attention.backward.steps import Forward, Gradients, add_backward
+from neve.ops.attention.backward.steps import Forward, Gradients, launch_backward
 from neve.ops.attention.call import DIFFERENTIABLE, Attention, Inputs, Options, settle_constants
 from neve.ops.attention.views import for_kernels
 from neve.runtime.arrays import Allocation, Array
@@ -57,7 +57,7 @@ def _steps(call: Backward[Array], steps: Steps) -> None:
     x, constants = for_kernels(call.x, steps), settle_constants(call.options, call.x.q.shape[-1])
     d_out = steps.in_vectors(call.d_out) if call.d_out.strides[-1] == 1 else steps.copied(call.d_out)
     forward = Forward(call.out, call.lse, d_out, call.d_lse and steps.contiguous(call.d_lse))
-    stats = add_backward(x, constants, forward, Gradients(call.dq, call.dk, call.dv), steps)
+    stats = launch_backward(x, constants, forward, Gradients(call.dq, call.dk, call.dv), steps)
     if x.sinks is not None:
         steps.run(_differentiate_sinks, x.sinks, call.lse, stats, call.d_sinks)
 

@@ -11,7 +11,7 @@ from neve.ops.attention import checks, gradients, reference
 from neve.ops.attention.backward import steps as backward
 from neve.ops.attention.call import DIFFERENTIABLE, Attention, Inputs, Window, public_names, settle_constants
 from neve.ops.attention.features import check_served
-from neve.ops.attention.select import add_forward
+from neve.ops.attention.select import launch_forward
 from neve.ops.attention.views import for_kernels
 from neve.ops.kv_cache.latent import check_packed_needs_no_scale
 from neve.ops.kv_cache.pages import page_ranges
@@ -98,7 +98,7 @@ def _steps(call: Attention[Array], steps: Steps) -> None:
     if (out := call.out).size == 0:
         return
     written = out if out.is_in_vectors() else steps.empty(out.shape, out.dtype)
-    add_forward(
+    launch_forward(
         for_kernels(call.x, steps), settle_constants(call.options, call.x.q.shape[-1]), written, call.lse, steps
     )
     steps.copy(out, written)

@@ -3,7 +3,7 @@
 from neve.ops.attention.call import Constants, Inputs
 from neve.ops.attention.decode import steps as decode
 from neve.ops.attention.dense_8_bit import steps as dense_8_bit
-from neve.ops.attention.prefill.steps import Taken, add_8_bit, add_prefill, multiplies_in_8_bits
+from neve.ops.attention.prefill.steps import Taken, launch_8_bit, launch_prefill, multiplies_in_8_bits
 from neve.ops.attention.short import steps as short
 from neve.runtime.arrays import Array
 from neve.runtime.checks import INT32_MAX
@@ -17,16 +17,16 @@ _DECODE_ROWS = 32
 _FEW_REQUESTS = 128
 
 
-def add_forward(x: Inputs[Array], c: Constants, out: Array, lse: Array | None, steps: Steps) -> Taken:
+def launch_forward(x: Inputs[Array], c: Constants, out: Array, lse: Array | None, steps: Steps) -> Taken:
     """Returns which requests go to the decode kernel or the short one. The others go to the prefill kernel."""
     if dense_8_bit.serves(x, c, steps.gpu):
-        dense_8_bit.add_dense_8_bit(x, c, out, lse, steps)
+        dense_8_bit.launch_dense_8_bit(x, c, out, lse, steps)
         return Taken()
     if short.is_faster(x, c, steps.gpu):
-        short.add_short(x, c, out, lse, steps)
+        short.launch_short(x, c, out, lse, steps)
         taken = Taken(short.MOST_TOKENS, short.MOST_TOKENS)
         if x.layout == "ragged":
-            add_prefill(x, c, out, lse, steps, taken=taken)
+            launch_prefill(x, c, out, lse, steps, taken=taken)
         return taken
 
     has_fp8_queries = x.q.itemsize == 1
@@ -37,9 +37,9 @@ def add_forward(x: Inputs[Array], c: Constants, out: Array, lse: Array | None, s
     elif has_fp8_queries:
         x = x._replace(q=steps.copied(x.q, out.dtype), q_rope=x.q_rope and steps.copied(x.q_rope, out.dtype))
     if taken.queries > 0:
-        decode.add_decode(x, c, out, lse, taken.queries, steps)
+        decode.launch_decode(x, c, out, lse, taken.queries, steps)
     if taken.queries < ALL_QUERIES:
-        (add_8_bit if in_8_bits else add_prefill)(x, c, out, lse, steps, taken=taken)
+        (launch_8_bit if in_8_bits else launch_prefill)(x, c, out, lse, steps, taken=taken)
     return taken
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from neve.ops.sampling.filters import FILTER_NAMES, ORDERS, filters_of
 from neve.ops.sampling.reference import Filtered
 from neve.ops.sampling.sampling_probs import Distribution, check_distribution
-from neve.ops.sampling.steps import add_sample, new_choices
+from neve.ops.sampling.steps import launch_sample, new_choices
 from neve.runtime.arrays import Allocation, Array
 from neve.runtime.checks import Outputs
 from neve.runtime.operator import Operator
@@ -40,7 +40,7 @@ def _reference(call: Distribution[Tensor]) -> None:
 
 def _steps(call: Distribution[Array], steps: Steps) -> None:
     choices = new_choices(call.logits, call.filters, steps)
-    add_sample(call.logits, call.filters, steps, distribution=call.out, choices=choices, masks=True)
+    launch_sample(call.logits, call.filters, steps, distribution=call.out, choices=choices, masks=True)
 
 
 _OPERATOR = Operator("mask_logits", Distribution, check=_check, reference=_reference, steps=_steps, names=FILTER_NAMES)

@@ -7,7 +7,7 @@ from torch import Tensor
 from neve.ops.gemm import checks
 from neve.ops.gemm.dense.linear import Linear, check_linear, exact_product
 from neve.ops.gemm.dense.tiling import round_tokens
-from neve.ops.gemm.fusion import add_fused_gemm
+from neve.ops.gemm.fusion import launch_fused_gemm
 from neve.ops.quant.encoded import encoded
 from neve.ops.quant.operand import Operand, operand_of
 from neve.ops.quant.quantized import Quantized
@@ -64,7 +64,7 @@ def _reference(call: AddLinear[Tensor]) -> None:
 
 def _steps(call: AddLinear[Array], steps: Steps) -> None:
     x, w = encoded(call.x), encoded(call.w)
-    add_fused_gemm(x, w, call.bias, call.residual, call.batch_invariant, steps, accumulates=True)
+    launch_fused_gemm(x, w, call.bias, call.residual, call.batch_invariant, steps, accumulates=True)
 
 
 _OPERATOR = Operator(

@@ -3,14 +3,14 @@
 import math
 from typing import Any, NamedTuple
 
-from neve.ops.gemm.dense.steps import add_gemm, flattened_result
+from neve.ops.gemm.dense.steps import flattened_result, launch_gemm
 from neve.ops.gemm.forms import aligned
 from neve.ops.gemm.kernels import STREAMED_LINEAR
 from neve.ops.gemm.streamed.plan import Place, Streamed, plan_stream
 from neve.ops.quant.encoded import Encoded
 from neve.ops.quant.result import Result
-from neve.ops.rows.activation import KINDS, Activation, add_activation
-from neve.ops.rows.rms_norm import RmsNorm, add_norm
+from neve.ops.rows.activation import KINDS, Activation, launch_activation
+from neve.ops.rows.rms_norm import RmsNorm, launch_rms_norm
 from neve.runtime.arrays import Array
 from neve.runtime.steps import Steps
 
@@ -29,7 +29,7 @@ class Gate(NamedTuple):
     limit: float | None
 
 
-def add_fused_gemm(
+def launch_fused_gemm(
     x: Encoded[Array], w: Encoded[Array], bias: Array | None, out: Array, batch_invariant: bool, steps: Steps,
     *, norm: Norm | None = None, gate: Gate | None = None, accumulates: bool = False,
 ) -> None:  # fmt: skip
@@ -49,13 +49,13 @@ def add_fused_gemm(
                 interleaved=interleaved, limit=limit or 0.0, accumulates=accumulates,
             )  # fmt: skip
     elif gate:
-        add_gemm(
+        launch_gemm(
             x, w, bias, both := steps.empty((*out.shape[:-1], 2 * out.shape[-1]), out.dtype), batch_invariant, steps
         )
         if out.size > 0:
-            add_activation(Activation(Result(out), both, gate.kind, True, gate.interleaved, gate.limit), steps)
+            launch_activation(Activation(Result(out), both, gate.kind, True, gate.interleaved, gate.limit), steps)
     else:
-        add_gemm(x, w, bias, out, batch_invariant, steps, accumulates)
+        launch_gemm(x, w, bias, out, batch_invariant, steps, accumulates)
 
 
 def fold_norm(
@@ -65,7 +65,7 @@ def fold_norm(
     if norm is None or (streamed and _can_fold(x.data, norm)):
         return x, norm
     normalized = norm.out or steps.empty(x.data.shape, x.data.dtype)
-    add_norm(RmsNorm(Result(normalized), x.data, norm.weight, norm.eps, norm.weight_offset), steps)
+    launch_rms_norm(RmsNorm(Result(normalized), x.data, norm.weight, norm.eps, norm.weight_offset), steps)
     return Encoded(normalized), None
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from neve.ops.gemm import checks
 from neve.ops.gemm.dense.linear import Linear, check_linear, exact_product
-from neve.ops.gemm.fusion import Norm, add_fused_gemm
+from neve.ops.gemm.fusion import Norm, launch_fused_gemm
 from neve.ops.quant.encoded import Encoded, encoded
 from neve.ops.quant.operand import Operand, operand_of
 from neve.ops.quant.quantized import Quantized
@@ -118,13 +118,13 @@ def norm_linear_reference(call: NormLinear[Tensor]) -> None:
         call.normalized.copy_(normalized)
 
 
-def add_norm_linear(call: NormLinear[Array], steps: Steps) -> None:
+def launch_norm_linear(call: NormLinear[Array], steps: Steps) -> None:
     norm, gate = Norm(call.norm_weight, call.eps, call.weight_offset, call.normalized), _product(call, call.x).gate
     x, w = Encoded(call.x), encoded(call.w)
-    add_fused_gemm(x, w, call.bias, call.out, call.batch_invariant, steps, norm=norm, gate=gate)
+    launch_fused_gemm(x, w, call.bias, call.out, call.batch_invariant, steps, norm=norm, gate=gate)
 
 
 _OPERATOR = Operator(
-    "norm_linear", NormLinear, check=check_norm_linear, reference=norm_linear_reference, steps=add_norm_linear,
+    "norm_linear", NormLinear, check=check_norm_linear, reference=norm_linear_reference, steps=launch_norm_linear,
     names=checks.operand_names("w"),
 )  # fmt: skip

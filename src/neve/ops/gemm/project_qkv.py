@@ -8,7 +8,7 @@ from torch import Tensor
 from neve.ops.gemm import checks
 from neve.ops.gemm.fusion import Norm, fold_norm, token_arguments
 from neve.ops.gemm.kernels import STREAMED_QKV
-from neve.ops.gemm.norm_linear import NormLinear, add_norm_linear, check_norm_linear, norm_linear_reference
+from neve.ops.gemm.norm_linear import NormLinear, check_norm_linear, launch_norm_linear, norm_linear_reference
 from neve.ops.gemm.streamed.plan import Place, Streamed, plan_stream
 from neve.ops.kv_cache.append_kv import SCALE_NAMES
 from neve.ops.kv_cache.checks import check_caches
@@ -16,7 +16,7 @@ from neve.ops.kv_cache.scales import split_scale
 from neve.ops.quant.encoded import Encoded, encoded
 from neve.ops.quant.operand import Operand, operand_of
 from neve.ops.quant.quantized import Quantized
-from neve.ops.rows.rope import Rope, add_rope, check_rope, rope_arguments, rope_ranges, rope_reference
+from neve.ops.rows.rope import Rope, check_rope, launch_rope, rope_arguments, rope_ranges, rope_reference
 from neve.runtime.arrays import Array
 from neve.runtime.checks import Outputs, check_axes
 from neve.runtime.gpu import Gpu
@@ -160,8 +160,8 @@ def _steps(call: ProjectQkv[Array], steps: Steps) -> None:
         def view(first: int, heads: int, head_dim: int) -> Array:
             return steps.view(call.out, (tokens, heads, head_dim), (features, head_dim, 1), first)
 
-        add_norm_linear(_product(call), steps)
-        add_rope(_rotation(call, features, view), steps)
+        launch_norm_linear(_product(call), steps)
+        launch_rope(_rotation(call, features, view), steps)
         return
     x, norm = fold_norm(x, Norm(call.norm_weight, call.eps, call.weight_offset), streamed, steps)
     rotation = rope_arguments(_rotation(call, features, lambda *_: call.out), steps)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from neve.ops.gemm.checks import check_operands, check_weight
-from neve.ops.gemm.grouped.steps import Epilogue, Segments, add_grouped_linear
+from neve.ops.gemm.grouped.steps import Epilogue, Segments, launch_grouped_linear
 from neve.ops.moe.choices import check_choices, choice_ranges, local_experts, sorted_by_expert
 from neve.ops.quant.encoded import Encoded
 from neve.ops.quant.operand import Operand
@@ -73,11 +73,11 @@ def _steps(call: Lora[Array], steps: Steps) -> None:
     adapters, rank, _ = call.a.shape
     order, offsets = sorted_by_expert(call.adapter_ids, None, adapters, steps)
     segments, low = Segments(offsets, order=order), steps.empty((call.x.shape[0], rank), call.x.dtype)
-    add_grouped_linear(
+    launch_grouped_linear(
         Encoded(call.x), Encoded(call.a), None, low, segments._replace(slots_per_token=1), Epilogue(), steps
     )
     epilogue = Epilogue(scatters=True, accumulates=True, factor=call.scale)
-    add_grouped_linear(Encoded(low), Encoded(call.b), None, call.y, segments, epilogue, steps, is_second=True)
+    launch_grouped_linear(Encoded(low), Encoded(call.b), None, call.y, segments, epilogue, steps, is_second=True)
 
 
 _OPERATOR = Operator(

@@ -9,7 +9,7 @@ from torch import Tensor
 from neve.build.own import HALF
 from neve.ops.gemm import checks
 from neve.ops.gemm.forms import aligned, meet_in_8_bits
-from neve.ops.gemm.grouped.steps import GATINGS, Epilogue, Segments, add_grouped_linear
+from neve.ops.gemm.grouped.steps import GATINGS, Epilogue, Segments, launch_grouped_linear
 from neve.ops.gemm.kernels import STREAMED_EXPERTS
 from neve.ops.gemm.reference import multiply_by_matrix
 from neve.ops.gemm.streamed.plan import Place, plan_stream
@@ -21,7 +21,7 @@ from neve.ops.quant.encoded import Encoded, encoded, values_of
 from neve.ops.quant.operand import Operand, operand_of
 from neve.ops.quant.quantized import Quantized
 from neve.ops.quant.result import Result, quantize_into
-from neve.ops.rows.activation import KINDS, Activation, activate, add_activation, check_options
+from neve.ops.rows.activation import KINDS, Activation, activate, check_options, launch_activation
 from neve.runtime.arrays import Allocation, Array
 from neve.runtime.checks import (
     Outputs,
@@ -181,7 +181,7 @@ def _reference(call: Moe[Tensor]) -> None:
 
 def _steps(call: Moe[Array], steps: Steps) -> None:
     if call.out.size > 0 and not _try_streaming(call, steps):
-        _add_grouped(call, steps)
+        _launch_grouped(call, steps)
 
 
 def _try_streaming(call: Moe[Array], steps: Steps) -> bool:
@@ -212,7 +212,7 @@ def _try_streaming(call: Moe[Array], steps: Steps) -> bool:
     return True
 
 
-def _add_grouped(call: Moe[Array], steps: Steps) -> None:
+def _launch_grouped(call: Moe[Array], steps: Steps) -> None:
     x, up, down, out = encoded(call.x), encoded(call.w_up), encoded(call.w_down), call.out
     (tokens, top_k), experts = call.ids.shape, up.data.shape[0]
     if call.expert_map is None and flattens_in_place(call.ids, 2) and _skips_sort(tokens, top_k, experts):
@@ -224,7 +224,7 @@ def _add_grouped(call: Moe[Array], steps: Steps) -> None:
     hidden = steps.empty((tokens * top_k, down.width), out.dtype)
     gating = "none" if not call.gated else "interleaved" if call.interleaved else "halves"
     epilogue = Epilogue(gating=GATINGS.index(gating), activation=KINDS.index(call.activation), limit=call.limit or 0.0)
-    add_grouped_linear(
+    launch_grouped_linear(
         x,
         up,
         call.up_bias,
@@ -235,12 +235,14 @@ def _add_grouped(call: Moe[Array], steps: Steps) -> None:
         batch_invariant=call.batch_invariant,
     )
     if not call.gated:
-        add_activation(Activation(Result(hidden), hidden, call.activation, False, False, None), steps)
+        launch_activation(Activation(Result(hidden), hidden, call.activation, False, False, None), steps)
     block = _activation_block(x, down)
     activated = _quantized(hidden, str(call.x.format), block, steps) if block else Encoded(hidden)
     results = steps.empty((tokens, top_k, out.shape[1]), out.dtype)
     rows = steps.flattened(results, 2)
-    add_grouped_linear(activated, down, call.down_bias, rows, segments, Epilogue(scatters=True), steps, is_second=True)
+    launch_grouped_linear(
+        activated, down, call.down_bias, rows, segments, Epilogue(scatters=True), steps, is_second=True
+    )
     steps.launch(
         MOE_SUM, {"dtype": out.dtype}, results=results, weights=call.weights, ids=call.ids, expert_map=call.expert_map,
         **_addends(call, steps), out=out, experts=experts,

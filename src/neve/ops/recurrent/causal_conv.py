@@ -111,7 +111,7 @@ def causal_conv_reference(call: CausalConv[Tensor]) -> None:
     run_token_by_token(call.requests, call.states, call.out, take)
 
 
-def add_causal_conv(call: CausalConv[Array], steps: Steps) -> None:
+def launch_causal_conv(call: CausalConv[Array], steps: Steps) -> None:
     if call.out.size > 0:
         steps.launch(
             CAUSAL_CONV, {"dtype": call.x.dtype}, x=call.x, weight=call.weight, bias=call.bias,
@@ -124,7 +124,7 @@ def _ranges(call: CausalConv[Tensor]) -> Iterator[Range]:
 
 
 _OPERATOR = Operator(
-    "causal_conv", CausalConv, check=check_causal_conv, reference=causal_conv_reference, steps=add_causal_conv,
+    "causal_conv", CausalConv, check=check_causal_conv, reference=causal_conv_reference, steps=launch_causal_conv,
     names=REQUEST_NAMES, ranges=_ranges,
     in_place=lambda call: (call.x, call.out) if call.requests.q_offsets is None else None,
 )  # fmt: skip

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from neve.build.own import HALF
-from neve.ops.recurrent.causal_conv import CausalConv, add_causal_conv, causal_conv_reference, check_causal_conv
+from neve.ops.recurrent.causal_conv import CausalConv, causal_conv_reference, check_causal_conv, launch_causal_conv
 from neve.ops.recurrent.gated_delta_rule import (
     GatedDeltaRule,
-    add_gated_delta_rule,
     check_gated_delta_rule,
     gated_delta_rule_reference,
+    launch_gated_delta_rule,
     scale_of,
 )
 from neve.ops.recurrent.kernels import CONV_DELTA_RULE, KEY_DIMS, conv_delta_variant
@@ -140,8 +140,8 @@ def _steps(call: ConvDeltaRule[Array], steps: Steps) -> None:
         call, lambda first, heads, dim: steps.view(rows, (rows.shape[0], heads, dim), (rows.strides[0], dim, 1), first)
     )
     if not is_fused:
-        add_causal_conv(_convolution(call, rows), steps)
-        add_gated_delta_rule(rule, steps)
+        launch_causal_conv(_convolution(call, rows), steps)
+        launch_gated_delta_rule(rule, steps)
         return
     requests = call.requests
     steps.launch(
@@ -160,7 +160,7 @@ def _is_fused(call: ConvDeltaRule[Array], gpu: Gpu) -> bool:
     # The kernel moves four channels at a time, with all three inputs of each if those are adjacent.
     runs = inputs._replace(strides=(inputs.strides[0], 0, 1)) if inputs.strides[1:] == (1, _TAPS - 1) else inputs
     return (
-        gpu.tier.name == "hopper"
+        gpu.tier.wgmma
         and call.requests.q_offsets is None
         and qkv.dtype in HALF
         and key_dim <= KEY_DIMS[0]

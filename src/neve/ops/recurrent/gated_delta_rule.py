@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple
 import torch
 from torch import Tensor
 
-from neve.ops.recurrent.recurrence import add_recurrence, check_gate, check_options, check_recurrence
+from neve.ops.recurrent.recurrence import check_gate, check_options, check_recurrence, launch_recurrence
 from neve.ops.recurrent.requests import REQUEST_NAMES, Requests, Snapshots, request_ranges, run_token_by_token
 from neve.ops.rows.output_stage import beside
 from neve.runtime.arrays import Array
@@ -135,13 +135,13 @@ def gated_delta_rule_reference(call: GatedDeltaRule[Tensor]) -> None:
     run_token_by_token(call.requests, call.states, call.out, take, call.snapshots)
 
 
-def add_gated_delta_rule(call: GatedDeltaRule[Array], steps: Steps) -> None:
+def launch_gated_delta_rule(call: GatedDeltaRule[Array], steps: Steps) -> None:
     rule, inputs, gates = "delta", {"q": call.q, "k": call.k, "v": call.v}, {"g": call.g}
     if call.g.ndim == 3:
         g = beside(call.v, call.g, steps)
         assert g is not None
         rule, inputs["g"], gates = "channel_delta", g if g.strides[2] == 1 else steps.copied(g), {}
-    add_recurrence(
+    launch_recurrence(
         rule, call.requests, call.snapshots, inputs, call.out, steps, max_q_len=call.max_q_len,
         batch_invariant=call.batch_invariant, **gates, beta=call.beta, a_log=call.a_log, dt_bias=call.dt_bias,
         skip=None, states=call.states, scale=scale_of(call), normalize=call.normalize, shortest_step=0.0,
@@ -155,5 +155,5 @@ def _ranges(call: GatedDeltaRule[Tensor]) -> Iterator[Range]:
 
 _OPERATOR = Operator(
     "gated_delta_rule", GatedDeltaRule, check=check_gated_delta_rule, reference=gated_delta_rule_reference,
-    steps=add_gated_delta_rule, names=REQUEST_NAMES, ranges=_ranges,
+    steps=launch_gated_delta_rule, names=REQUEST_NAMES, ranges=_ranges,
 )  # fmt: skip

@@ -106,7 +106,7 @@ def may_have_prompts(requests: Requests[Array], tokens: int, max_q_len: int | No
     return _longest(requests, tokens, max_q_len, False) > _longest_by_tokens(requests)
 
 
-def add_recurrence(
+def launch_recurrence(
     rule: str, requests: Requests[Array], snapshots: Snapshots[Array], inputs: dict[str, Array], out: Array,
     steps: Steps, *, max_q_len: int | None, batch_invariant: bool, **arguments: Any,
 ) -> None:  # fmt: skip

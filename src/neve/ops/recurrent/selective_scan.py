@@ -9,7 +9,13 @@ from torch import Tensor
 
 from neve.build.own import HALF
 from neve.ops.recurrent.kernels import KEY_DIMS
-from neve.ops.recurrent.recurrence import add_recurrence, check_gate, check_options, check_recurrence, may_have_prompts
+from neve.ops.recurrent.recurrence import (
+    check_gate,
+    check_options,
+    check_recurrence,
+    launch_recurrence,
+    may_have_prompts,
+)
 from neve.ops.recurrent.requests import REQUEST_NAMES, Requests, Snapshots, request_ranges, run_token_by_token
 from neve.runtime.arrays import Array
 from neve.runtime.checks import Outputs
@@ -123,7 +129,7 @@ def _steps(call: SelectiveScan[Array], steps: Steps) -> None:
     width, most = call.b.shape[2], KEY_DIMS[0]
     wants_chunks = call.batch_invariant or may_have_prompts(call.requests, call.x.shape[0], call.max_q_len)
     if width <= most or call.x.dtype not in HALF or not wants_chunks:
-        _add_scan(call, steps)
+        _launch_scan(call, steps)
         return
 
     # The chunks take no wider state, but a scan's columns are independent and their results add up.
@@ -135,13 +141,13 @@ def _steps(call: SelectiveScan[Array], steps: Steps) -> None:
         return call._replace(b=b, c=c, states=states)
 
     rest = steps.empty(call.out.shape, call.out.dtype)
-    _add_scan(with_columns(0, most), steps)
-    _add_scan(with_columns(most, width - most)._replace(d=None, out=rest), steps)
+    _launch_scan(with_columns(0, most), steps)
+    _launch_scan(with_columns(most, width - most)._replace(d=None, out=rest), steps)
     steps.add(call.out, rest)
 
 
-def _add_scan(call: SelectiveScan[Array], steps: Steps) -> None:
-    add_recurrence(
+def _launch_scan(call: SelectiveScan[Array], steps: Steps) -> None:
+    launch_recurrence(
         "scan", call.requests, call.snapshots, {"q": call.c, "k": call.b, "v": call.x}, call.out, steps,
         max_q_len=call.max_q_len, batch_invariant=call.batch_invariant, g=call.dt, beta=None, a_log=call.a_log,
         dt_bias=call.dt_bias, skip=call.d, states=call.states, scale=1.0, normalize=False, shortest_step=call.dt_min,

@@ -122,7 +122,7 @@ def _reference(call: Activation[Tensor]) -> None:
     write_result(call.out, activate(call.x, call.kind, call.gated, call.interleaved, call.limit))
 
 
-def add_activation(call: Activation[Array], steps: Steps) -> None:
+def launch_activation(call: Activation[Array], steps: Steps) -> None:
     output_stage.launch_rows(
         ACTIVATION, {}, call.out, _result_shape(call), steps, call.x, head_logits=None, kind=KINDS.index(call.kind),
         gated=call.gated, interleaved=call.interleaved, limit=call.limit or 0.0,
@@ -130,6 +130,6 @@ def add_activation(call: Activation[Array], steps: Steps) -> None:
 
 
 _OPERATOR = Operator(
-    "activation", Activation, check=_check, reference=_reference, steps=add_activation, names=output_stage.RESULT_NAMES,
-    in_place=lambda call: (call.x, call.out.data),
+    "activation", Activation, check=_check, reference=_reference, steps=launch_activation,
+    names=output_stage.RESULT_NAMES, in_place=lambda call: (call.x, call.out.data),
 )  # fmt: skip

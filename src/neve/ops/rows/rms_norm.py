@@ -181,7 +181,7 @@ def _reference(call: RmsNorm[Tensor]) -> None:
     write_result(call.out, normalize(x, call.weight, call.eps, call.weight_offset, call.scale, call.shift))
 
 
-def add_norm(call: RmsNorm[Array], steps: Steps) -> None:
+def launch_rms_norm(call: RmsNorm[Array], steps: Steps) -> None:
     x = call.x
     weight, gate, scale, shift = (beside(x, y, steps) for y in (call.weight, call.gate, call.scale, call.shift))
     has_float32 = any(y is not None and y.dtype != x.dtype for y in (weight, call.residual))
@@ -194,7 +194,7 @@ def add_norm(call: RmsNorm[Array], steps: Steps) -> None:
 
 def _operator(name: str, *required: str) -> Operator[RmsNorm[Tensor]]:
     return Operator(
-        name, RmsNorm, check=check_norm, reference=_reference, steps=add_norm, names=output_stage.RESULT_NAMES,
+        name, RmsNorm, check=check_norm, reference=_reference, steps=launch_rms_norm, names=output_stage.RESULT_NAMES,
         required=required, in_place=lambda call: (call.x, call.out.data),
     )  # fmt: skip
 

@@ -198,7 +198,7 @@ def rope_reference(call: Rope[Tensor]) -> None:
         append_reference(_cache_write(call))
 
 
-def add_rope(call: Rope[Array], steps: Steps) -> None:
+def launch_rope(call: Rope[Array], steps: Steps) -> None:
     variant: Variant = {"dtype": call.q.dtype, "appends": int(call.k_cache is not None)}
     steps.launch(ROPE, variant, **rope_arguments(call, steps))
 
@@ -219,7 +219,7 @@ def rope_ranges(call: Rope[Tensor]) -> Iterator[Range]:
 
 def _operator(name: str, *required: str) -> Operator[Rope[Tensor]]:
     return Operator(
-        name, Rope, check=check_rope, reference=rope_reference, steps=add_rope, names=SCALE_NAMES, required=required,
+        name, Rope, check=check_rope, reference=rope_reference, steps=launch_rope, names=SCALE_NAMES, required=required,
         ranges=rope_ranges,
     )  # fmt: skip
 

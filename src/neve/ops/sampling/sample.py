@@ -10,7 +10,7 @@ from torch import Tensor
 from neve.ops.sampling.filters import FILTER_NAMES, Filters, check_filters, check_logits, filters_of
 from neve.ops.sampling.random import RANDOM_NAMES, SAMPLING, Random, Randomness, check_randomness, randomness_of
 from neve.ops.sampling.reference import Filtered
-from neve.ops.sampling.steps import add_sample
+from neve.ops.sampling.steps import launch_sample
 from neve.runtime.arrays import Allocation, Array
 from neve.runtime.checks import INDICES, Outputs, check_axes, check_dtype, index_output
 from neve.runtime.operator import Operator
@@ -133,7 +133,7 @@ def _reference(call: Sample[Tensor]) -> None:
 
 
 def _steps(call: Sample[Array], steps: Steps) -> None:
-    add_sample(
+    launch_sample(
         call.logits, call.filters, steps, call.random, rows=call.rows, ids=call.out, logprobs=call.logprobs,
         describes=call.return_logprob,
     )  # fmt: skip

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from neve.ops.sampling.filters import FILTER_NAMES, Filters, check_filters, check_logits, filters_of
 from neve.ops.sampling.reference import Filtered
-from neve.ops.sampling.steps import add_sample, new_choices
+from neve.ops.sampling.steps import launch_sample, new_choices
 from neve.runtime.arrays import Allocation, Array
 from neve.runtime.checks import Outputs
 from neve.runtime.operator import Operator
@@ -76,7 +76,7 @@ def _reference(call: Distribution[Tensor]) -> None:
 
 def _steps(call: Distribution[Array], steps: Steps) -> None:
     choices = new_choices(call.logits, call.filters, steps)
-    add_sample(call.logits, call.filters, steps, distribution=call.out, choices=choices)
+    launch_sample(call.logits, call.filters, steps, distribution=call.out, choices=choices)
 
 
 _OPERATOR = Operator(

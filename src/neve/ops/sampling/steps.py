@@ -26,7 +26,7 @@ def new_summaries(logits: Array, steps: Steps) -> Array:
     return steps.empty((*logits.shape[:-1], ceil_div(logits.shape[-1], CHUNK), 2), "float32")
 
 
-def add_sample(
+def launch_sample(
     logits: Array, filters: Filters[Array], steps: Steps, random: Randomness[Array] = _NO_RANDOMNESS,
     *, rows: Array | None = None, ids: Array | None = None, logprobs: Array | None = None,
     distribution: Array | None = None, choices: Array | None = None, stream: int = SAMPLING, describes: bool = True,

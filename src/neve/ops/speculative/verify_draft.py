@@ -18,7 +18,7 @@ from neve.ops.sampling.random import (
     randomness_of,
 )
 from neve.ops.sampling.reference import Filtered, invert
-from neve.ops.sampling.steps import add_sample, new_choices, row_variant
+from neve.ops.sampling.steps import launch_sample, new_choices, row_variant
 from neve.ops.speculative.build_draft_tree import check_parents, parent_range
 from neve.ops.speculative.kernels import VERIFY_DRAFT
 from neve.runtime.arrays import Allocation, Array
@@ -153,7 +153,7 @@ def _reference(call: VerifyDraft[Tensor]) -> None:
 def _steps(call: VerifyDraft[Array], steps: Steps) -> None:
     logits, choices = call.logits, new_choices(call.logits, call.filters, steps)
     describes = call.draft_probs is not None
-    add_sample(logits, call.filters, steps, call.random, choices=choices, stream=VERIFICATION, describes=describes)
+    launch_sample(logits, call.filters, steps, call.random, choices=choices, stream=VERIFICATION, describes=describes)
     steps.launch(
         VERIFY_DRAFT, row_variant(logits, call.filters), logits=logits, allowed=call.filters.allowed, choices=choices,
         draft_tokens=call.draft_tokens, parents=call.parents, draft_probs=call.draft_probs, coins=call.coins,

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from neve.ops.attention.call import OPEN_WINDOW, Constants, Inputs
 from neve.ops.attention.kernels import ATTENTION_BACKWARD, PREFILL_DIMS
-from neve.ops.attention.prefill.steps import add_prefill, has_extras, padded_dims
+from neve.ops.attention.prefill.steps import has_extras, launch_prefill, padded_dims
 from neve.runtime.arrays import Array, ceil_div, round_up
 from neve.runtime.exports import read_facts
 from neve.runtime.steps import Steps
@@ -31,7 +31,7 @@ class Gradients(NamedTuple):
     dv: Array
 
 
-def add_backward(x: Inputs[Array], c: Constants, forward: Forward, wanted: Gradients, steps: Steps) -> Array:
+def launch_backward(x: Inputs[Array], c: Constants, forward: Forward, wanted: Gradients, steps: Steps) -> Array:
     """Returns the rows' statistics, of which the second is dO . O - dLSE."""
     *leading, heads, _ = x.q.shape
     variant: dict[str, Any] = {"dtype": x.q.dtype, **padded_dims(x, PREFILL_DIMS), "extras": int(has_extras(x, c))}
@@ -41,7 +41,7 @@ def add_backward(x: Inputs[Array], c: Constants, forward: Forward, wanted: Gradi
         # Beside a huge bias the LSE has rounded the logarithm of the sum away, so the two are found again.
         softmax_stats = steps.empty((*leading, heads, 2), "float32")
         out, lse = (steps.empty(result.shape, result.dtype) for result in (forward.out, forward.lse))
-        add_prefill(x, c, out, lse, steps, softmax_stats=softmax_stats)
+        launch_prefill(x, c, out, lse, steps, softmax_stats=softmax_stats)
 
     paired = c.left == OPEN_WINDOW and c.right == 0
     key_tiles = ceil_div(x.k.shape[-3], facts["tile_rows"] << paired) * (x.requests() if x.layout == "dense" else 1)

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from neve.build.tiers import BLACKWELL_TIER, HOPPER_TIER
+from neve.build.tiers import HOPPER_TIER
 from neve.ops.attention.call import Constants, Inputs
 from neve.ops.attention.features import shared_arguments, unserved_features
 from neve.ops.attention.kernels import DECODE_DIMS, PAGED_ATTENTION
@@ -48,7 +48,7 @@ def choose_grid(requests: int, kv_heads: int, sm_count: int, batch_invariant: bo
 
 def takes_clusters(x: Inputs[Array], c: Constants, gpu: Gpu) -> bool:
     """Whether the cluster kernel serves the call, and is faster at any lengths that the page table has room for."""
-    has_room = gpu.tier in (HOPPER_TIER, BLACKWELL_TIER)
+    has_room = gpu.tier.clusters and gpu.tier.shared_bytes >= HOPPER_TIER.shared_bytes
     if not has_room or x.q_offsets or x.tree_mask or c.batch_invariant or x.k.dtype != x.q.dtype:
         return False
     assert x.page_table is not None
@@ -59,7 +59,9 @@ def takes_clusters(x: Inputs[Array], c: Constants, gpu: Gpu) -> bool:
     return fits and clusters <= _MOST_CLUSTERS and keys <= _MOST_CLUSTER_KEYS // (1 if clusters >= 4 else 2)
 
 
-def add_decode(x: Inputs[Array], c: Constants, out: Array, lse: Array | None, most_queries: int, steps: Steps) -> None:
+def launch_decode(
+    x: Inputs[Array], c: Constants, out: Array, lse: Array | None, most_queries: int, steps: Steps
+) -> None:
     """It writes the rows of the requests that have at most so many queries."""
     (tokens, heads, _), kv_heads, requests, variant = x.q.shape, x.k.shape[2], x.requests(), _variant(x)
     (facts,) = read_facts(PAGED_ATTENTION, steps.gpu, **variant)

@@ -16,7 +16,7 @@ PRODUCTS_FOR_A_ROW = 700
 
 def serves(x: Inputs[Array], c: Constants, gpu: Gpu) -> bool:
     """Heads of 64 gain nothing, as the softmax bounds them."""
-    if not c.allows_8_bits or gpu.tier.name != "hopper" or unserved_features(x, c, SERVES) or x.k.itemsize != 2:
+    if not c.allows_8_bits or not gpu.tier.wgmma or unserved_features(x, c, SERVES) or x.k.itemsize != 2:
         return False
     if c.batch_invariant or c.softcap or x.sinks is not None or min(c.left, c.right) < OPEN_WINDOW:
         return False
@@ -28,7 +28,7 @@ def serves(x: Inputs[Array], c: Constants, gpu: Gpu) -> bool:
     )
 
 
-def add_dense_8_bit(x: Inputs[Array], c: Constants, out: Array, lse: Array | None, steps: Steps) -> None:
+def launch_dense_8_bit(x: Inputs[Array], c: Constants, out: Array, lse: Array | None, steps: Steps) -> None:
     (facts,) = read_facts(DENSE_ATTENTION_8_BIT, steps.gpu, dtype=out.dtype)
     (requests, queries, heads, _), (_, keys, kv_heads, _) = x.q.shape, x.k.shape
     of_kv_head = ceil_div(keys, _TILE) * facts["key_tile_bytes"] + facts["kv_head_bytes"]

@@ -57,7 +57,7 @@ def has_extras(x: Inputs[Array], c: Constants) -> bool:
 
 def multiplies_in_8_bits(x: Inputs[Array], c: Constants, gpu: Gpu) -> bool:
     """Heads of 64 gain nothing, as the softmax bounds them."""
-    if not c.allows_8_bits or c.batch_invariant or gpu.tier.name != "hopper" or x.k.dtype != _E4M3:
+    if not c.allows_8_bits or c.batch_invariant or not gpu.tier.wgmma or x.k.dtype != _E4M3:
         return False
     narrowest, widest = (256, 512) if x.layout == "latent" else (64, 256)
     rows = [array for array in (x.k, x.v, x.rope_cache) if array is not None]
@@ -69,7 +69,7 @@ def multiplies_in_8_bits(x: Inputs[Array], c: Constants, gpu: Gpu) -> bool:
     )
 
 
-def add_prefill(
+def launch_prefill(
     x: Inputs[Array], c: Constants, out: Array, lse: Array | None, steps: Steps,
     *, taken: Taken = _NONE_TAKEN, softmax_stats: Array | None = None,
 ) -> None:  # fmt: skip
@@ -90,7 +90,7 @@ def add_prefill(
     )  # fmt: skip
 
 
-def add_8_bit(x: Inputs[Array], c: Constants, out: Array, lse: Array | None, steps: Steps, *, taken: Taken) -> None:
+def launch_8_bit(x: Inputs[Array], c: Constants, out: Array, lse: Array | None, steps: Steps, *, taken: Taken) -> None:
     variant: Variant = {"dtype": out.dtype, **padded_dims(x, EIGHT_BIT_DIMS)}
     codes = tail_codes = scales = None
     if x.q.dtype != _E4M3:

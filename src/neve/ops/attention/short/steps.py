@@ -31,7 +31,7 @@ def is_faster(x: Inputs[Array], c: Constants, gpu: Gpu) -> bool:
     return max(queries, keys) <= longest and products <= _MOST_PRODUCTS
 
 
-def add_short(x: Inputs[Array], c: Constants, out: Array, lse: Array | None, steps: Steps) -> None:
+def launch_short(x: Inputs[Array], c: Constants, out: Array, lse: Array | None, steps: Steps) -> None:
     """It writes the rows of the requests that are short enough."""
     steps.launch(
         SHORT_ATTENTION, {"dtype": x.q.dtype}, q=x.q, k=x.k, v=x.v, kv_lens=x.kv_lens, q_offsets=x.q_offsets,

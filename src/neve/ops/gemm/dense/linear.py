@@ -8,7 +8,7 @@ from torch import Tensor
 from neve.ops.gemm import checks, reference
 from neve.ops.gemm.dense.steps import cublas_serves
 from neve.ops.gemm.dense.tiling import round_tokens
-from neve.ops.gemm.fusion import Gate, add_fused_gemm
+from neve.ops.gemm.fusion import Gate, launch_fused_gemm
 from neve.ops.quant.encoded import encoded, values_of
 from neve.ops.quant.operand import Operand, operand_of
 from neve.ops.quant.quantized import Quantized
@@ -120,7 +120,9 @@ def _reference(call: Linear[Tensor]) -> None:
 
 
 def _steps(call: Linear[Array], steps: Steps) -> None:
-    add_fused_gemm(encoded(call.x), encoded(call.w), call.bias, call.out, call.batch_invariant, steps, gate=call.gate)
+    launch_fused_gemm(
+        encoded(call.x), encoded(call.w), call.bias, call.out, call.batch_invariant, steps, gate=call.gate
+    )
 
 
 _OPERATOR = Operator(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from neve.ops.gemm import checks, reference
-from neve.ops.gemm.grouped.steps import Epilogue, Segments, add_grouped_linear
+from neve.ops.gemm.grouped.steps import Epilogue, Segments, launch_grouped_linear
 from neve.ops.quant.encoded import encoded, values_of
 from neve.ops.quant.operand import Operand, operand_of
 from neve.ops.quant.quantized import Quantized
@@ -113,7 +113,7 @@ def _reference(call: GroupedLinear[Tensor]) -> None:
 def _steps(call: GroupedLinear[Array], steps: Steps) -> None:
     if call.out.size > 0:
         segments, epilogue = Segments(call.offsets, call.lens, call.weight_ids), Epilogue(clears=call.clears)
-        add_grouped_linear(
+        launch_grouped_linear(
             encoded(call.x),
             encoded(call.w),
             call.bias,

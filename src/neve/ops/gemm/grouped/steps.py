@@ -9,7 +9,7 @@ from neve.ops.gemm.kernels import GROUPED_LINEAR
 from neve.ops.gemm.scaled import grouped as scaled
 from neve.ops.quant.encoded import Encoded
 from neve.ops.quant.result import Result
-from neve.ops.rows.activation import KINDS, Activation, add_activation
+from neve.ops.rows.activation import KINDS, Activation, launch_activation
 from neve.runtime.arrays import Array
 from neve.runtime.steps import Steps
 
@@ -41,7 +41,7 @@ class Epilogue(NamedTuple):
     factor: float = 1.0
 
 
-def add_grouped_linear(
+def launch_grouped_linear(
     x: Encoded[Array], w: Encoded[Array], bias: Array | None, out: Array, segments: Segments, epilogue: Epilogue,
     steps: Steps, *, is_second: bool = False, batch_invariant: bool = True,
 ) -> None:  # fmt: skip
@@ -83,12 +83,12 @@ def _try_scaled(
     if offsets is None or segments.lens or segments.weight_ids or not scaled.serves(x, w, out, steps.gpu):
         return False
     sums = out if gating == "none" else steps.empty((out.shape[0], w.data.shape[1]), out.dtype)
-    scaled.add_scaled_grouped_gemm(
+    scaled.launch_scaled_grouped_gemm(
         x, w, bias, sums, offsets, segments.order, segments.slots_per_token, epilogue.clears, steps
     )
     if sums is not out:
         kind, limit = KINDS[epilogue.activation], epilogue.limit or None
-        add_activation(Activation(Result(out), sums, kind, True, gating == "interleaved", limit), steps)
+        launch_activation(Activation(Result(out), sums, kind, True, gating == "interleaved", limit), steps)
     return True
 
 

@@ -39,7 +39,7 @@ def torch_serves(format: str) -> bool:
     return not operands.is_refused(lambda: _multiply_tiles(x, w, ends))
 
 
-def add_scaled_grouped_gemm(
+def launch_scaled_grouped_gemm(
     x: Encoded[Array], w: Encoded[Array], bias: Array | None, out: Array, offsets: Array, order: Array | None,
     slots_per_token: int, clears: bool, steps: Steps,
 ) -> None:  # fmt: skip

@@ -138,7 +138,7 @@ def spread(strips: int, tiles: int, products: int, place: Place, gpu: Gpu) -> tu
 
 
 def _forms_if_read(kernel: Kernel, x: Encoded[Array], w: Encoded[Array], gpu: Gpu) -> Forms | None:
-    if gpu.tier.name != "hopper" or x.code != PLAIN:
+    if not gpu.tier.wgmma or x.code != PLAIN:
         return None
     forms = choose_forms(x, w, x.data.dtype, kernel, gpu)
     is_read = w.code == PLAIN or (forms.reads_weights and (forms.variant.w_bits > 4 or w.packing != 0))
