@@ -20,7 +20,7 @@ from tests.support.kernels import SAMPLED_VARIANTS, VARIANTS
 pytestmark = pytest.mark.nvcc
 
 SAMPLED = {kernel.label(variant) for kernel, variant in SAMPLED_VARIANTS}
-AMPERE, ADA, HOPPER = TUNED = [parse_target(name) for name in ("8.0", "8.9", "9.0")]
+AMPERE, _, ADA, HOPPER = TUNED = [parse_target(name) for name in ("8.0", "8.6", "8.9", "9.0")]
 UNTUNED = [parse_target(name) for name in ("7.5", "10.0", "12.0")]
 # Between them these have what differs among the tiers: the barriers, the loads, the products and the tiles.
 SAMPLED_IN_EVERY_TIER = (
@@ -36,7 +36,7 @@ def case(kernel, variant, *marks):
 def served_cases():
     for target, (kernel, variant) in itertools.product((*TUNED, *UNTUNED), VARIANTS):
         if recipes_for([(kernel, variant)], [target.arch], lambda _: None):
-            sampled = SAMPLED if target in (AMPERE, HOPPER) else SAMPLED_IN_EVERY_TIER * (target != ADA)
+            sampled = SAMPLED if target in (AMPERE, HOPPER) else SAMPLED_IN_EVERY_TIER * (target in UNTUNED)
             marks = () if kernel.label(variant) in sampled else pytest.mark.all_variants
             yield pytest.param(kernel, variant, target, id=f"{case(kernel, variant).id}-{target}", marks=marks)
 
