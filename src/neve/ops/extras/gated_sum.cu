@@ -15,8 +15,10 @@ struct Source {
   __device__ void read(const Share& share, typename Share::Values& values, bool) const {
     typename Share::Values added;
     share.load_all(x.row(share.place), values);
-    share.load_all(residual.row(share.place), added);
+    // Unaligned rows leave no registers to have the residual on its way meanwhile.
+    if constexpr (Share::kAligned) share.load_all(residual.row(share.place), added);
     if (gate.data) share.combine(values, gate, Product());
+    if constexpr (!Share::kAligned) share.load_all(residual.row(share.place), added);
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) combine(values[i], added[i], Sum());
   }
