@@ -18,7 +18,8 @@ struct Error {
 template <class... Args>
 [[noreturn]] void fail(const char* kind, const char* format, Args... args) {
   Error error{kind, {}};
-  std::snprintf(error.message, sizeof error.message, format, args...);
+  // Without the spare argument, -Wformat-security, which Nix makes an error, would refuse a plain message.
+  std::snprintf(error.message, sizeof error.message, format, args..., 0);
   throw error;
 }
 
