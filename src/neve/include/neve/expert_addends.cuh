@@ -9,7 +9,7 @@ namespace neve {
 template <class T>
 struct ExpertAddends {
   Rows<const T, 1> shared{}, residual{};
-  PerHead gate;
+  FloatTable gate;
 
   // `gate` is [tokens].
   ExpertAddends(Tensor shared, Tensor gate, Tensor residual) : gate(gate, 0) {

@@ -85,40 +85,41 @@ struct Indices {
   }
 };
 
-// A number for each head, and perhaps for each request: from a float32, float16 or bfloat16 tensor, or else a constant.
-struct PerHead {
+// A small table of float32, float16 or bfloat16, or else a constant: a number for each head and perhaps each request,
+// or a bias for each feature and perhaps each matrix.
+struct FloatTable {
   const void* data = nullptr;
-  int64_t stride = 0, request_stride = 0;
+  int64_t stride = 0, row_stride = 0;
   DLDataType dtype{};
   float constant = 0;
 
-  PerHead() = default;
-  PerHead(Tensor tensor, double otherwise) : constant(static_cast<float>(otherwise)) {
+  FloatTable() = default;
+  FloatTable(Tensor tensor, double otherwise) : constant(static_cast<float>(otherwise)) {
     if (!tensor) return;
     data = tensor.data();
     stride = tensor.rank() ? tensor.stride(tensor.rank() - 1) : 0;
-    request_stride = tensor.rank() == 2 ? tensor.stride(0) : 0;
+    row_stride = tensor.rank() == 2 ? tensor.stride(0) : 0;
     dtype = tensor.dtype();
   }
 
-  __device__ float at(int request, int head) const {
+  __device__ float at(int row, int column) const {
     if (!data) return constant;
-    const int64_t index = request * request_stride + head * stride;
+    const int64_t index = row * row_stride + column * stride;
     if (dtype.bits == 32) return static_cast<const float*>(data)[index];
     if (dtype.code == kDLBfloat) return static_cast<const bfloat16*>(data)[index];
     return static_cast<const float16*>(data)[index];
   }
 
-  __device__ const void* address(int request, int head) const {
-    return static_cast<const char*>(data) + (request * request_stride + head * stride) * (dtype.bits / 8);
+  __device__ const void* address(int row, int column) const {
+    return static_cast<const char*>(data) + (row * row_stride + column * stride) * (dtype.bits / 8);
   }
 
-  // `at` for several heads, with all the loads in flight at once.
+  // `at` for several columns, with all the loads in flight at once.
   template <int kCount>
-  __device__ void gather(float (&values)[kCount], int request, const int (&heads)[kCount]) const {
+  __device__ void gather(float (&values)[kCount], int row, const int (&columns)[kCount]) const {
     const auto from = [&](const auto* typed) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) values[i] = typed[request * request_stride + heads[i] * stride];
+      for (int i = 0; i < kCount; ++i) values[i] = typed[row * row_stride + columns[i] * stride];
     };
 #pragma unroll
     for (float& value : values) value = constant;
@@ -128,7 +129,7 @@ struct PerHead {
     else from(static_cast<const float16*>(data));
   }
 
-  __device__ float operator[](int head) const { return at(0, head); }
+  __device__ float operator[](int column) const { return at(0, column); }
 };
 
 // The optional second scale of a quantised tensor `[matrices, rows, columns]`: a scalar, `[matrices]`, or

@@ -16,7 +16,7 @@ struct Problem {
   Indices candidates, flat_ids, first_child, next_sibling, target_tokens;
   Rows<const float, 2> target_probs;
   Rows<const float, 1> coins;
-  PerHead last_coins;
+  FloatTable last_coins;
   Rows<float, 2> rejected_probs;
   IndexOutput predicts, path, num_accepted;
   int nodes, longest_path, predict_count;
@@ -84,7 +84,7 @@ void eagle_verify(Tensor candidates, Tensor flat_ids, Tensor first_child, Tensor
       .target_tokens = Indices(target_tokens),
       .target_probs = target_probs ? Rows<const float, 2>(target_probs) : Rows<const float, 2>{},
       .coins = target_probs ? Rows<const float, 1>(coins) : Rows<const float, 1>{},
-      .last_coins = PerHead(last_coins, 0),
+      .last_coins = FloatTable(last_coins, 0),
       .rejected_probs = target_probs ? Rows<float, 2>(rejected_probs) : Rows<float, 2>{},
       .predicts = IndexOutput(predicts),
       .path = IndexOutput(path),

@@ -157,7 +157,7 @@ struct Output {
 
 struct Operands {
   Operand x, w;
-  PerHead bias;
+  FloatTable bias;
   Output out;
   bool packed;
 

@@ -28,7 +28,7 @@ constexpr int kBlocksForAnSm = kRowBytes <= 256 ? 3 : 2;
 struct Problem : Batch {
   Rows<const Element, 2> q;
   Rows<const Element, 3> keys;
-  PerHead weights, key_scales;
+  FloatTable weights, key_scales;
   SeenKeys seen;
   Rows<float, 1> out;
   bool fills_unseen;
@@ -87,7 +87,7 @@ __device__ inline void load_keys(const Problem& p, Shared& shared, const Unit& u
     const int in_page = p.page_size.divide(key_of(i)).remainder, row = key_of(i) - unit.first_key;
     copy_rows<kWarpRows>(shared.keys, first_row(i), present ? p.keys.row(pages[i], in_page, 0) : nullptr, p.keys.width);
     shared.key_present[row] = present;
-    if (const PerHead& scales = p.key_scales; scales.data) {
+    if (const FloatTable& scales = p.key_scales; scales.data) {
       cp_async<4>(shared_address(shared.key_scales + row), scales.address(pages[i], in_page), present);
     }
   }
@@ -243,8 +243,8 @@ void index_scores(Tensor q, Tensor weights, Tensor key_cache, Tensor key_scales,
   const Problem p{Batch({q, key_cache, page_table, kv_lens, q_offsets, none, none, none, none, none}),
                   Rows<const Element, 2>(q),
                   Rows<const Element, 3>(key_cache),
-                  PerHead(weights, 0),
-                  PerHead(key_scales, 1),
+                  FloatTable(weights, 0),
+                  FloatTable(key_scales, 1),
                   {Indices(starts), Indices(lens)},
                   Rows<float, 1>(out),
                   fill};

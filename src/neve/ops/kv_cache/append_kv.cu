@@ -14,10 +14,10 @@ constexpr int kThreads = 128;
 struct Side {
   Rows<const Source, 2> source;
   Rows<Cached, 3> cache;
-  PerHead scale;
+  FloatTable scale;
   Divisor vectors_per_head;
 
-  Side(Tensor source, Tensor cache, PerHead scale)
+  Side(Tensor source, Tensor cache, FloatTable scale)
       : source(source), cache(cache), scale(scale), vectors_per_head(source.size(2) / 8) {
     require(cache.rows_aligned(8 * sizeof(Cached)),
             "k_cache and v_cache: every row must start on a multiple of 8 elements");
@@ -56,8 +56,8 @@ __global__ void __launch_bounds__(kThreads) append_kernel(const __grid_constant_
 void append_kv(Tensor k, Tensor v, Tensor slots, Tensor k_scales, Tensor v_scales, Tensor k_cache_before,
                Tensor v_cache_before, Tensor k_cache, Tensor v_cache, double k_scale, double v_scale) {
   const int heads = k.size(1), page_size = k_cache.size(1);
-  const Problem p{Side(k, k_cache, PerHead(k_scales, k_scale)),
-                  Side(v, v_cache, PerHead(v_scales, v_scale)),
+  const Problem p{Side(k, k_cache, FloatTable(k_scales, k_scale)),
+                  Side(v, v_cache, FloatTable(v_scales, v_scale)),
                   Indices(slots),
                   k_cache.size(0) * page_size,
                   heads,

@@ -15,7 +15,7 @@ constexpr int kWarps = 4;
 enum class Score { kSoftmax, kSigmoid, kSqrtSoftplus };
 
 struct Routing {
-  PerHead logits, bias, shared_gate;
+  FloatTable logits, bias, shared_gate;
   Indices given;  // The experts, if they are chosen already.
   Rows<float, 1> weights;
   Rows<int, 1> ids;
@@ -137,9 +137,9 @@ void moe_route(Tensor logits, Tensor bias, Tensor chosen, Tensor shared_gate, Te
                int64_t score, bool renormalize, int64_t groups, int64_t top_groups, double scale) {
   if (!ids) return;
   const int tokens = logits.size(0), experts = logits.size(1), blocks = ceil_div(tokens, kWarps);
-  const Routing p{.logits = PerHead(logits, 0),
-                  .bias = PerHead(bias, 0),
-                  .shared_gate = PerHead(shared_gate, 0),
+  const Routing p{.logits = FloatTable(logits, 0),
+                  .bias = FloatTable(bias, 0),
+                  .shared_gate = FloatTable(shared_gate, 0),
                   .given = Indices(chosen),
                   .weights = Rows<float, 1>(weights),
                   .ids = Rows<int, 1>(ids),

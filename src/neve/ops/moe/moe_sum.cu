@@ -15,7 +15,7 @@ template <bool kAwaitsIds>
 struct Source {
   static constexpr bool kNormalizes = false;
   Rows<const Element, 2> results;
-  PerHead weights;
+  FloatTable weights;
   Choices choices;
   ExpertAddends<Element> addends;
   int per_token;
@@ -66,7 +66,7 @@ struct Source {
 void moe_sum(Tensor results, Tensor weights, Tensor ids, Tensor expert_map, Tensor shared, Tensor shared_gate,
              Tensor residual, Tensor out, int64_t experts) {
   const auto launch = [&]<bool kAwaitsIds>() {
-    const Source<kAwaitsIds> source{Rows<const Element, 2>(results), PerHead(weights, 0),
+    const Source<kAwaitsIds> source{Rows<const Element, 2>(results), FloatTable(weights, 0),
                                     Choices(ids, expert_map, experts),
                                     ExpertAddends<Element>(shared, shared_gate, residual), int(ids.size(1))};
     launch_rows<true>(Launcher(out), Shape(out, out.size(1)), source, PlainOutput<Element>(out),

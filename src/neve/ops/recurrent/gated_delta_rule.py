@@ -144,8 +144,8 @@ def launch_gated_delta_rule(call: GatedDeltaRule[Array], steps: Steps) -> None:
     launch_recurrence(
         rule, call.requests, call.snapshots, inputs, call.out, steps, max_q_len=call.max_q_len,
         batch_invariant=call.batch_invariant, **gates, beta=call.beta, a_log=call.a_log, dt_bias=call.dt_bias,
-        skip=None, states=call.states, scale=scale_of(call), normalize=call.normalize, shortest_step=0.0,
-        longest_step=0.0, exponentiated=False,
+        skip=None, states=call.states, scale=scale_of(call), normalize=call.normalize, dt_min=0.0,
+        dt_max=0.0, exponentiated=False,
     )  # fmt: skip
 
 

@@ -16,7 +16,7 @@ constexpr int kWarps = 8, kRowsInFlight = 8;
 
 struct Problem {
   Rows<const Element, 2> q, k, v;
-  PerHead slope;
+  FloatTable slope;
   Rows<float, 3> state;
   Rows<Element, 2> out;
   Divisor heads, strips;
@@ -75,7 +75,7 @@ void lightning_attention(Tensor q, Tensor k, Tensor v, Tensor state_before, Tens
   require(state.data() == state_before.data(), "the state is updated in place");
   const bool vectors = state.rows_aligned(16);
   const Problem p{Rows<const Element, 2>(q), Rows<const Element, 2>(k),
-                  Rows<const Element, 2>(v), PerHead(slope, 0),
+                  Rows<const Element, 2>(v), FloatTable(slope, 0),
                   Rows<float, 3>(state),     Rows<Element, 2>(out),
                   Divisor(q.size(1)),        Divisor(ceil_div<int64_t>(v.size(2), vectors ? 128 : 32))};
   const int64_t blocks = q.size(0) * q.size(1) * p.strips.value;

@@ -73,7 +73,7 @@ struct Gate {
 struct Gates {
   Numbers g, beta, a_log, dt_bias;
   Numbers skip;  // For a scan, what each head adds of v to its result.
-  float shortest_step, longest_step;
+  float dt_min, dt_max;
   bool exponentiated;  // Whether a scan's `a_log` holds -exp(a_log) already.
 
   // With a decay for each channel, it holds only what belongs to the head.
@@ -105,7 +105,7 @@ struct Gates {
     const float given = g.value(loaded.g), bias = dt_bias.value(loaded.dt_bias), b = beta.value(loaded.beta);
     if constexpr (kCorrects)
       return {log_decay(given, bias, rate(loaded)), a_log ? times_sigmoid<T>(1, -kLog2E * b) : b};
-    const float step = min_nan(max_nan(softplus(given + bias), shortest_step), longest_step);
+    const float step = min_nan(max_nan(softplus(given + bias), dt_min), dt_max);
     return {rate(loaded) * step, step};
   }
 };

@@ -32,15 +32,15 @@ namespace neve::recurrent {
 void recurrence(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor a_log, Tensor dt_bias, Tensor skip,
                 Tensor q_offsets, Tensor slots, Tensor initial_slots, Tensor fresh, Tensor snapshot_slots,
                 Tensor states_before, Tensor states, Tensor out, Tensor plan, Tensor summaries, double scale,
-                bool normalize, double shortest_step, double longest_step, bool exponentiated,
-                int64_t snapshot_interval, int64_t longest_by_tokens, int64_t least_gain, int64_t sm_count) {
+                bool normalize, double dt_min, double dt_max, bool exponentiated, int64_t snapshot_interval,
+                int64_t longest_by_tokens, int64_t least_gain, int64_t sm_count) {
   const Problem p{
       Rows<const T, 2>(q),
       Rows<const T, 2>(k),
       Rows<const T, 2>(v),
       Rows<T, 2>(out),
-      {Numbers(g), Numbers(beta), Numbers(a_log), Numbers(dt_bias), Numbers(skip), float(shortest_step),
-       float(longest_step), exponentiated},
+      {Numbers(g), Numbers(beta), Numbers(a_log), Numbers(dt_bias), Numbers(skip), float(dt_min), float(dt_max),
+       exponentiated},
       Requests(q_offsets, slots, initial_slots, fresh, v.size(0), states.size(0)),
       {Indices(snapshot_slots), snapshot_slots ? int(snapshot_slots.size(1)) : 0, Divisor(snapshot_interval)},
       States(states, !kCorrects),

@@ -150,8 +150,8 @@ def _launch_scan(call: SelectiveScan[Array], steps: Steps) -> None:
     launch_recurrence(
         "scan", call.requests, call.snapshots, {"q": call.c, "k": call.b, "v": call.x}, call.out, steps,
         max_q_len=call.max_q_len, batch_invariant=call.batch_invariant, g=call.dt, beta=None, a_log=call.a_log,
-        dt_bias=call.dt_bias, skip=call.d, states=call.states, scale=1.0, normalize=False, shortest_step=call.dt_min,
-        longest_step=math.inf if call.dt_max is None else call.dt_max, exponentiated=call.exponentiated,
+        dt_bias=call.dt_bias, skip=call.d, states=call.states, scale=1.0, normalize=False, dt_min=call.dt_min,
+        dt_max=math.inf if call.dt_max is None else call.dt_max, exponentiated=call.exponentiated,
     )  # fmt: skip
 
 

@@ -25,7 +25,7 @@ struct Part {
   Operand<const Element> weight;
   CacheWriter<Element> cache;
 
-  Part(Tensor tensor, int pairs, Tensor weight, Tensor cache_tensor, PerHead scale)
+  Part(Tensor tensor, int pairs, Tensor weight, Tensor cache_tensor, FloatTable scale)
       : pairs(pairs), weight(weight), cache(cache_tensor, scale) {
     if (tensor) {
       x = Rows<Element, 3>(tensor);
@@ -176,10 +176,11 @@ void rope(Tensor cos, Tensor sin, Tensor positions, Tensor axes, Tensor v, Tenso
   if (!q && !k) return;
   const Tensor none(nullptr);
   const int pairs = cos.size(cos.rank() - 1);
-  Problem p{{Part(q, pairs, q_weight, none, PerHead()), Part(k, pairs, k_weight, k_cache, PerHead(k_scales, k_scale)),
-             Part(v, 0, none, v_cache, PerHead(v_scales, v_scale))},
-            Angles<Element>(cos, sin, positions, axes),
-            Indices(slots)};
+  Problem p{
+      {Part(q, pairs, q_weight, none, FloatTable()), Part(k, pairs, k_weight, k_cache, FloatTable(k_scales, k_scale)),
+       Part(v, 0, none, v_cache, FloatTable(v_scales, v_scale))},
+      Angles<Element>(cos, sin, positions, axes),
+      Indices(slots)};
   p.tokens = Divisor(q.size(q.rank() - 3));
   p.teams_per_token = Divisor(p.parts[0].teams + p.parts[1].teams + p.parts[2].teams);
   p.teams = (q.rank() == 4 ? q.size(0) : 1) * p.tokens.value * p.teams_per_token.value;

@@ -26,7 +26,7 @@ struct Problem {
   Rows<Element, 1> logits;
   Indices tokens, lens, prompt_lens, bias_tokens;
   int most_tokens, bias_count;
-  PerHead repetition, frequency, presence, bias;
+  FloatTable repetition, frequency, presence, bias;
   float softcap;
   Divisor segments;
 };
@@ -116,10 +116,10 @@ void penalize(Tensor tokens, Tensor lens, Tensor prompt_lens, Tensor repetition,
                   Indices(bias_tokens),
                   int(tokens.size(1)),
                   int(bias_tokens ? bias_tokens.size(1) : 0),
-                  PerHead(repetition, repetition_constant),
-                  PerHead(frequency, frequency_constant),
-                  PerHead(presence, presence_constant),
-                  PerHead(bias, 0),
+                  FloatTable(repetition, repetition_constant),
+                  FloatTable(frequency, frequency_constant),
+                  FloatTable(presence, presence_constant),
+                  FloatTable(bias, 0),
                   float(softcap),
                   Divisor(ceil_div<int64_t>(logits.size(1), kSegment))};
   Launcher(logits).launch<penalize_kernel>(logits.size(0) * p.segments.value, kThreads, p);

@@ -22,7 +22,7 @@ struct Problem {
   Indices rows;  // For each result, the row of the logits that it is drawn from.
   Indices top_k;
   int top_k_constant;
-  PerHead top_p, min_p;
+  FloatTable top_p, min_p;
   Order order;
   Random random;
   bool draws, describes;
@@ -127,12 +127,12 @@ void sample(Tensor logits, Tensor allowed, Tensor rows, Tensor temperature, Tens
   if (!ids && !choices) return;
   const Logits all(logits, allowed);
   const Problem p{
-      .summaries = Summaries(all, PerHead(temperature, temperature_constant), summaries),
+      .summaries = Summaries(all, FloatTable(temperature, temperature_constant), summaries),
       .rows = Indices(rows),
       .top_k = Indices(top_k),
       .top_k_constant = static_cast<int>(top_k_constant),
-      .top_p = PerHead(top_p, top_p_constant),
-      .min_p = PerHead(min_p, min_p_constant),
+      .top_p = FloatTable(top_p, top_p_constant),
+      .min_p = FloatTable(min_p, min_p_constant),
       .order = static_cast<Order>(order),
       .random = {Indices(seed), Indices(position), position_constant, Indices(key), static_cast<uint32_t>(stream)},
       .draws = !distribution,

@@ -18,7 +18,7 @@ struct alignas(8) Summary {
 };
 
 struct Temperatures {
-  PerHead of_request;
+  FloatTable of_request;
 
   __device__ bool is_greedy(int request) const { return !(of_request[request] > 0); }
 
@@ -36,7 +36,7 @@ struct Summaries {
   Divisor chunks;  // The number of chunks in a row.
   int count;
 
-  Summaries(const Logits& logits, PerHead temperatures, Tensor scratch)
+  Summaries(const Logits& logits, FloatTable temperatures, Tensor scratch)
       : logits(logits), temperatures{temperatures}, data(scratch.data<Summary>()),
         chunks(ceil_div(logits.first.width, kChunk)), count(logits.requests * logits.nodes.value * chunks.value) {
     expect_at_least("the number of summaries", scratch.elements() * 4 / sizeof(Summary), count);

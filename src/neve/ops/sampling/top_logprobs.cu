@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(kThreads, 1) top_kernel(const __grid_constant_
 void top_logprobs(Tensor logits, Tensor tokens, Tensor logprobs, Tensor ids, Tensor token_logprobs, Tensor summaries) {
   if (!ids && !tokens) return;
   const Tensor none(nullptr);
-  const Problem p{Summaries(Logits(logits, none), PerHead(none, 1), summaries),
+  const Problem p{Summaries(Logits(logits, none), FloatTable(none, 1), summaries),
                   Indices(tokens),
                   int(ids.size(1)),
                   int(tokens ? tokens.size(1) : 0),

@@ -24,7 +24,7 @@ struct Arguments {
 
 struct Batch {
   Indices page_table, kv_lens, q_offsets, page_offsets;
-  PerHead sinks, k_scale, v_scale;
+  FloatTable sinks, k_scale, v_scale;
   float* lse;
 
   Layout layout;

@@ -11,12 +11,12 @@ struct CacheWriter {
   enum class Format { kPlain, kE4m3, kE5m2 };
 
   Rows<uint8_t, 3> cache{};  // Its strides are in elements.
-  PerHead scale;
+  FloatTable scale;
   Divisor page_size;
   int64_t capacity = 0;
   Format format;
 
-  CacheWriter(Tensor tensor, PerHead scale) : scale(scale) {
+  CacheWriter(Tensor tensor, FloatTable scale) : scale(scale) {
     if (!tensor) return;
     cache = Rows<uint8_t, 3>(tensor);
     page_size = Divisor(tensor.size(1));

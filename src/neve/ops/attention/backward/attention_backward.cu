@@ -81,7 +81,7 @@ void attention_backward(Tensor q, Tensor k, Tensor v, Tensor kv_lens, Tensor q_o
   Problem p{Batch({q, k, none, kv_lens, q_offsets, kv_offsets, none, none, none, lse, scale, softcap, 1, 1, window_left,
                    window_right, false})};
   p.mask = Mask(mask, none);
-  p.alibi_slopes = PerHead(alibi_slopes, 0);
+  p.alibi_slopes = FloatTable(alibi_slopes, 0);
   p.stats = stats.data<RowStats>();
   p.placed = placed.data<PlacedRequest>();
   p.query_sums = query_sums.data<float>();

@@ -102,7 +102,7 @@ struct Problem : Batch {
   Operands<Source> resident, streamed;
   Operands<Rows<Element, 3>> gradients;  // Where the resident rows' gradients go.
   Mask mask;
-  PerHead alibi_slopes;
+  FloatTable alibi_slopes;
   RowStats* stats;
   PlacedRequest* placed;  // One more than the requests.
   float* query_sums;

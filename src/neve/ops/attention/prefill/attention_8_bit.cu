@@ -66,7 +66,7 @@ void attention_8_bit(Tensor q, Tensor k, Tensor v, Tensor page_table, Tensor kv_
   Problem p{Batch({q, k, page_table, kv_lens, q_offsets, page_offsets, sinks, k_scales, v_scales, lse, scale, softcap,
                    k_scale, v_scale, window_left, window_right, batch_invariant})};
   p.mask = Mask(mask, mask_offsets);
-  p.alibi_slopes = PerHead(alibi_slopes, 0);
+  p.alibi_slopes = FloatTable(alibi_slopes, 0);
   p.fewest_queries = fewest_queries;
   p.fewest_keys = INT32_MAX;
   if (q_scales) {

@@ -45,7 +45,7 @@ void prefill_attention(Tensor q, Tensor k, Tensor v, Tensor page_table, Tensor k
                    k_scale, v_scale, window_left, window_right, batch_invariant})};
   require(kExtras || !(softcap || alibi_slopes || mask || indices), "this variant of the kernel has no extras");
   p.mask = Mask(mask, mask_offsets);
-  p.alibi_slopes = PerHead(alibi_slopes, 0);
+  p.alibi_slopes = FloatTable(alibi_slopes, 0);
   p.masses = softmax_stats.data<Mass>();
   p.fewest_queries = fewest_queries;
   p.fewest_keys = fewest_keys;

@@ -87,7 +87,7 @@ struct Problem : Batch {
   const float* q_scales;  // Optional in 8 bits, and laid out like the LSE.
   ChosenKeys chosen;
   Mask mask;
-  PerHead alibi_slopes;
+  FloatTable alibi_slopes;
   Rows<Element, 3> out;
   WorkList* work_list;  // Null if the host has made the schedule, which is then `only_band`.
   Band only_band;

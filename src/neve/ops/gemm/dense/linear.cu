@@ -108,7 +108,7 @@ void linear(Tensor x, Tensor x_scale, Tensor x_global_scale, Tensor w, Tensor w_
   const Schedule::Choice choice{block_features, splits, pieces, most_blocks, shares_columns, shares_rows};
   const Operands operands{Operand(x, x_scale, x_global_scale, x_block_rows, x_block_columns, false),
                           Operand(w, w_scale, w_global_scale, w_block_rows, w_block_columns, swizzled),
-                          PerHead(bias, 0), Output(out), packed};
+                          FloatTable(bias, 0), Output(out), packed};
   const Launcher launcher(out);
   bool found = false;
   for_each_tile([&]<class Tile>(Tile tile) {

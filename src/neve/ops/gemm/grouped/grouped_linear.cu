@@ -118,7 +118,7 @@ void grouped_linear(Tensor x, Tensor x_scale, Tensor x_global_scale, Tensor w, T
     found = true;
     expect_at_least("the room in a tile's half", Tile::kHalf, half_rows);
     GroupedProblem p{{Operand(x, x_scale, x_global_scale, x_block_rows, x_block_columns, false),
-                      Operand(w, w_scale, w_global_scale, w_block_rows, w_block_columns, swizzled), PerHead(bias, 0),
+                      Operand(w, w_scale, w_global_scale, w_block_rows, w_block_columns, swizzled), FloatTable(bias, 0),
                       Output(out), packed}};
     p.segments = {Indices(offsets), Indices(lens), Indices(weight_ids), offsets ? int(offsets.size(0)) - 1 : rows, rows,
                   int(w.size(0))};

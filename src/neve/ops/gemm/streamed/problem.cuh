@@ -148,7 +148,7 @@ __device__ inline Shared& shared_memory() {
 // For a launcher's weight, whose other arguments have these names in every GEMM.
 inline Operands operands_of(Tensor x, const Operand& w, Tensor bias, Tensor out) {
   const Tensor none(nullptr);
-  return {Operand(x, none, none, 1, 0, false), w, PerHead(bias, 0), Output(out), true};
+  return {Operand(x, none, none, 1, 0, false), w, FloatTable(bias, 0), Output(out), true};
 }
 
 template <auto kKernel, class... More>

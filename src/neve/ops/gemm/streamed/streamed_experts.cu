@@ -13,7 +13,7 @@ namespace neve::gemm::streamed {
 
 struct Routing {
   Indices ids;
-  PerHead weights;
+  FloatTable weights;
   int experts;
   Divisor top_k, blocks;  // The latter are those of a choice, or of a token.
 
@@ -132,7 +132,7 @@ void streamed_experts(Tensor x, Tensor w, Tensor w_scale, Tensor w_global_scale,
   const Launcher launcher(out);
   const Problem p(operands_of(x, weight, bias, out), w, Norm(), 1, weights ? top_k : 1, activator.gap(w, interleaved),
                   {products, tiles, blocks, teams, warps, stages, steps_ahead, least_shared_bytes});
-  const Routing routing{Indices(ids), PerHead(weights, 0), int(w.size(0)), Divisor(top_k), Divisor(p.tiles)};
+  const Routing routing{Indices(ids), FloatTable(weights, 0), int(w.size(0)), Divisor(top_k), Divisor(p.tiles)};
   if (!weights) return launch<up_kernel>(launcher, p, 1, routing, activator);
   launch<down_kernel>(launcher, p, 1, routing, Divisor(p.tile_strips()),
                       ExpertAddends<X>(shared, shared_gate, residual));

@@ -14,8 +14,8 @@ struct Heads {
   Divisor head_dim;
   float inverse_head_dim;
   int q_heads, kv_heads;
-  PerHead norm_weights[2];  // For q and for k.
-  int head_blocks;          // 1 if no head is normalised.
+  FloatTable norm_weights[2];  // For q and for k.
+  int head_blocks;             // 1 if no head is normalised.
   rows::Angles<X> angles;
   Indices slots;
   rows::CacheWriter<X> caches[2];
@@ -105,11 +105,11 @@ void streamed_qkv(Tensor x, Tensor norm_weight, Tensor w, Tensor w_scale, Tensor
                     1.f / head_dim,
                     int(out.size(1)) / head_dim - 2 * kv_heads,
                     kv_heads,
-                    {PerHead(q_weight, 0), PerHead(k_weight, 0)},
+                    {FloatTable(q_weight, 0), FloatTable(k_weight, 0)},
                     q_weight || k_weight ? int(tiles * head_dim / out.size(1)) : 1,
                     rows::Angles<X>(cos, sin, positions, axes),
                     Indices(slots),
-                    {{k_cache, PerHead(k_scales, k_scale)}, {v_cache, PerHead(v_scales, v_scale)}}};
+                    {{k_cache, FloatTable(k_scales, k_scale)}, {v_cache, FloatTable(v_scales, v_scale)}}};
   const Operand weight(w, w_scale, w_global_scale, w_block_rows, w_block_columns, swizzled);
   const Norm norm(normalizes, x, norm_weight, eps, weight_offset, Tensor(nullptr));
   const Launcher launcher(out);
