@@ -92,7 +92,8 @@ void for_each_tile(Visit visit_any) {
   // A warp has two parts, which share each read of the tokens. Those reads bound mma.sync.
   if constexpr (kWeightBits == 4 && kXBits == 16 && kScaleSpan >= 64 && !tier::kSmallShared) {
     visit(Swapped<256, 48>());
-    visit(Swapped<256, 64>());
+    // MXFP4's scales take more registers in float16, and this tile would spill on 8.0.
+    if constexpr (!kWeightsAre<mxfp4> || !std::is_same_v<X, float16>) visit(Swapped<256, 64>());
   }
 #endif
 }
