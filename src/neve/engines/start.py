@@ -40,7 +40,10 @@ class Start:
         """`q` is `[heads, 576]`."""
         queries = q.expand(1, -1, -1).split(512, -1)
         caches, (table, lengths) = q.new_zeros(1, _PAGE_SIZE, q.shape[-1]).split(512, -1), _one_page(q.device)
-        self.will_call(("latents", q.dtype), lambda: neve.mla_attention(*queries, *caches, table, lengths, scale=1))  # type: ignore[call-overload]
+        attend = functools.partial(neve.mla_attention, *queries, *caches, table, lengths, scale=1)
+        # A few heads have a kernel of their own, but not in prompts or under `batch_invariant`.
+        for invariant in {False, len(q) <= 16}:
+            self.will_call(("latents", q.dtype, invariant), functools.partial(attend, batch_invariant=invariant))
 
     def finish(self) -> None:
         """Compiles what is missing, and says what neve serves."""

@@ -46,6 +46,11 @@ ATTENTION_8_BIT = OwnKernel(
     [{"dtype": dtype, "qk_dim": qk, "v_dim": v} for dtype in HALF for qk, v in EIGHT_BIT_DIMS],
     HOPPER,
 )
+MLA_FEW_HEADS = OwnKernel(
+    _HERE / "prefill/mla_few_heads.cu",
+    [{"dtype": dtype, "converts": converts} for dtype in HALF for converts in (0, 1)],
+    HOPPER,
+)
 DENSE_ATTENTION_8_BIT = OwnKernel(
     _HERE / "dense_8_bit/dense_attention_8_bit.cu", [{"dtype": dtype} for dtype in HALF], HOPPER
 )
@@ -72,6 +77,7 @@ SAMPLES: tuple[tuple[Kernel, Variant], ...] = (
     (PREFILL_ATTENTION, {"dtype": "bfloat16", "qk_dim": 128, "v_dim": 128, "converts": 0, "extras": 0}),
     (PREFILL_ATTENTION, {"dtype": "float16", "qk_dim": 576, "v_dim": 512, "converts": 1, "extras": 1}),
     (ATTENTION_8_BIT, {"dtype": "bfloat16", "qk_dim": 128, "v_dim": 128}),
+    (MLA_FEW_HEADS, {"dtype": "bfloat16", "converts": 0}),
     (DENSE_ATTENTION_8_BIT, {"dtype": "bfloat16"}),
     (SHORT_ATTENTION, {"dtype": "bfloat16"}),
     (ATTENTION_BACKWARD, {"dtype": "bfloat16", "qk_dim": 128, "v_dim": 128, "extras": 0}),

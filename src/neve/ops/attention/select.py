@@ -3,7 +3,8 @@
 from neve.ops.attention.call import Constants, Inputs
 from neve.ops.attention.decode import steps as decode
 from neve.ops.attention.dense_8_bit import steps as dense_8_bit
-from neve.ops.attention.prefill.steps import Taken, launch_8_bit, launch_prefill, multiplies_in_8_bits
+from neve.ops.attention.prefill import steps as prefill
+from neve.ops.attention.prefill.steps import Taken
 from neve.ops.attention.short import steps as short
 from neve.runtime.arrays import Array
 from neve.runtime.checks import INT32_MAX
@@ -26,20 +27,24 @@ def launch_forward(x: Inputs[Array], c: Constants, out: Array, lse: Array | None
         short.launch_short(x, c, out, lse, steps)
         taken = Taken(short.MOST_TOKENS, short.MOST_TOKENS)
         if x.layout == "ragged":
-            launch_prefill(x, c, out, lse, steps, taken=taken)
+            prefill.launch_prefill(x, c, out, lse, steps, taken=taken)
         return taken
 
     has_fp8_queries = x.q.itemsize == 1
     taken = Taken(_most_decoded_queries(x._replace(q=x.q._replace(dtype=out.dtype)), c, steps.gpu))
-    in_8_bits = taken.queries < ALL_QUERIES and multiplies_in_8_bits(x, c, steps.gpu)
+    in_8_bits = taken.queries < ALL_QUERIES and prefill.multiplies_in_8_bits(x, c, steps.gpu)
     if has_fp8_queries and in_8_bits:  # A copy of all the queries would cost more than the decode kernel saves.
         taken = Taken()
     elif has_fp8_queries:
         x = x._replace(q=steps.copied(x.q, out.dtype), q_rope=x.q_rope and steps.copied(x.q_rope, out.dtype))
     if taken.queries > 0:
         decode.launch_decode(x, c, out, lse, taken.queries, steps)
-    if taken.queries < ALL_QUERIES:
-        (launch_8_bit if in_8_bits else launch_prefill)(x, c, out, lse, steps, taken=taken)
+    if in_8_bits:
+        prefill.launch_8_bit(x, c, out, lse, steps, taken=taken)
+    elif prefill.has_few_heads(x, c, steps.gpu):
+        prefill.launch_few_heads(x, c, out, lse, steps)
+    elif taken.queries < ALL_QUERIES:
+        prefill.launch_prefill(x, c, out, lse, steps, taken=taken)
     return taken
 
 

@@ -18,11 +18,11 @@ __global__ void __launch_bounds__(kThreads, 1) attention_kernel(const __grid_con
   extern __shared__ Shared shared_memory[];
   Shared& shared = *static_cast<Shared*>(__cvta_shared_to_generic(uniform(shared_address(shared_memory))));
   const uint32_t warp = uniform(threadIdx.x / 32);
-  shared.query_barriers.init(kProducers, kValuesInKeys ? kRowWarps : kConsumers);
+  shared.query_barriers.init(kProducers, kHandsOver ? kRowWarps : kConsumers);
   // MLA's keys are read by the first warpgroup, and in 8 bits by the converters for the values.
-  shared.key_barriers.init(kProducers, kValuesInKeys ? kRowWarps + k8Bit * kConverters : kConsumers);
+  shared.key_barriers.init(kProducers, kHandsOver ? kRowWarps + k8Bit * kConverters : kConsumers);
   shared.value_barriers.init(kProducers, kConsumers);
-  if (kValuesInKeys) shared.handover_barriers.init(kRowWarps, kRowWarps);
+  if (kHandsOver) shared.handover_barriers.init(kRowWarps, kRowWarps);
   shared.item_barriers.init(1, kThreads / 32);
   if constexpr (kConverts || k8Bit) {
     shared.landed_key_barriers.init(kProducers, 1);
@@ -47,10 +47,10 @@ __global__ void __launch_bounds__(kThreads, 1) attention_kernel(const __grid_con
     merge_pieces(p, shared.last_slot, warp);
     if (p.q_offsets && p.fewest_queries == 1) zero_unowned_rows(p, p.out.inner(), p.work_list->owned, kConsumers);
   } else if (!kConverters || warp < kConsumers + kProducers) {
-    setmaxnreg_dec<kProducerRegisters>();
+    if constexpr (!kFewHeads) setmaxnreg_dec<kProducerRegisters>();
     produce(p, shared, warp - kConsumers);
   } else if constexpr (kConverters > 0) {
-    setmaxnreg_dec<kConverterRegisters>();
+    if constexpr (!kFewHeads) setmaxnreg_dec<kConverterRegisters>();
     await_inputs();
     convert(p, shared, warp - kConsumers - kProducers);
   }

@@ -189,7 +189,12 @@ struct Handover {
   } notes[128];
 };
 
-constexpr int kHandovers = k8Bit ? 2 : 1;
+// With few heads the warps hand each other their scores. The padding keeps a warp's reads in different banks.
+struct alignas(8) PooledScores {
+  float of_row[kRows][kKeys + 8];
+};
+
+constexpr int kHandovers = k8Bit || kFewHeads ? 2 : 1;
 
 // The 8-bit products take their right operand with the keys along a row. Steps of 64 keys put the second half of the
 // columns beside the first. Eight rows of ones follow, whose product is the sum of the weights.
@@ -214,7 +219,7 @@ struct Shared {
   KeyTile keys[kTiling.key_stages];
   ValueStage values[kTiling.value_stages];
   std::conditional_t<kHasStoreBuffer, StoreBuffer<kValueDim>, Nothing> store_buffers[kConsumers];
-  std::conditional_t<kValuesInKeys, Handover, Nothing> handovers[kHandovers];
+  std::conditional_t<kHandsOver, Handover, std::conditional_t<kFewHeads, PooledScores, Nothing>> handovers[kHandovers];
   Presence presence[kTiling.key_stages];
   Item items[kQueuedItems];
   int last_slot;

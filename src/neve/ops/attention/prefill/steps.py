@@ -9,7 +9,9 @@ from neve.ops.attention.kernels import (
     ATTENTION_8_BIT,
     BLOCK_SPARSE_DIMS,
     EIGHT_BIT_DIMS,
+    LATENT_DIM,
     LATENT_DIMS,
+    MLA_FEW_HEADS,
     PLAIN_PREFILL_DIMS,
     PREFILL_ATTENTION,
     PREFILL_DIMS,
@@ -32,6 +34,7 @@ SERVES = _SERVED_IN_8_BITS | {
 # Room for the partial results of split-KV. The kernel splits no further than this allows.
 _SLOTS_PER_SM = 2
 _E4M3 = "float8_e4m3fn"
+_FEW_HEADS = 16
 
 
 class Taken(NamedTuple):
@@ -69,6 +72,16 @@ def multiplies_in_8_bits(x: Inputs[Array], c: Constants, gpu: Gpu) -> bool:
     )
 
 
+def has_few_heads(x: Inputs[Array], c: Constants, gpu: Gpu) -> bool:
+    """Whether MLA has so few rows for each token's chosen keys, or on average for each request's."""
+    if x.layout != "latent" or not gpu.tier.wgmma or padded_dims(x, LATENT_DIMS)["v_dim"] < LATENT_DIM:
+        return False
+    tokens, heads, _ = x.q.shape
+    if x.indices is not None:
+        return heads <= _FEW_HEADS
+    return tokens * heads <= _FEW_HEADS * x.requests() and not c.batch_invariant
+
+
 def launch_prefill(
     x: Inputs[Array], c: Constants, out: Array, lse: Array | None, steps: Steps,
     *, taken: Taken = _NONE_TAKEN, softmax_stats: Array | None = None,
@@ -100,6 +113,12 @@ def launch_8_bit(x: Inputs[Array], c: Constants, out: Array, lse: Array | None, 
         ATTENTION_8_BIT, variant, **_arguments(ATTENTION_8_BIT, variant, x, c, steps), out=out, lse=lse,
         q_codes=codes, q_tail_codes=tail_codes, q_scales=scales, fewest_queries=taken.queries + 1,
     )  # fmt: skip
+
+
+def launch_few_heads(x: Inputs[Array], c: Constants, out: Array, lse: Array | None, steps: Steps) -> None:
+    check_served("attention", x, c, _SERVED_IN_8_BITS)
+    variant: Variant = {"dtype": out.dtype, "converts": int(x.k.itemsize == 1)}
+    steps.launch(MLA_FEW_HEADS, variant, **_arguments(MLA_FEW_HEADS, variant, x, c, steps), out=out, lse=lse)
 
 
 def _allocate_step_lists(x: Inputs[Array], variant: Variant, steps: Steps) -> Array:

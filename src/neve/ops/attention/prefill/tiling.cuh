@@ -6,6 +6,10 @@
 #include <neve/swizzled_tile.cuh>
 #include <neve/tier.cuh>
 
+#ifndef FEW_HEADS
+#define FEW_HEADS 0
+#endif
+
 namespace neve::prefill {
 
 using Element = DTYPE;
@@ -23,8 +27,9 @@ using Operand = std::conditional_t<k8Bit, float8_e4m3fn, Element>;
 
 // In MLA the last slab of a query, and of a key, comes from a tensor of its own.
 constexpr bool kLatent = kValueDim >= 256 && kQkDim == kValueDim + kSlabColumns;
-// Then the first warpgroup also makes the weights for the second.
 constexpr bool kValuesInKeys = kLatent && tier::kWgmma;
+// Then the first warpgroup makes the weights for the second, unless there are so few heads that one does all.
+constexpr bool kFewHeads = FEW_HEADS, kHandsOver = kValuesInKeys && !kFewHeads;
 // In 16 bits each warpgroup's half of the values then has a ring: the first that of the keys, and the second, with the
 // last slab, that of the values. So a product starts when half of a step has landed, and frees each half by itself.
 constexpr bool kHalvesLatents = kValuesInKeys && !k8Bit;
@@ -41,7 +46,9 @@ struct Tiling {
 
 // Converters get equal shares of a step, and their registers are the consumers' loss.
 constexpr Tiling kTiling =
-#if PRODUCTS_IN_8_BITS
+#if FEW_HEADS
+    Tiling{16, 64, 3, 2, 4, false};
+#elif PRODUCTS_IN_8_BITS
     kLatent         ? Tiling{64, 64, 2, 2, 2, false}
     : kQkDim == 128 ? Tiling{128, 128, 4, 3, 1, true}
                     : Tiling{128, 64, 4, 3, 1, false};

@@ -45,7 +45,8 @@ struct WarpRows {
   static constexpr int kBodySlabs = Tile::kSlabs - kHasTail;
   using Narrow = NarrowSlabs<kBodySlabs>;
   // A warp has a multiple of so many rows.
-  static constexpr int kBatchRows = std::min({kProducerKeys, kRows / kProducers, 16});
+  static constexpr int kBatchRows =
+      std::min({kProducerKeys, std::is_same_v<Tile, QueryTile> ? kRows / kProducers : 16, 16});
 
   __device__ int own_row(int i) const { return 4 * i + lane / 8; }
   __device__ int own_column(int slab) const { return slab * kSlabColumns + lane % 8 * 8; }
