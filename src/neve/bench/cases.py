@@ -40,6 +40,12 @@ PORTABLE_SUITES: dict[str, Sequence[Case]] = {
 }
 """For the portable tier, beside the peers that use the same instructions."""
 
+SUSTAINED_SUITES: dict[str, Sequence[Case]] = {
+    "sustained-model": model_cases.SUITES["model"],
+    "sustained-products": (*gemm_cases.LARGEST, moe_cases.SUITES["grouped-fp8"][1]),
+}
+"""These are timed under a lasting load, and so at the clocks that the card's power limit allows."""
+
 SUITES: dict[str, Sequence[Case]] = {
     **attention_cases.SUITES,
     "indexer": indexer_cases.CASES,
@@ -53,6 +59,7 @@ SUITES: dict[str, Sequence[Case]] = {
     "engines": engine_cases.CASES,
     "transformers": generation_cases.CASES,
     "diffusion": diffusion_cases.CASES,
+    **SUSTAINED_SUITES,
     **PORTABLE_SUITES,
 }
 
@@ -79,6 +86,8 @@ RIVALS = {
     "delta-rule": ("flashinfer", "fla"),
     "mamba": ("triton",),
     "model": ("cublas+flashinfer",),
+    "sustained-model": ("cublas+flashinfer",),
+    "sustained-products": ("deepgemm", "cutlass", "humming", "machete"),
     "step": ("floor",),
     "engines": ("stock",),
     "transformers": ("compiled",),

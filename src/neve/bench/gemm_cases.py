@@ -96,6 +96,10 @@ _LAYER_TOKENS = (1, 24, 64, 160, 512, 1024, 2048, 8192)
 _IN_8_BITS = _grid((1, 32, 256, 3000), ((10240, 5120), (5120, 25600), (7168, 2048)))
 _IN_4_BITS = _grid((1, 16, 48, 128, 512), ((10240, 5120), (51200, 5120), (5120, 25600), (3584, 3584)))
 
+LARGEST = _cases(("row scales", "block scales", "INT8"), ((3000, 5120, 25600),)) + _cases(
+    ("INT4",), ((512, 51200, 5120),), named=True
+)
+
 SUITES = {
     "gemm-fp8": _cases(("row scales",), _IN_8_BITS[:8], named=True) + _cases(("block scales",), _IN_8_BITS, named=True),
     "gemm-int8": _cases(("INT8",), _IN_8_BITS[:8]),

@@ -37,7 +37,9 @@ _FAMILIES = {
 _AGREEMENT = 0.1
 
 
-def measure(case: Case, peers: Mapping[str, Peer], left_out: Callable[[str, str], None]) -> dict[str, float]:
+def measure(
+    case: Case, peers: Mapping[str, Peer], left_out: Callable[[str, str], None], *, sustained: bool = False
+) -> dict[str, float]:
     """Microseconds per call, by implementation. `left_out` hears of each peer that cannot serve the case."""
     assert not isinstance(case, EngineCase | DiffusionCase)
     family: Any = _FAMILIES[type(case)]
@@ -74,6 +76,8 @@ def measure(case: Case, peers: Mapping[str, Peer], left_out: Callable[[str, str]
             timers[name] = tuned[0] if len(tuned) == 1 else min(tuned, key=lambda own: own.microseconds(rest_seconds))
         elif refusals:
             left_out(name, refusals[0])
+    if sustained:
+        return {name: timer.sustained_microseconds() for name, timer in timers.items()}
     medians = medians_in_turns(timers, lambda timer, _: timer.microseconds(rest_seconds))
     if isinstance(case, ModelCase) and not case.vocabulary:
         medians["floor"] = case.bytes / read_bandwidth() / 1e3

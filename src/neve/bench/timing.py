@@ -18,6 +18,8 @@ _ROTATED_BYTES = 150e6
 _MOST_INPUT_SETS = 24
 _CALLS_PER_GRAPH = 8
 _REPLAYS = 7
+# The first is for the card to lower its clocks to its power limit.
+_SETTLING_SECONDS = _SUSTAINED_SECONDS = 1.5
 
 
 def input_sets(bytes_per_call: int) -> int:
@@ -58,15 +60,23 @@ class Timer:
         torch.cuda.synchronize()
         # Every measurement starts from a card that has rested, and so at the same clocks.
         time.sleep(rest_seconds)
-        times = []
-        for _ in range(_REPLAYS):
-            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            start.record()
+        return statistics.median(self._time_replays(1) for _ in range(_REPLAYS))
+
+    def sustained_microseconds(self) -> float:
+        """The mean of calls that follow each other without a rest, as on a busy server."""
+        replays_a_second = 1e6 / (self._time_replays(1) * len(self._calls))
+        for _ in range(math.ceil(_SETTLING_SECONDS * replays_a_second)):
             self._replay()
-            end.record()
-            end.synchronize()
-            times.append(start.elapsed_time(end) * 1e3 / len(self._calls))
-        return float(statistics.median(times))
+        return self._time_replays(math.ceil(_SUSTAINED_SECONDS * replays_a_second))
+
+    def _time_replays(self, count: int) -> float:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        for _ in range(count):
+            self._replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) * 1e3 / (count * len(self._calls))
 
 
 def medians_in_turns(timed: Mapping[Key, Timed], microseconds: Callable[[Timed, int], float]) -> dict[Key, float]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from neve.bench.cases import PORTABLE_SUITES, SUITES, Case
+from neve.bench.cases import PORTABLE_SUITES, SUITES, SUSTAINED_SUITES, Case
 from neve.bench.results import Results, file_name
 from neve.build.target import choose_target
 from neve.build.tiers import PORTABLE_TIER
@@ -66,6 +66,9 @@ def _run(suites: tuple[str, ...], folder: Path, with_peers: bool) -> None:
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     console.print(f"{gpu} reads at {read_bandwidth():.0f} GB/s. Peers: {', '.join(packages) or 'none'}.")
 
+    def report_left_out(peer: str, reason: str) -> None:
+        console.print(f"  without {peer}: {reason}")
+
     def time_kernels(suite: str) -> Iterator[tuple[Case, dict[str, float]]]:
         known = peers.PORTABLE_PEERS if suite in PORTABLE_SUITES else peers.PEERS
         adapters = {name: peer for name, peer in known.items() if peer.distribution in (None, *packages)}
@@ -73,7 +76,7 @@ def _run(suites: tuple[str, ...], folder: Path, with_peers: bool) -> None:
             for case in progress.track(SUITES[suite], description=suite):
                 console.print(f"{suite}: {case.name}")
                 try:
-                    yield case, measure(case, adapters, lambda who, why: console.print(f"  without {who}: {why}"))
+                    yield case, measure(case, adapters, report_left_out, sustained=suite in SUSTAINED_SUITES)
                 except torch.OutOfMemoryError:
                     console.print("  left out: it does not fit in this GPU's memory")
 
