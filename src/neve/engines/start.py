@@ -42,7 +42,7 @@ class Start:
         caches, (table, lengths) = q.new_zeros(1, _PAGE_SIZE, q.shape[-1]).split(512, -1), _one_page(q.device)
         attend = functools.partial(neve.mla_attention, *queries, *caches, table, lengths, scale=1)
         # A few heads have a kernel of their own, but not in prompts or under `batch_invariant`.
-        for invariant in {False, len(q) <= 16}:
+        for invariant in (False, True):
             self.will_call(("latents", q.dtype, invariant), functools.partial(attend, batch_invariant=invariant))
 
     def finish(self) -> None:

@@ -42,7 +42,7 @@ def launch_gemm(
         tokens = out.shape[-2] if w.data.ndim == 3 else math.prod(out.shape[:-1])
         if w.width % VECTOR != 0 or tokens >= _fewest_tokens_for_cublas(x.code, w.code, forms, steps.gpu):
             left, right = dequantized(x, out.dtype, steps), dequantized(w, out.dtype, steps)
-            steps.run(_launch_cublas if accumulates else _multiply_by_cublas, left.data, right.data, bias, out)
+            steps.run(_add_by_cublas if accumulates else _multiply_by_cublas, left.data, right.data, bias, out)
             return
     x, w = bring_to_forms(forms, x, w, steps)
     if out.ndim <= w.data.ndim:
@@ -111,7 +111,7 @@ def _multiply_by_cublas(x: Tensor, w: Tensor, bias: Tensor | None, out: Tensor) 
         out.copy_(result.view(out.shape))
 
 
-def _launch_cublas(x: Tensor, w: Tensor, bias: Tensor | None, out: Tensor) -> None:
+def _add_by_cublas(x: Tensor, w: Tensor, bias: Tensor | None, out: Tensor) -> None:
     if bias is None and out.dim() == 2:
         torch.addmm(out, x, w.mT, out=out)
     else:
