@@ -46,7 +46,7 @@ struct WarpRows {
   using Narrow = NarrowSlabs<kBodySlabs>;
   // A warp has a multiple of so many rows.
   static constexpr int kBatchRows =
-      std::min({kProducerKeys, std::is_same_v<Tile, QueryTile> ? kRows / kProducers : 16, 16});
+      std::min({16, kProducerKeys, std::is_same_v<Tile, QueryTile> ? kRows / kProducers : kProducerKeys});
 
   __device__ int own_row(int i) const { return 4 * i + lane / 8; }
   __device__ int own_column(int slab) const { return slab * kSlabColumns + lane % 8 * 8; }
