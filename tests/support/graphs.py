@@ -1,4 +1,5 @@
 import contextlib
+import gc
 
 import torch
 from torch.utils import _pytree as pytree
@@ -11,9 +12,27 @@ def capture(function):
     # torch cannot create its cuBLAS handle during a capture, and this may be the process's first product.
     torch.cuda.current_blas_handle()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    # Collecting a graph that an earlier test left in a cycle would spoil the capture.
+    with without_the_collector(), torch.cuda.graph(graph):
         results = function()
     return graph, results
+
+
+@contextlib.contextmanager
+def without_the_collector():
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+def assert_can_be_dropped_during_a_capture(owners):
+    """Empties the list in the midst of a capture, as the collector might."""
+    x = torch.zeros(1, device="cuda")
+    graph, _ = capture(lambda: (x.add_(1), owners.clear(), x.add_(2)))
+    graph.replay()
+    assert x.item() == 3
 
 
 def on_streams(streams, calls, times):

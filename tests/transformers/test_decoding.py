@@ -10,6 +10,8 @@ import torch
 import neve
 from tests.support.decoding import counted_steps, decoded_logits
 from tests.support.gpus import needs_bfloat16
+from tests.support.graphs import assert_can_be_dropped_during_a_capture, without_the_collector
+from tests.support.memory import assert_same_bits
 
 transformers = pytest.importorskip("transformers")
 
@@ -187,8 +189,7 @@ def test_quantized_layers_are_joined_and_fused(model_type, format, options, devi
 def test_a_cache_and_a_model_are_freed_at_once(device):
     model = pair("llama", device)[0]
     gc.collect()
-    gc.disable()
-    try:
+    with without_the_collector():
         cache = started(model, tokens_of(device, 2, 7))
         buffer = weakref.ref(cache.layers[0].keys.untyped_storage())
         del cache
@@ -196,8 +197,17 @@ def test_a_cache_and_a_model_are_freed_at_once(device):
         cache, weight = started(model, tokens_of(device, 2, 7)), weakref.ref(model.model.layers[0].mlp.up_proj)
         del model
         assert weight() is None and cache.get_seq_length() == 7
-    finally:
-        gc.enable()
+
+
+@pytest.mark.gpu
+def test_a_cache_may_be_freed_while_its_user_captures_a_graph():
+    model, tokens = pair("llama", "cuda")[0], tokens_of("cuda", 2, 7)
+    with counted_steps() as steps:
+        owners = [started(model, tokens)]
+    assert steps["recorded"] == 1
+    keys = owners[0].layers[0].keys.clone()
+    assert_can_be_dropped_during_a_capture(owners)
+    assert_same_bits(started(model, tokens).layers[0].keys, keys)
 
 
 @pytest.mark.gpu

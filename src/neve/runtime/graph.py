@@ -24,6 +24,7 @@ class _Workspace(NamedTuple):
 
     stream: torch.cuda.Stream
     pool: Any
+    executable: ctypes.c_void_p
 
 
 # By the stream that replays the graphs. Destroying a pool while another thread records would end the process.
@@ -34,14 +35,18 @@ class Graph(Generic[T]):
     """Records `function`, none of whose work is done until `replay`. It raises if the function waits for the GPU."""
 
     def __init__(self, function: Callable[[], T], device: torch.device) -> None:
-        self._device, self._executable = device, ctypes.c_void_p()
         with torch.cuda.device(device):
             idle = _IDLE[torch.cuda.current_stream()]
             try:
                 workspace = idle.pop()
             except IndexError:
-                workspace = _Workspace(torch.cuda.Stream(priority=-1), torch.cuda.MemPool())
-            weakref.finalize(self, _release, self._executable, idle, workspace).atexit = False
+                workspace = _Workspace(torch.cuda.Stream(priority=-1), torch.cuda.MemPool(), ctypes.c_void_p())
+            self._device, self._executable = device, workspace.executable
+            # A graph may be collected during a capture, which destroying it would spoil. Its successor does that.
+            weakref.finalize(self, idle.append, workspace).atexit = False
+            if self._executable:
+                _call("cuGraphExecDestroy", self._executable)
+                self._executable.value = None
             with torch.cuda.stream(workspace.stream), torch.cuda.use_mem_pool(workspace.pool):
                 self._result = self._record(function, ctypes.c_void_p(workspace.stream.cuda_stream))
 
@@ -65,12 +70,6 @@ class Graph(Generic[T]):
             if graph:
                 _driver().cuGraphDestroy(graph)
         return result
-
-
-def _release(executable: ctypes.c_void_p, idle: list[_Workspace], workspace: _Workspace) -> None:
-    if executable:
-        _driver().cuGraphExecDestroy(executable)
-    idle.append(workspace)
 
 
 _driver: Callable[[], Any] = functools.cache(load_driver)

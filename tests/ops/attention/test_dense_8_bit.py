@@ -8,6 +8,7 @@ from neve.ops.attention.dense_8_bit import steps
 from tests.support.batches import Batch, assert_unattended, attend, dense_attention
 from tests.support.blocks import draw_blocks, for_each_key
 from tests.support.gpus import tier_of
+from tests.support.graphs import capture
 from tests.support.memory import assert_same_bits, poisoned_allocations
 from tests.support.models import record_smollm2_attention, record_vit_attention, recording
 
@@ -137,8 +138,7 @@ def test_items_that_two_blocks_share_keep_their_bits(gpu, requests, keys):
 def test_more_items_than_blocks_in_a_graph_on_views():
     q, k, v = torch.randn(2, 3, 12, 1500, 128, dtype=torch.bfloat16, device="cuda").transpose(2, 3).unbind(1)
     neve.attention(q, k, v, precision="8bit")
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        out = neve.attention(q, k, v, precision="8bit")
+    graph, out = capture(lambda: neve.attention(q, k, v, precision="8bit"))
     k.normal_()
     graph.replay()
     assert_same_bits(out, neve.attention(q, k, v, precision="8bit"))

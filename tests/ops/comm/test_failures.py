@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import neve
 from neve.ops.comm import connection, peer_memory
-from tests.support.graphs import capture
+from tests.support.graphs import assert_can_be_dropped_during_a_capture, capture
 from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.no_memcheck
@@ -128,18 +128,19 @@ def test_an_obstacle_on_one_rank_makes_all_fall_back(device, target, reason):
 
 
 def closing(rank, ranks):
-    for leave in (neve.Communicator.close, lambda _: None):
-        communicator = neve.Communicator(timeout=60)
-        address = communicator._connection._own
-        assert peer_memory.bytes_from(address) > 16 << 20
-        leave(communicator)
-        del communicator
+    owners = [neve.Communicator(timeout=60)]
+    dropped = owners[0]._connection._own
+    assert_can_be_dropped_during_a_capture(owners)
+    with neve.Communicator(timeout=60) as communicator:
+        closed = communicator._connection._own
+        assert peer_memory.bytes_from(closed) > 16 << 20
+    for address in (dropped, closed):
         with pytest.raises(RuntimeError, match="cuMemGetAddressRange"):
             peer_memory.bytes_from(address)
 
 
 @pytest.mark.gpu
-def test_closing_or_dropping_it_frees_the_memory():
+def test_closing_frees_its_memory_and_the_next_frees_that_of_a_dropped_one():
     run_ranks(closing, 2)
 
 

@@ -20,6 +20,13 @@ from neve.runtime.checks import as_float, as_positive
 from neve.runtime.tensors import describe
 
 _NUMBERS = itertools.count()
+# An open communicator may be collected during a capture, which freeing its memory would spoil. The next does that.
+_DROPPED: list[Connection] = []
+
+
+def _leave_to_the_next(connection: Connection) -> None:
+    if connection.window:
+        _DROPPED.append(connection)
 
 
 class Communicator:
@@ -49,12 +56,13 @@ class Communicator:
             raise ValueError(f"max_bytes must be at most {messages.MOST_BYTES}, not {max_bytes}")
         timeout, roll = _as_timeout(timeout), RollCall(group)
         self.rank, self.world_size = group.rank(), group.size()
+        while _DROPPED:
+            _DROPPED.pop().close(timeout, together=False)
         self._fallback = Fallback(group, roll, timeout)
         self._connection = Connection(roll, self.rank, max_bytes, timeout)
         self._is_closed, self._number = False, next(_NUMBERS)
         operators.COMMUNICATORS[self._number] = self
-        # At exit the driver frees everything, and the peers may be gone.
-        weakref.finalize(self, self._connection.close, timeout, together=False).atexit = False
+        weakref.finalize(self, _leave_to_the_next, self._connection)
         if self.fallback_reason and self.world_size > 1 and torch.cuda.is_available():
             warnings.warn(f"neve's collectives go through torch.distributed: {self.fallback_reason}", stacklevel=2)
 
