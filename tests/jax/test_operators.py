@@ -184,7 +184,7 @@ import sys
 sys.modules["torch"] = None
 import jax, jax.numpy as jnp
 from flash_attn_jax import flash_mha
-v = jax.device_put(jnp.arange(4, dtype=jnp.bfloat16).repeat(64).reshape(1, 4, 1, 64), jax.devices("{platform}")[0])
+v = jax.device_put(jnp.arange(4, dtype=jnp.float16).repeat(64).reshape(1, 4, 1, 64), jax.devices("{platform}")[0])
 print(flash_mha(0 * v, v, v, is_causal=True)[0, :, 0, 0].tolist())
 """
     printed = subprocess.check_output([sys.executable, "-m", "neve", "run", sys.executable, "-c", program], text=True)

@@ -12,8 +12,8 @@ def capture(function):
     # torch cannot create its cuBLAS handle during a capture, and this may be the process's first product.
     torch.cuda.current_blas_handle()
     graph = torch.cuda.CUDAGraph()
-    # Collecting a graph that an earlier test left in a cycle would spoil the capture.
-    with without_the_collector(), torch.cuda.graph(graph):
+    # What earlier tests left would spoil the capture: the calls of JAX's own threads, or a graph that is collected.
+    with without_the_collector(), torch.cuda.graph(graph, capture_error_mode="thread_local"):
         results = function()
     return graph, results
 
