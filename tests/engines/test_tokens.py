@@ -19,7 +19,7 @@ class Run(NamedTuple):
     checkpoint: str
     backend: str | None = "neve"
     extra: str = ""
-    """EAGLE's drafts as a "chain" or a "tree", or an "fp8_cache"."""
+    """EAGLE's drafts as a "chain" or a "tree", an "fp8_cache", or "http" for the engine's server."""
 
 
 _UNDER_NEVE_RUN = {
@@ -35,6 +35,7 @@ _UNDER_NEVE_RUN = {
 _WITH_THE_PLUGIN = {
     Run("llama", extra="chain"): "rope",
     Run("qwen3", extra="fp8_cache"): "rope",
+    Run("qwen3_moe-fp8_blocks", extra="http"): "experts rope",
     Run("gemma2"): "",
     **{Run(name): "experts" for name in ("deepseek_v3", "gpt_oss")},
     **{Run(name): "rope" for name in ("qwen2-int8", "llama-int4", "qwen2-awq", "qwen3-gptq")},
@@ -74,7 +75,7 @@ def serve(run_in, tmp_path):
         if samples := under_neve_run and run.checkpoint == "llama":
             rounds.append((first, {"top_k": judge.TOP_K, "top_p": 0.99}))
         job = {
-            "is_hybrid": is_hybrid,
+            "is_hybrid": is_hybrid, "over_http": run.extra == "http",
             "engine": environment.partition("-")[0], "model": str(tmp_path / "served"), "backend": run.backend,
             "draft": str(tmp_path / "eagle") if has_drafts else None, "tree": run.extra == "tree",
             "cache_dtype": "fp8_e4m3" if has_fp8_cache else "auto", "rounds": rounds, "new_tokens": judge.NEW_TOKENS,
