@@ -21,6 +21,19 @@ def test_dense_decoding(device, queries, causal):
     batch.assert_matches(out, lse.mT, causal=causal)
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize(("kv_lens", "first_column"), [([130], 0), ([130, 5, 200], 0), ([5, 200], 2)])
+def test_a_view_of_the_tables_first_column_stands_for_its_rows(device, kv_lens, first_column, is_compiled):
+    """SGLang captures its graphs with such a view, and replays them with longer requests."""
+    batch = latent_batch(device, kv_lens)
+    given = batch.paged(64)
+    table = torch.nn.functional.pad(given["page_table"], (first_column, 0))[:, first_column : first_column + 1]
+    attend = flash_mla.flash_mla_with_kvcache
+    attend = torch.compile(attend, backend="aot_eager") if is_compiled else attend
+    out, lse = attend(torch.stack(batch.q), given["k_cache"], table, given["kv_lens"], 512)
+    batch.assert_matches(out, lse.mT)
+
+
 def test_dense_decoding_in_fp8(device):
     batch = latent_batch(device, [130, 5], cache_dtype=E4M3)
     given, q = batch.paged(64), torch.stack(batch.q).to(E4M3)
@@ -91,12 +104,14 @@ def test_logits_between_each_querys_limits(device):
 
 
 @pytest.mark.parametrize("lens", [[128, 70], [[127, 128], [69, 70]]], ids=["of requests", "of queries"])
-def test_paged_logits(device, lens):
+@pytest.mark.parametrize("columns", [2, 1], ids=["whole table", "view of a column"])
+def test_paged_logits(device, lens, columns):
     q, codes, scales, weights, expected = draw_indexer(device, 4, 256)
     cache = torch.cat([x.view(4, -1).view(torch.uint8) for x in (codes, scales)], 1).view(4, 64, 1, 132)
     table, lens = (torch.tensor(x, dtype=torch.int32, device=device) for x in ([[2, 0], [3, 1]], lens))
     schedule = deep_gemm.get_paged_mqa_logits_metadata(lens, 64, 132)
-    found = deep_gemm.fp8_paged_mqa_logits(q.unflatten(0, (2, 2)), cache, weights, lens, table, schedule, 200, True)
+    q = q.unflatten(0, (2, 2))
+    found = deep_gemm.fp8_paged_mqa_logits(q, cache, weights, lens, table[:, :columns], schedule, 200, True)
     for token, length in enumerate([127, 128, 69, 70]):
         assert torch.equal(
             found[token, :length], expected[token].view(4, 64)[table[token // 2].long()].flatten()[:length]

@@ -36,6 +36,19 @@ def slots_of(page_table: Tensor, requests: Tensor, positions: Tensor, page_size:
     return (page_table[requests, inside].long() * page_size + positions % page_size).masked_fill(inside != columns, -1)
 
 
+def whole_rows(page_table: Tensor) -> Tensor:
+    """The table of which this may be only the first columns, for the peers that know no width but the rows' stride.
+
+    SGLang relies on that: it captures a graph with one column, and replays it with requests of any length.
+    """
+    if page_table.dim() != 2 or page_table.stride(1) != 1 or page_table.stride(0) <= page_table.shape[1]:
+        return page_table
+    rows, stride = len(page_table), page_table.stride(0)
+    last_row = int(page_table.storage_offset()) + (rows - 1) * stride
+    stored = page_table.untyped_storage().nbytes() // page_table.itemsize
+    return page_table.as_strided((rows, min(stride, stored - last_row)), (stride, 1))
+
+
 def in_float8(x: Tensor) -> bool:
     return x.dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import neve
-from neve.compat.batches import even_offsets
+from neve.compat.batches import even_offsets, whole_rows
 from neve.compat.refusals import refuse, screen
 
 _SCALE_BYTES = 4
@@ -44,7 +44,7 @@ def fp8_paged_mqa_logits(
     codes, scales = kv_cache.view(torch.uint8).flatten(1).split([page_size * width, page_size * _SCALE_BYTES], 1)
     has_lens = context_lens.dim() == 2
     return neve.index_scores(
-        q.flatten(0, 1), weights, codes.view(q.dtype).unflatten(1, (page_size, width)), block_table,
+        q.flatten(0, 1), weights, codes.view(q.dtype).unflatten(1, (page_size, width)), whole_rows(block_table),
         context_lens.amax(1) if has_lens else context_lens, q_offsets=even_offsets(requests, queries, q.device),
         key_scales=scales.view(torch.float32), lens=context_lens.flatten() if has_lens else None, fill=clean_logits,
         out=weights.new_empty(requests * queries, max_context_len, dtype=torch.float32),

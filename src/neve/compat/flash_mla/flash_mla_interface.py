@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import neve
-from neve.compat.batches import even_offsets, in_float8, widened
+from neve.compat.batches import even_offsets, in_float8, whole_rows, widened
 from neve.compat.refusals import refuse
 
 _SCHEDULE_WORDS = 8
@@ -43,7 +43,8 @@ def flash_mla_with_kvcache(
         raise ValueError("without indices, block_table and cache_seqlens must be given")
     else:
         q_offsets = None if queries == 1 else even_offsets(requests, queries, q.device)
-        pages = {"page_table": block_table, "kv_lens": cache_seqlens, "q_offsets": q_offsets, "causal": causal}
+        table = whole_rows(block_table)
+        pages = {"page_table": table, "kv_lens": cache_seqlens, "q_offsets": q_offsets, "causal": causal}
     if cache.itemsize == 1 and cache.shape[-1] != width:
         cache = cache.view(torch.uint8)
     elif in_float8(cache):
