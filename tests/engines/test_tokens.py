@@ -26,10 +26,14 @@ _UNDER_NEVE_RUN = {
     "sglang": [
         Run("llama", "fa3", "chain"), Run("llama", "flashinfer", "tree"), Run("qwen3-fp8", "fa3"),
         Run("qwen3_moe-fp8_blocks", "flashinfer"), Run("deepseek_v3", "fa3"), Run("deepseek_v3", "flashinfer"),
+        Run("gemma2", "fa3"), Run("gemma2", "flashinfer"), Run("qwen3", "flashinfer", "fp8_cache"),
     ],
     # Later versions take FlashMLA from a package of its own.
     "sglang-0.5.17": [Run("deepseek_v3", "flashmla")],
-    "vllm": [Run("llama", None), Run("qwen3_moe-fp8_blocks", "FLASHINFER")],
+    "vllm": [
+        Run("llama", None), Run("qwen3_moe-fp8_blocks", "FLASHINFER"), Run("llama", "FLASHINFER", "chain"),
+        Run("gemma2", None), Run("qwen3", "FLASHINFER", "fp8_cache"),
+    ],
 }  # fmt: skip
 # With the parts that the plugin must serve, beside attention and the linear layers.
 _WITH_THE_PLUGIN = {

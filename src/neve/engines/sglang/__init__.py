@@ -15,6 +15,7 @@ _BACKEND_FIELDS = [f"{kind}attention_backend" for kind in ("", "prefill_", "deco
 _MARK = "neve_plugin"
 _TREE_SAMPLERS = [f"sglang.kernels.ops.speculative.{kind}verify_sampling" for kind in ("", "multi_cta_")]
 _SCHEDULER = "sglang.srt.managers.scheduler"
+_FLASHINFER_BACKEND = "sglang.srt.layers.attention.flashinfer_backend.FlashInferAttnBackend"
 
 
 def register() -> None:
@@ -30,13 +31,23 @@ def register() -> None:
     # A process that will make a scheduler has imported it already, and the others need not.
     if _SCHEDULER in sys.modules:
         HookRegistry.register(f"{_SCHEDULER}.Scheduler.__init__", _take_if_marked, HookType.BEFORE)
-        if not is_before_1_0 and _is_under_neve_run() and is_supported("sglang"):
+        if not (_is_under_neve_run() and is_supported("sglang")):
+            return
+        if is_before_1_0:
+            HookRegistry.register(f"{_FLASHINFER_BACKEND}.__init__", _keep_the_window, HookType.AFTER)
+        else:
             for module in _TREE_SAMPLERS:
                 HookRegistry.register(f"{module}.tree_speculative_sampling_target_only", _sample_tree, HookType.AROUND)
 
 
 def _is_under_neve_run() -> bool:
     return any(found.version.endswith("+neve") for found in importlib.metadata.distributions(name="flashinfer-python"))
+
+
+def _keep_the_window(result: None, backend: Any, *arguments: Any, **options: Any) -> None:
+    """SGLang 0.5 leaves the window out of its ragged call for prompts with no prefix. Its paged call has it."""
+    if backend.dispatch_reason and backend.dispatch_reason.name == "SLIDING_WINDOW":
+        backend.use_paged = True
 
 
 def _sample_tree(theirs: Any, *arguments: Any, **options: Any) -> None:
