@@ -57,7 +57,7 @@ test-nix: $(call with,lint)
 	$(PYTEST) tests/nix -m nix --require=nix
 
 synccheck: export NVCC_APPEND_FLAGS = -DNEVE_FOR_SYNCCHECK
-# Left to itself it makes room for too few barriers, and then ends the kernel.
+# Left to itself it makes room for too few barriers, and then ends the kernel. Even 1024 are too few.
 synccheck: TOOL_OPTIONS = --num-cuda-barriers 4096
 
 # Without torch's caching allocator each tensor is an allocation of its own; the padding keeps them apart.

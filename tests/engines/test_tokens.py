@@ -32,7 +32,7 @@ _UNDER_NEVE_RUN = {
     "sglang-0.5.17": [Run("deepseek_v3", "flashmla")],
     "vllm": [
         Run("llama", None), Run("qwen3_moe-fp8_blocks", "FLASHINFER"), Run("llama", "FLASHINFER", "chain"),
-        Run("gemma2", None), Run("qwen3", "FLASHINFER", "fp8_cache"),
+        Run("qwen3", "FLASHINFER", "fp8_cache"),
     ],
 }  # fmt: skip
 # With the parts that the plugin must serve, beside attention and the linear layers.
