@@ -164,6 +164,11 @@ PEERS = {
         lambda case: isinstance(case, RowCase) and row_peers.flashinfer_serves(case),
     ),
     "flashinfer-sampling": Peer(_FLASHINFER, sampling.flashinfer_call, _samples("sample", "sampling_probs")),
+    "flashinfer-fused": Peer(
+        _FLASHINFER,
+        sampling.flashinfer_fused_call,
+        lambda case: isinstance(case, SamplingCase) and "top_k" in case.options,
+    ),
     "torch-logits": Peer("torch", sampling.torch_call, _samples("penalize_", "top_logprobs")),
     **{f"cublas+flashinfer-{name}": _flashinfer_model(name) for name in ("cuda", "tc", "xqa", "paged")},
     "torch-compiled": Peer("torch", row_peers.compiled_call, lambda case: isinstance(case, RowCase)),
@@ -195,7 +200,7 @@ PEERS = {
     ),
     "fla": Peer("fla-core", recurrent_peers.fla, _recurs("delta", "kda")),
     "triton-scan": Peer("vllm", recurrent_peers.vllm_scan, _recurs("scan")),
-    "triton-conv": Peer("vllm", recurrent_peers.vllm_conv, _recurs("conv")),
+    "triton-conv": Peer("vllm", recurrent_peers.vllm_conv, _recurs("conv"), [{}, {"enable_pdl": True}]),
     "torch-norm": Peer("torch", recurrent_peers.compiled_norm, _recurs("norm")),
     "neve-parts": Peer(None, functools.partial(fused.neve_call, apart=True), lambda case: isinstance(case, FusedCase)),
     "neve-conv+rule": Peer(

@@ -75,13 +75,13 @@ def vllm_scan(inputs: Inputs) -> Call:
     return prefill if inputs.is_prompt else decode
 
 
-def vllm_conv(inputs: RowInputs) -> Call:
+def vllm_conv(inputs: RowInputs, **decode_options: bool) -> Call:
     from vllm.model_executor.layers.mamba.ops import causal_conv1d
     from vllm.v1.attention.backends.utils import compute_causal_conv1d_metadata
 
     x, weight, states, slots = inputs.x, inputs.weight, inputs.states.mT, inputs.slots
     if inputs.case.length == 1:
-        return lambda: causal_conv1d.causal_conv1d_update(x, states, weight, None, "silu", slots)
+        return lambda: causal_conv1d.causal_conv1d_update(x, states, weight, None, "silu", slots, **decode_options)
     planned = compute_causal_conv1d_metadata(inputs.offsets.cpu(), device=x.device)
     metadata = types.SimpleNamespace(
         **dict(zip(("nums_dict", "batch_ptr", "token_chunk_offset_ptr"), planned, strict=True))

@@ -65,6 +65,14 @@ def flashinfer_call(inputs: Inputs) -> Call:
     return lambda: from_probs(sampling.softmax(logits), **options)
 
 
+def flashinfer_fused_call(inputs: Inputs) -> Call:
+    """Its cluster kernel for top-k and top-p together, which starts from probabilities."""
+    from flashinfer import cake_sampling, sampling
+
+    logits, options = inputs.logits, inputs.case.options
+    return lambda: cake_sampling.top_k_top_p_sampling_from_probs(sampling.softmax(logits), **options)
+
+
 def torch_call(inputs: Inputs) -> Call:
     logits, options = inputs.logits, inputs.case.options
     if inputs.case.operator == "top_logprobs":
