@@ -10,7 +10,7 @@ from http_server import started
 _CHUNK, _REQUESTS, _CACHED_TOKENS = 256, 8, 16384
 
 
-def with_sglang(model, backend, draft, tree, cache_dtype, is_hybrid, over_http, rounds, new_tokens):
+def with_sglang(model, backend, draft, tree, dtype, cache_dtype, is_hybrid, over_http, rounds, new_tokens):
     import sglang
 
     speculation = {
@@ -25,7 +25,7 @@ def with_sglang(model, backend, draft, tree, cache_dtype, is_hybrid, over_http, 
         "max_total_tokens": _CACHED_TOKENS, "mem_fraction_static": 0.9, "max_running_requests": _REQUESTS,
         "chunked_prefill_size": _CHUNK, "cuda_graph_max_bs_decode": _REQUESTS, "cuda_graph_bs_prefill": [64, _CHUNK],
         "kv_cache_dtype": cache_dtype, "moe_runner_backend": runner, "max_mamba_cache_size": 8 * _REQUESTS,
-        "log_level": "info", **(speculation if draft else {}),
+        "dtype": dtype, "log_level": "info", **(speculation if draft else {}),
     }  # fmt: skip
 
     def answers(generate):
@@ -43,13 +43,13 @@ def with_sglang(model, backend, draft, tree, cache_dtype, is_hybrid, over_http, 
             yield from answers(engine.generate)
 
 
-def with_vllm(model, backend, draft, tree, cache_dtype, is_hybrid, over_http, rounds, new_tokens):
+def with_vllm(model, backend, draft, tree, dtype, cache_dtype, is_hybrid, over_http, rounds, new_tokens):
     import vllm
 
     options = {
         "attention_backend": backend, "skip_tokenizer_init": True, "gpu_memory_utilization": 0.02,
         "kv_cache_memory_bytes": _CACHED_TOKENS * 4096, "max_num_seqs": _REQUESTS, "max_num_batched_tokens": _CHUNK,
-        "max_model_len": 1024, "enable_prefix_caching": True, "kv_cache_dtype": cache_dtype,
+        "max_model_len": 1024, "enable_prefix_caching": True, "dtype": dtype, "kv_cache_dtype": cache_dtype,
     }  # fmt: skip
     if draft:
         options["speculative_config"] = {"method": "eagle", "model": draft, "num_speculative_tokens": 3}

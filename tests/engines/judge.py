@@ -1,6 +1,6 @@
 """Judges an engine's tokens by transformers in float32, which is fed those same tokens.
 
-The bounds come from a control: transformers in bfloat16, with its activations rounded as the checkpoint asks.
+The bounds come from a control: transformers in the engine's dtype, with its activations rounded as the checkpoint asks.
 """
 
 import contextlib
@@ -67,11 +67,11 @@ def _logprobs(model, prompts, answers):
     return torch.cat(logits).float().log_softmax(-1).cpu()
 
 
-def assert_right(folder, name, prompts, answers, device, has_fp8_cache=False):
+def assert_right(folder, name, prompts, answers, device, has_fp8_cache=False, dtype="bfloat16"):
     assert [len(answer["tokens"]) for answer in answers] == [NEW_TOKENS] * len(prompts)
     tokens, logprobs = (torch.tensor([answer[key] for answer in answers]).flatten() for key in ("tokens", "logprobs"))
     exact = _logprobs(load(folder, torch.float32, device), prompts, answers)
-    control = load(folder, torch.bfloat16, device)
+    control = load(folder, getattr(torch, dtype), device)
     with _RoundedActivations(name), _with_fp8_cache(control) if has_fp8_cache else contextlib.nullcontext():
         rounded = _logprobs(control, prompts, answers)
 

@@ -19,7 +19,11 @@ class Run(NamedTuple):
     checkpoint: str
     backend: str | None = "neve"
     extra: str = ""
-    """EAGLE's drafts as a "chain" or a "tree", an "fp8_cache", or "http" for the engine's server."""
+    """EAGLE's drafts as a "chain" or a "tree", an "fp8_cache", "float16", or "http" for the engine's server."""
+
+    @property
+    def dtype(self):
+        return "float16" if self.extra == "float16" else "bfloat16"
 
 
 _UNDER_NEVE_RUN = {
@@ -27,12 +31,13 @@ _UNDER_NEVE_RUN = {
         Run("llama", "fa3", "chain"), Run("llama", "flashinfer", "tree"), Run("qwen3-fp8", "fa3"),
         Run("qwen3_moe-fp8_blocks", "flashinfer"), Run("deepseek_v3", "fa3"), Run("deepseek_v3", "flashinfer"),
         Run("gemma2", "fa3"), Run("gemma2", "flashinfer"), Run("qwen3", "flashinfer", "fp8_cache"),
+        Run("llama", "flashinfer", "float16"),
     ],
     # Later versions take FlashMLA from a package of its own.
     "sglang-0.5.17": [Run("deepseek_v3", "flashmla")],
     "vllm": [
         Run("llama", None), Run("qwen3_moe-fp8_blocks", "FLASHINFER"), Run("llama", "FLASHINFER", "chain"),
-        Run("qwen3", "FLASHINFER", "fp8_cache"),
+        Run("qwen3", "FLASHINFER", "fp8_cache"), Run("llama", "FLASHINFER", "float16"),
     ],
 }  # fmt: skip
 # With the parts that the plugin must serve, beside attention and the linear layers.
@@ -41,6 +46,7 @@ _WITH_THE_PLUGIN = {
     Run("qwen3", extra="fp8_cache"): "rope",
     Run("qwen3_moe-fp8_blocks", extra="http"): "experts rope",
     Run("gemma2"): "",
+    **{Run(name, extra="float16"): "rope" for name in ("qwen3", "qwen2-awq")},
     **{Run(name): "experts" for name in ("deepseek_v3", "gpt_oss")},
     **{Run(name): "rope" for name in ("qwen2-int8", "llama-int4", "qwen2-awq", "qwen3-gptq")},
     **{Run(f"qwen3_moe{format}"): "experts rope" for format in ("", "-fp8", "-fp8_blocks", "-fp8_static")},
@@ -79,7 +85,7 @@ def serve(run_in, tmp_path):
         if samples := under_neve_run and run.checkpoint == "llama":
             rounds.append((first, {"top_k": judge.TOP_K, "top_p": 0.99}))
         job = {
-            "is_hybrid": is_hybrid, "over_http": run.extra == "http",
+            "is_hybrid": is_hybrid, "over_http": run.extra == "http", "dtype": run.dtype,
             "engine": environment.partition("-")[0], "model": str(tmp_path / "served"), "backend": run.backend,
             "draft": str(tmp_path / "eagle") if has_drafts else None, "tree": run.extra == "tree",
             "cache_dtype": "fp8_e4m3" if has_fp8_cache else "auto", "rounds": rounds, "new_tokens": judge.NEW_TOKENS,
@@ -87,7 +93,7 @@ def serve(run_in, tmp_path):
         (tmp_path / "job").write_text(json.dumps(job))
         log = run_in(environment, _GENERATE, tmp_path / "job", tmp_path / "out", under_neve_run=under_neve_run)
         answers, prompts = json.loads((tmp_path / "out").read_text()), list(itertools.chain(*greedy))
-        judge.assert_right(tmp_path, run.checkpoint, prompts, answers[: len(prompts)], "cuda", has_fp8_cache)
+        judge.assert_right(tmp_path, run.checkpoint, prompts, answers[: len(prompts)], "cuda", has_fp8_cache, run.dtype)
         # An engine may keep a recurrent layer's state only where a prefill's chunk ended.
         assert answers[len(prompts) - 1]["cached"] > (300 if is_hybrid else 500)
         if samples:
@@ -109,7 +115,10 @@ def test_with_the_plugin(serve, environment, run):
     log = serve(environment, run)
     served = re.search("serves these layers: (.*)", log)[1]
     assert ("leaves some steps of the recurrent layers" in log) == (run == Run("qwen3_next", extra="chain"))
-    assert re.findall(r"(\w+) \(\d+\)", served) == ["attention", "linear", *_WITH_THE_PLUGIN[run].split()]
+    parts = ["attention", "linear", *_WITH_THE_PLUGIN[run].split()]
+    if environment.startswith("sglang") and run.dtype == "float16":
+        parts.remove("rope")  # SGLang fuses the write only into a cache in bfloat16.
+    assert re.findall(r"(\w+) \(\d+\)", served) == parts
 
 
 @torch.no_grad()
@@ -128,3 +137,18 @@ def test_the_judge_sees_one_lost_token_of_a_prompt(tmp_path):
     judge.assert_right(tmp_path, "llama", [prompt], [_generate(model, prompt)], "cpu")
     with pytest.raises(AssertionError, match="logprob"):
         judge.assert_right(tmp_path, "llama", [prompt], [_generate(model, prompt[1:])], "cpu")
+
+
+def test_the_judge_holds_float16_to_its_own_precision(tmp_path):
+    checkpoints.write(tmp_path, "llama")
+    prompts = judge.rounds_of_prompts()[0]
+
+    def judge_as_float16(dtype):
+        model = judge.load(tmp_path, dtype, "cpu")
+        model.set_attn_implementation("sdpa")
+        answers = [_generate(model, prompt) for prompt in prompts]
+        judge.assert_right(tmp_path, "llama", prompts, answers, "cpu", dtype="float16")
+
+    judge_as_float16(torch.float16)
+    with pytest.raises(AssertionError, match="logprob"):
+        judge_as_float16(torch.bfloat16)
