@@ -71,7 +71,7 @@ def test_choices_are_in_the_order_of_their_enum(path, names):
         (["ops/moe/choices.cuh"], {"kMostExperts": choices.MOST_EXPERTS}),
         (["include/neve/sampling/row.cuh", "ops/sampling/summaries.cuh"], {"kChunk": filters.CHUNK}),
         (
-            ["include/neve/sampling/random.cuh", "ops/sampling/search.cuh"],
+            ["include/neve/sampling/random.cuh", "ops/sampling/search_state.cuh"],
             {
                 "kProposals": random.PROPOSALS,
                 "kDirectDraw": random.DIRECT_DRAW,

@@ -74,6 +74,25 @@ def test_the_kernel_draws_the_tokens_of_the_reference(filters):
     torch.testing.assert_close(logprobs.cpu(), expected_logprobs, rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.parametrize("apart", [1, 1100], ids=["in one chunk", "in chunks of their own"])
+@pytest.mark.parametrize(("top_p", "kept"), [(0.5, 1), (0.5001, 2), (0.75, 2), (0.7501, 3), (0.875, 3), (0.8751, 4)])
+def test_a_proposal_is_judged_exactly_at_the_edge_of_top_p(device, apart, top_p, kept):
+    row, places = torch.zeros(3500, device=device), [3 + apart * i for i in range(4)]
+    row[places] = torch.tensor([1 / 2, 1 / 4, 1 / 8, 1 / 8], device=device)
+    ids = neve.sample(row.expand(200, -1), top_p=top_p, from_probs=True, seed=seeds(200, device), position=0)
+    assert ids.unique().tolist() == places[:kept]
+
+
+@pytest.mark.gpu
+@pytest.mark.no_memcheck
+def test_top_p_parts_the_ties_of_a_long_row_at_the_right_id():
+    """The last id that is kept lies inside a run of four, and beyond the chunks that a warp lists at once."""
+    row, kept, draws = torch.full((140_000,), -torch.inf), 4001, 100_000
+    row[-8192:] = 0
+    ids = neve.sample(row.cuda().expand(draws, -1), top_p=kept / 8192, seed=seeds(draws, "cuda"), position=0)
+    assert ids.unique().tolist() == list(range(len(row) - 8192, len(row) - 8192 + kept))
+
+
 @every_way
 def test_the_logprob_is_that_of_the_draw_and_changes_no_token(device, filters):
     logits, seed = 2 * noise(12, 3000), seeds(12, device)

@@ -17,11 +17,13 @@ struct Proposals {
     return mass_of(chunk.weight * scale.weight(chunk.top));
   }
 
-  // Returns the row's mass.
-  __device__ Mass add_up(Scale scale, const Summary* summaries, int chunks) {
+  // Returns the mass of the row, or of the chunks whose largest value is at least `least`.
+  __device__ Mass add_up(Scale scale, const Summary* summaries, int chunks, float least = -kInfinity) {
     const int first = threadIdx.x * own_chunks(chunks), end = min(first + own_chunks(chunks), chunks);
     Mass thread_mass = 0;
-    for (int chunk = first; chunk < end; ++chunk) thread_mass += chunk_mass(scale, summaries[chunk]);
+    for (int chunk = first; chunk < end; ++chunk) {
+      if (const Summary summary = summaries[chunk]; summary.top >= least) thread_mass += chunk_mass(scale, summary);
+    }
     const auto scanned = block_scan(Tally{thread_mass}, search.of_warp, Sum());
     before[threadIdx.x] = scanned.before.mass;
     return scanned.total.mass;
@@ -56,13 +58,22 @@ struct Proposals {
     __syncthreads();
   }
 
+  // A bound on the mass before a token, from the summaries alone: all else in the chunks that reach its value.
+  __device__ Mass most_before(Key key) {
+    __syncthreads();
+    const float value = value_of(key);
+    const Mass of_chunks = add_up(search.scale, search.summaries, search.chunks, value);
+    // The summaries and the tokens' own masses are rounded differently, by less than 2^-16 of the row's mass.
+    return of_chunks + (search.total >> 14) - mass_of(search.scale.weight(value));
+  }
+
   // The first from `floor` up that has less than `limit` before it, or before its ties.
-  __device__ Key first_kept(Key floor, Mass limit, bool keeps_ties) const {
+  __device__ Key first_kept(Key floor, Mass limit, bool keeps_ties) {
 #pragma unroll 1
     for (const Key key : keys) {
       if (key < floor) continue;
       floor = (keeps_ties ? key | ~uint32_t{0} : key) + 1;
-      if (limit == kAnyMass || mass_from(floor) < limit) return key;
+      if (limit == kAnyMass || most_before(key) < limit || mass_from(floor) < limit) return key;
     }
     return kNoToken;
   }

@@ -2,8 +2,8 @@
 //
 // Kernels   1. Every SM summarises chunks of the rows (summaries.cuh). For top-k that is the only pass over them.
 //           2. A block for each row finds the filters' cuts (search.cuh) and draws. With a small k, it draws from the
-//              tokens that it holds. Otherwise it tries proposals first (proposals.cuh), as one pass over the chunks
-//              above a proposal says whether top-p keeps it, where finding the cut takes two or three.
+//              tokens that it holds. Otherwise it tries proposals first (proposals.cuh), as the summaries or one pass
+//              over the chunks above a proposal say whether top-p keeps it, where finding the cut takes two or three.
 //           3. If a whole distribution is wanted, every SM writes it (distribution.cuh).
 // Roofline  Memory: one read of the logits. For a few rows, the latency of the second kernel's dozen barriers.
 #include <neve/facts.h>
