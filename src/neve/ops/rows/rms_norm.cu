@@ -85,6 +85,8 @@ void rms_norm(Tensor x, Tensor weight, Tensor gate, Tensor scale, Tensor shift, 
   Shape shape(x, x.size(x.rank() - 1));
   // Two inputs keep more bytes in flight. On an H200 these are 1 and 5% faster than the usual distance.
   if (residual) shape.elements_ahead = QUANTIZED ? 0 : 1 << 19;
+  // A call of a few waves is up to 13% faster without a prefetch on an H100, and a larger one with half the distance.
+  else if (!EXTRAS && !QUANTIZED) shape.elements_ahead = int64_t{shape.rows} * shape.width <= 1 << 23 ? 0 : 1 << 20;
   const Source source{Input(x),
                       Input(weight),
                       Input(gate),
