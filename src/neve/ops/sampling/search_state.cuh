@@ -110,7 +110,7 @@ struct Search {
 
   __device__ Range from(Key floor) const { return {floor, row.key(scale.top, 0)}; }
   __device__ bool holds(Range range) const {
-    return held_count <= kMostHeld && held_range.low <= range.low && min(range.high, from(0).high) <= held_range.high;
+    return held_count <= kMostHeld && held_range.low <= range.low && range.high <= held_range.high;
   }
 };
 
